@@ -1,0 +1,3 @@
+"""Times manifold_opt beside its peers. Run `python -m benchmarks --help`."""
+
+# Nothing is imported here: the process must be pinned before torch or JAX size their thread pools.

@@ -1,0 +1,68 @@
+"""The workloads in JAX, each in the fastest of the forms that were tried."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+from jax.experimental.sparse import BCSR
+
+from ..workloads import Workload
+from ..workloads.network import layers
+from . import jax_setup  # noqa: F401
+
+
+def rayleigh(x: Array, A: Array) -> Array:
+    return -x @ A @ x
+
+
+def brockett(X: Array, A: Array, N: Array) -> Array:
+    return (X.T * (X.T @ A) * jnp.diagonal(N)[:, None]).sum()
+
+
+def swish_net(theta: Array, x: Array, y: Array, width: int) -> Array:
+    # Samples run along the last axis, which XLA vectorises.
+    (W1, b1), (W2, b2), (W3, b3), (W4, b4) = layers(theta, width)
+    h = jax.nn.silu(W1 * x.T + b1[:, None])
+    h = h + jax.nn.silu(W2 @ h + b2[:, None])
+    h = h + jax.nn.silu(W3 @ h + b3[:, None])
+    return 0.5 * ((W4 @ h + b4 - y.T) ** 2).sum()
+
+
+def maxcut(Y: Array, L: BCSR) -> Array:
+    # JAX's fast sparse kernel has no transpose, so the gradient is written out from L's symmetry.
+    # Autodiff through BCOO takes two to seven times as long.
+    def forward(Y: Array) -> tuple[Array, Array]:
+        product = (L @ Y.T).T
+        return -(Y * product).sum() / 4, product
+
+    cost = jax.custom_vjp(lambda Y: forward(Y)[0])
+    cost.defvjp(forward, lambda product, seed: (-seed / 2 * product,))
+    return cost(Y)
+
+
+COSTS: dict[str, Callable[..., Array]] = {
+    "rayleigh": rayleigh,
+    "brockett": brockett,
+    "swish-net": swish_net,
+    "maxcut": maxcut,
+}
+
+
+def port(w: Workload) -> tuple[Callable[..., Array], tuple[Any, ...], list[Array]]:
+    """A workload's cost, its arguments and its starts."""
+    cost = partial(COSTS[w.name], **w.constants)
+    return cost, tuple(map(_to_jax, w.args)), list(map(_to_jax, w.starts))
+
+
+def _to_jax(tensor: torch.Tensor) -> Any:
+    # device_put, unlike jnp.asarray, compiles nothing.
+    if tensor.layout != torch.sparse_csr:
+        return jax.device_put(tensor.numpy())
+    indices = (i.numpy().astype(np.int32) for i in (tensor.col_indices(), tensor.crow_indices()))
+    parts = jax.device_put((tensor.values().numpy(), *indices))
+    return BCSR(parts, shape=tuple(tensor.shape), indices_sorted=True, unique_indices=True)

@@ -1,0 +1,119 @@
+"""Hand-written Riemannian derivatives in NumPy and SciPy.
+
+Each class is a cost at one point, so what cost, gradient and Hessian share is computed once.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+
+from ..workloads import Workload
+from .numpy_network import SwishNet
+
+
+class Rayleigh:
+    def __init__(self, x: np.ndarray, A: np.ndarray) -> None:
+        self.x, self.A, self.Ax = x, A, A @ x
+        self.cost = -(x @ self.Ax)
+
+    def gradient(self) -> np.ndarray:
+        return -2 * (self.Ax + self.cost * self.x)
+
+    def hessian(self, v: np.ndarray) -> np.ndarray:
+        w = self.A @ v + self.cost * v
+        return 2 * ((self.x @ w) * self.x - w)
+
+
+class Brockett:
+    def __init__(self, X: np.ndarray, A: np.ndarray, N: np.ndarray) -> None:
+        self.X, self.A, self.weights = X, A, 2 * N.diagonal()
+        self.euclidean_gradient = A @ X * self.weights
+        self.multipliers = _symmetric_part(X.T @ self.euclidean_gradient)
+        self.cost = self.multipliers.trace() / 2
+
+    def gradient(self) -> np.ndarray:
+        return self.euclidean_gradient - self.X @ self.multipliers
+
+    def hessian(self, V: np.ndarray) -> np.ndarray:
+        W = self.A @ V * self.weights - V @ self.multipliers
+        return W - self.X @ _symmetric_part(self.X.T @ W)
+
+
+class MaxCut:
+    def __init__(self, Y: np.ndarray, L: csr_array) -> None:
+        self.Y, self.C = Y, L * -0.5
+        self.euclidean_gradient = (self.C @ Y.T).T
+        self.multipliers = _column_dots(Y, self.euclidean_gradient)
+        self.cost = self.multipliers.sum() / 2
+
+    def gradient(self) -> np.ndarray:
+        return self.euclidean_gradient - self.Y * self.multipliers
+
+    def hessian(self, V: np.ndarray) -> np.ndarray:
+        W = np.ascontiguousarray((self.C @ V.T).T)
+        W -= V * self.multipliers
+        W -= self.Y * _column_dots(self.Y, W)
+        return W
+
+
+AT_POINT: dict[str, Callable[..., Any]] = {
+    "rayleigh": Rayleigh,
+    "brockett": Brockett,
+    "swish-net": SwishNet,
+    "maxcut": MaxCut,
+}
+
+
+class Derivatives:
+    """A workload's cost, Riemannian gradient and Riemannian Hessian, as functions of the point."""
+
+    def __init__(self, w: Workload) -> None:
+        args = [_to_numpy(arg) for arg in w.args]
+        at_point = partial(AT_POINT[w.name], **w.constants)
+        self._evaluate = lambda x: at_point(x, *args)
+        self.reset()
+
+    def reset(self) -> None:
+        """Begin a solve, with nothing kept from the last."""
+        self.hessian_products = 0
+        self._recent: list[tuple[np.ndarray, Any]] = []
+
+    def cost(self, x: np.ndarray) -> float:
+        return self._at(x).cost
+
+    def gradient(self, x: np.ndarray) -> np.ndarray:
+        return self._at(x).gradient()
+
+    def hessian(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
+        self.hessian_products += 1
+        return self._at(x).hessian(v)
+
+    def _at(self, x: np.ndarray) -> Any:
+        # Two points are kept, since a rejected step returns to the one before. pymanopt passes
+        # the same array each time, which is the quick test; SciPy passes copies.
+        for index, (point, evaluation) in enumerate(self._recent):
+            if point is x or point.tobytes() == x.tobytes():
+                self._recent[index] = self._recent[0]
+                self._recent[0] = (x, evaluation)
+                return evaluation
+        self._recent = [(x, self._evaluate(x)), *self._recent[:1]]
+        return self._recent[0][1]
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray | csr_array:
+    if tensor.layout != torch.sparse_csr:
+        return tensor.numpy()
+    indices = (i.numpy().astype(np.int32) for i in (tensor.col_indices(), tensor.crow_indices()))
+    return csr_array((tensor.values().numpy(), *indices), shape=tuple(tensor.shape))
+
+
+def _symmetric_part(a: np.ndarray) -> np.ndarray:
+    return (a + a.T) / 2
+
+
+def _column_dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->j", a, b)

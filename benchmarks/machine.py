@@ -1,0 +1,48 @@
+"""Pins the process, and describes the machine that it runs on."""
+
+import os
+import platform
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+_PACKAGES = ("manifold_opt", "torch", "numpy", "scipy", "jax", "jaxlib", "pymanopt", "optimistix")
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def pin(threads: int) -> None:
+    """Call before importing torch, NumPy or JAX. XLA takes its thread count from the affinity."""
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        if threads > len(cores):
+            raise SystemExit(f"--threads {threads}: this process may use only {len(cores)} cores")
+        os.sched_setaffinity(0, cores[-threads:])  # The first cores serve the most interrupts.
+
+
+def describe() -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    with suppress(OSError, subprocess.CalledProcessError):
+        versions["cc"] = subprocess.check_output(["cc", "--version"], text=True).splitlines()[0]
+    prefixes = ("OMP_", "MKL_", "OPENBLAS_", "XLA_")
+    return {
+        "processor": _processor(),
+        "platform": platform.platform(),
+        "cores": os.cpu_count(),
+        "pinned_to": sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
+        "environment": {k: v for k, v in sorted(os.environ.items()) if k.startswith(prefixes)},
+        "versions": versions,
+    }
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
