@@ -1,0 +1,31 @@
+"""Riemannian optimisation on PyTorch that compiles the whole solve.
+
+The names in `__all__` are the public API. The subpackages' other contents may change.
+"""
+
+from .compiler.cache import cache_info
+from .driver.compiled import CompiledSolve
+from .driver.entry import compile
+from .driver.result import Result, Status
+from .helpers.slow_path import SlowPathError, SlowPathWarning
+from .manifolds import Euclidean, Grassmann, Manifold, Oblique, Product, Sphere, Stiefel
+from .solvers import gradient_descent, trust_regions
+
+__all__ = [
+    "CompiledSolve",
+    "Euclidean",
+    "Grassmann",
+    "Manifold",
+    "Oblique",
+    "Product",
+    "Result",
+    "SlowPathError",
+    "SlowPathWarning",
+    "Sphere",
+    "Status",
+    "Stiefel",
+    "cache_info",
+    "compile",
+    "gradient_descent",
+    "trust_regions",
+]

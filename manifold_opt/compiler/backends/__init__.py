@@ -1,0 +1,3 @@
+"""The ways to run an iteration. All offer the interface in `interface.py`."""
+
+NAMES = ("auto", "native", "replay", "eager")

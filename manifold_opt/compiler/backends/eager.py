@@ -1,0 +1,52 @@
+"""Runs an iteration's own Python, with nothing recorded."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...helpers.trees import Tree, map_leaves, unflatten
+from ..iteration import Iteration
+from .interface import Summary
+
+
+class Eager:
+    name = "eager"
+
+    def __init__(self, iteration: Iteration, example_inputs: Tree) -> None:
+        self._iteration = iteration
+        self._example_inputs = example_inputs
+
+    def start(self, inputs: Sequence[Tensor]) -> "_EagerRun":
+        return _EagerRun(self._iteration, unflatten(self._example_inputs, inputs))
+
+    def summary(self) -> Summary:
+        return Summary()
+
+
+class _EagerRun:
+    # Autograd must work even if the caller is in inference mode.
+    @torch.inference_mode(False)
+    def __init__(self, iteration: Iteration, inputs: Tree) -> None:
+        self._iteration, self._inputs = iteration, map_leaves(torch.clone, inputs)
+        self._state = iteration.init(self._inputs)
+        self._rows = [iteration.log_row(self._state)]
+
+    @torch.inference_mode(False)
+    def advance(self, steps: int) -> Tensor:
+        rows, self._rows = self._rows, []
+        for _ in range(steps):
+            if not self.running():
+                break
+            self._state = self._iteration.step(self._inputs, self._state)
+            rows.append(self._iteration.log_row(self._state))
+        return torch.stack(rows) if rows else self._iteration.log_row(self._state)[None][:0]
+
+    def running(self) -> bool:
+        return bool(self._iteration.running(self._state))
+
+    def outputs(self) -> Tree:
+        return map_leaves(torch.clone, self._iteration.outputs(self._state))
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,47 @@
+"""What the driver needs of a back end."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from ...helpers.trees import Tree
+from ..program import Node
+
+MAX_STEPS = 4096
+"""The most steps in one advance, which bounds the memory of the log."""
+
+
+class Run(Protocol):
+    """One solve in progress. It shares no state with any other."""
+
+    def advance(self, steps: int) -> Tensor:
+        """Take up to `steps` steps, and return their log rows, the first time after the start's."""
+
+    def running(self) -> bool: ...
+
+    def outputs(self) -> Tree:
+        """Copies of the iteration's outputs, as of the last advance."""
+
+    def close(self) -> None: ...
+
+
+class TorchCall(NamedTuple):
+    node: Node
+    loop_depth: int
+
+
+class Summary(NamedTuple):
+    torch_calls: Sequence[TorchCall] = ()
+    kernels: int = 0
+    workspace_bytes: int = 0
+    source: str | None = None
+
+
+class Executable(Protocol):
+    name: str
+
+    def start(self, inputs: Sequence[Tensor]) -> Run:
+        """`inputs` are the program's parameters, less its constants, and are never written to."""
+
+    def summary(self) -> Summary: ...

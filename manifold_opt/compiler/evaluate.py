@@ -1,0 +1,99 @@
+"""Each node of a program as a call of torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..helpers.trees import leaves
+from .program import POINTWISE, REDUCTIONS, Call, Node, Operand, Placement, Value
+from .tape import Exact
+from .windows import Window, compose, whole
+
+Evaluator: TypeAlias = Callable[..., Any]
+
+
+def evaluator(node: Node) -> Evaluator:
+    """A function from the node's inputs to its output. For a call, to the list of its outputs."""
+    op, attribute = node.op, node.attribute
+    if op in POINTWISE:
+        return getattr(torch, op)
+    if op == "call":
+        return lambda *inputs: _call(attribute, inputs, node.outputs)
+    out = node.outputs[0]
+    if op == "prod":  # torch multiplies along one axis at a time
+        return lambda x: _product(x, attribute)
+    if op in REDUCTIONS:
+        reduce = getattr(torch, op)
+        if op == "sum":  # which would widen int32
+            return lambda x: reduce(x, attribute, True, dtype=out.dtype)
+        return lambda x: reduce(x, attribute, True)
+    evaluators: dict[str, Evaluator] = {
+        "constant": lambda: torch.full((), attribute.value, dtype=out.dtype, device=out.device),
+        "iota": lambda: torch.arange(attribute, device=out.device),
+        "cast": lambda x: x.to(out.device, out.dtype),
+        "view": lambda base: view(base, attribute),
+        "assemble": lambda base, *pieces: _assemble(base, pieces, attribute),
+        "matmul": torch.matmul,
+        "sparse_matmul": torch.mm,
+    }
+    return evaluators[op]
+
+
+def view(base: Tensor, window: Window) -> Tensor:
+    placed = compose(window, Window(tuple(base.shape), base.stride()))
+    if placed is None:
+        base, placed = base.contiguous(), window
+    return base.as_strided(placed.shape, placed.strides, base.storage_offset() + placed.offset)
+
+
+def as_parameter(tensor: Tensor, parameter: Value) -> Tensor:
+    """The memory that `tensor` spans, in the shape that the program expects."""
+    tensor = tensor.detach()
+    if parameter.layout is not torch.strided:
+        return tensor
+    # The program applies these two flags itself.
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    tensor = torch.ops.aten._neg_view(tensor) if tensor.is_neg() else tensor
+    return tensor.as_strided(parameter.shape, whole(parameter.shape).strides)
+
+
+def _product(x: Tensor, axes: Sequence[int]) -> Tensor:
+    for axis in axes:
+        x = x.prod(axis, keepdim=True, dtype=x.dtype)
+    return x
+
+
+def _assemble(base: Tensor, pieces: Sequence[Tensor], placements: Sequence[Placement]) -> Tensor:
+    result = base.clone(memory_format=torch.contiguous_format)
+    for piece, (window, accumulate) in zip(pieces, placements, strict=True):
+        target = result.as_strided(*window)
+        (target.add_ if accumulate else target.copy_)(piece)
+    return result
+
+
+def _call(call: Call, inputs: Sequence[Tensor], outputs: Sequence[Value]) -> list[Tensor]:
+    tensors = list(inputs)
+    for position, tensor in enumerate(tensors):
+        if position in call.written:
+            tensors[position] = tensor.clone(memory_format=torch.contiguous_format)
+        elif not call.any_strides and tensor.layout is torch.strided:
+            tensors[position] = tensor.contiguous()
+
+    def fill(arg: Any) -> Any:
+        if type(arg) is Operand:
+            return tensors[arg.position]
+        if type(arg) is Exact:
+            return arg.value
+        return [fill(item) for item in arg] if type(arg) is tuple else arg
+
+    returned = leaves(call.function(*fill(call.args), **dict(fill(call.kwargs))))
+    results = [tensors[position] for position in call.written] + [returned[i] for i in call.kept]
+    for result, expected in zip(results, outputs, strict=True):
+        if result.shape != expected.shape:
+            raise RuntimeError(
+                f"{call.name} gave shape {tuple(result.shape)}, but shape {expected.shape} when it "
+                "was recorded. Compile again for this data, or pass backend='eager'."
+            )
+    return results

@@ -1,0 +1,76 @@
+"""The contents of a tape's memory as values of a program. Here in-place ops disappear."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .builder import Builder
+from .program import Call, Node, Operand, Placement, Value
+from .tape import Place
+from .windows import memory_order, whole
+
+
+def memory_type(place: Place) -> Value:
+    """The type of a slot's value, whose row-major flattening is the slot's memory."""
+    if place.layout is not torch.strided:
+        return value_type(place)
+    window = place.window
+    axes = memory_order(window)
+    shape = (window.span,) if axes is None else window.permute(axes).shape
+    return Value(shape, place.dtype, place.device)
+
+
+def value_type(place: Place) -> Value:
+    return Value(place.shape, place.dtype, place.device, place.layout)
+
+
+def _reinterpret(memory: Tensor, dtype: torch.dtype) -> Tensor:
+    return memory.flatten().clone().view(dtype)
+
+
+class Frame:
+    def __init__(self, builder: Builder, slots: dict[int, Value]) -> None:
+        self._builder = builder
+        self._slots = slots
+
+    def read(self, place: Place) -> Value:
+        if place.layout is not torch.strided:
+            return self._slots[place.slot]
+        return self._resolve_signs(place, self._builder.view(self._memory(place), place.window))
+
+    def define(self, place: Place, value: Value) -> None:
+        """Fill a new slot."""
+        if place.layout is not torch.strided:
+            self._slots[place.slot] = value
+        elif (axes := memory_order(place.window)) is not None:
+            self._slots[place.slot] = self._builder.permute(self._resolve_signs(place, value), axes)
+        else:
+            self._slots[place.slot] = self._builder.full(memory_type(place), 0)
+            self.write(place, value)
+
+    def write(self, place: Place, value: Value) -> None:
+        memory, window = self._memory(place), place.window.without_repeats()
+        if window.size >= memory.size and memory_order(place.window) is not None:
+            self.define(place, value)
+            return
+        distinct = self._builder.view(value, whole(value.shape)._replace(shape=window.shape))
+        piece = self._resolve_signs(place, distinct), Placement(window, accumulate=False)
+        self._slots[place.slot] = self._builder.assemble(memory, [piece])
+
+    def _memory(self, place: Place) -> Value:
+        memory = self._slots[place.slot]
+        if memory.dtype == place.dtype:
+            return memory
+        count = memory.size * memory.dtype.itemsize // place.dtype.itemsize
+        return self._call(_reinterpret, memory, memory.like((count,), place.dtype), place.dtype)
+
+    def _resolve_signs(self, place: Place, value: Value) -> Value:
+        """Apply the conjugation and negation that torch keeps as flags. Each undoes itself."""
+        if place.conjugated:
+            value = self._call(torch.conj_physical, value, value.like())
+        return self._call(torch.neg, value, value.like()) if place.negated else value
+
+    def _call(self, function: Callable[..., Tensor], x: Value, out: Value, *args: object) -> Value:
+        call = Call(function.__name__.lstrip("_"), function, (Operand(0), *args), any_strides=True)
+        return self._builder.add(Node("call", [x], [out], call))[0]

@@ -1,0 +1,96 @@
+"""Which slot of memory each tensor of a recording lives in."""
+
+import weakref
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .tape import Place
+
+VARYING = 1
+"""The bit of `Slot.sources` for a function's inputs. Bit i + 1 stands for captured tensor i."""
+
+
+@dataclass(slots=True)
+class Slot:
+    number: int
+    first_byte: int  # places count from here, so a slice of a larger tensor has offset 0
+    sources: int
+    captured: Tensor | None = None
+
+
+class Memory:
+    def __init__(self) -> None:
+        self.captured: list[Tensor] = []
+        self.captured_places: list[Place] = []
+        self._count = 0
+        # Weak, so that a recording needs no more memory than the code that it records.
+        self._by_storage: dict[int, tuple[weakref.ref[torch.UntypedStorage], Slot]] = {}
+        # Sparse tensors have no storage, and captured ones may share theirs.
+        self._by_identity: dict[int, tuple[Tensor, Slot]] = {}
+
+    def find(self, tensor: Tensor) -> Slot | None:
+        if known := self._by_identity.get(id(tensor)):
+            return known[1]
+        if tensor.layout is not torch.strided:
+            return None
+        storage = tensor.untyped_storage()
+        entry = self._by_storage.get(id(storage))
+        return entry[1] if entry and entry[0]() is storage else None
+
+    def slot_of(self, tensor: Tensor) -> Slot:
+        """The tensor's slot. One that the recording did not make is captured."""
+        if slot := self.find(tensor):
+            return slot
+        slot = self._new_slot(tensor, 2 << len(self.captured))
+        slot.captured = tensor
+        self.alias(tensor, slot)
+        self.captured.append(tensor)
+        self.captured_places.append(place_in(slot, tensor))
+        return slot
+
+    def allocate(self, tensor: Tensor, sources: int) -> Place:
+        slot = self._new_slot(tensor, sources)
+        if tensor.layout is torch.strided:
+            storage = tensor.untyped_storage()
+            self._by_storage[id(storage)] = weakref.ref(storage), slot
+        else:
+            self.alias(tensor, slot)
+        return place_in(slot, tensor)
+
+    def alias(self, tensor: Tensor, slot: Slot) -> None:
+        self._by_identity[id(tensor)] = tensor, slot
+
+    def forget(self, tensor: Tensor) -> None:
+        """From now on the tensor's memory is foreign: its next use captures it."""
+        self._by_storage.pop(id(tensor.untyped_storage()), None)
+
+    def forget_constants(self) -> None:
+        """A constant that outlives the function which made it is, to the next one, captured."""
+        self._by_storage = {
+            key: entry for key, entry in self._by_storage.items() if entry[1].sources & VARYING
+        }
+        self._by_identity = {
+            key: (tensor, slot)
+            for key, (tensor, slot) in self._by_identity.items()
+            if slot.captured is not None or slot.sources & VARYING
+        }
+
+    @property
+    def next_slot(self) -> int:
+        return self._count
+
+    def _new_slot(self, tensor: Tensor, sources: int) -> Slot:
+        self._count += 1
+        offset = tensor.storage_offset() if tensor.layout is torch.strided else 0
+        return Slot(self._count - 1, int(offset) * tensor.itemsize, sources)
+
+
+def place_in(slot: Slot, tensor: Tensor) -> Place:
+    shape, dtype, device = tuple(tensor.shape), tensor.dtype, tensor.device
+    if tensor.layout is not torch.strided:
+        return Place(slot.number, shape, (0,) * len(shape), 0, dtype, device, tensor.layout)
+    offset = int(tensor.storage_offset()) - slot.first_byte // dtype.itemsize
+    flags = torch.strided, tensor.is_conj(), tensor.is_neg()
+    return Place(slot.number, shape, tensor.stride(), offset, dtype, device, *flags)

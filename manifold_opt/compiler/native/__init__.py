@@ -1,0 +1,9 @@
+"""The whole program as C, built by the system's compiler.
+
+lower (layouts, steps) -> fuse -> kernels in C -> plan (memory, instructions) -> toolchain
+"""
+
+from .executable import Native
+from .toolchain import ToolchainError
+
+__all__ = ["Native", "ToolchainError"]

@@ -1,0 +1,127 @@
+"""Runs a plan's library, and the calls of torch that it asks for."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...helpers.trees import Tree, leaves, unflatten
+from ..backends.interface import Summary
+from ..evaluate import as_parameter
+from ..program import Program, Value
+from .arrays import Array
+from .plan import Plan
+from .source import OUT_OF_FUEL, PAUSED, c_source
+from .steps import Callback
+from .toolchain import load_library
+
+# Positions in `struct machine`.
+_NEXT, _ROWS_LOGGED, _RUNNING, _BASES = 0, 2, 3, 4
+
+
+class Native:
+    name = "native"
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.plan = Plan(program)
+        self._source = c_source(self.plan)
+        # CDLL releases the GIL, so threads solve side by side.
+        self.advance = load_library(self._source).advance
+        self.advance.argtypes = ctypes.c_void_p, ctypes.c_int64
+        self.advance.restype = ctypes.c_int64
+        self.idle: list[_Workspace] = []
+
+    def start(self, inputs: Sequence[Tensor]) -> "_Workspace":
+        try:
+            workspace = self.idle.pop()
+        except IndexError:
+            workspace = _Workspace(self)
+        workspace.bind([*inputs, *self.program.constants])
+        return workspace
+
+    def summary(self) -> Summary:
+        plan = self.plan
+        return Summary(plan.torch_calls, len(plan.kernels), plan.workspace_bytes, self._source)
+
+
+class _Workspace:
+    """The memory of one solve at a time."""
+
+    def __init__(self, native: Native) -> None:
+        self._native, plan = native, native.plan
+        with torch.inference_mode(False):
+            self._memory = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device="cpu")
+            self._views = {
+                array: self._view(array)
+                for callback in plan.callbacks
+                for array in callback.reads + callback.writes
+                if array.buffer.parameter is None
+            }
+        # NumPy copies a small array in a fraction of torch's time.
+        self._log = self._view(plan.log).numpy()
+        self._outputs = [self._view(plan.state[i]).numpy() for i in leaves(native.program.outputs)]
+        addresses = sum(len(instruction.arrays) for instruction in plan.instructions)
+        self._machine = (ctypes.c_int64 * (_BASES + 1 + plan.parameter_count + addresses))()
+        self._machine[_BASES] = self._memory.data_ptr()
+        self._parameters: Sequence[Tensor] = ()
+        self._objects: dict[Array | Value, Any] = {}
+
+    def _view(self, array: Array) -> Tensor:
+        first = self._native.plan.offsets[array.buffer] // array.dtype.itemsize
+        shape, strides, offset = array.window
+        return self._memory.view(array.dtype).as_strided(shape, strides, first + offset)
+
+    def bind(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
+        self._machine[_NEXT] = 0
+        self._machine[_BASES + 1 : _BASES + 1 + len(parameters)] = [
+            tensor.data_ptr() if tensor.layout is torch.strided else 0 for tensor in parameters
+        ]
+
+    def advance(self, steps: int) -> Tensor:
+        advance, machine = self._native.advance, self._machine
+        code = advance(machine, steps)
+        while code != PAUSED:
+            if code != OUT_OF_FUEL:
+                self._call(self._native.plan.callbacks[code])
+            code = advance(machine, -1)
+        return torch.from_numpy(self._log[: machine[_ROWS_LOGGED]].copy())
+
+    def _call(self, callback: Callback) -> None:
+        results = callback.function(*map(self._input, callback.inputs))
+        for output, result in zip(callback.outputs, results, strict=True):
+            if isinstance(output, Array):
+                self._views[output].copy_(result)
+            else:
+                self._objects[output] = result
+
+    def _input(self, source: Array | Value) -> Any:
+        if isinstance(source, Array) and source.buffer.parameter is None:
+            return self._views[source]
+        if source not in self._objects:
+            declared = self._native.program.body.parameters
+            position = (
+                declared.index(source) if isinstance(source, Value) else source.buffer.parameter
+            )
+            assert position is not None
+            tensor = as_parameter(self._parameters[position], declared[position])
+            if isinstance(source, Array):
+                shape, strides, offset = source.window
+                tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+            self._objects[source] = tensor
+        return self._objects[source]
+
+    def running(self) -> bool:
+        return bool(self._machine[_RUNNING])
+
+    def outputs(self) -> Tree:
+        copies = [torch.from_numpy(output.copy()) for output in self._outputs]
+        return unflatten(self._native.program.outputs, copies)
+
+    def close(self) -> None:
+        self._parameters = ()
+        self._objects.clear()
+        self._native.idle.append(self)

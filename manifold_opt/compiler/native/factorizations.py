@@ -1,0 +1,74 @@
+"""Small Cholesky factorisations and triangular solves."""
+
+import torch
+
+from ..program import Node
+from . import c
+from .arrays import Array, Literal, round_up
+from .expressions import expression, type_name
+from .schedule import Schedule
+from .steps import Kernel
+from .target import host
+
+_SMALL = 64
+
+
+def lower_cholesky(schedule: Schedule, node: Node, a: Array) -> list[Array] | None:
+    options, n = dict(node.attribute.kwargs), a.shape[-1]
+    if n > _SMALL or not a.window.size or options.get("check_errors"):
+        return None
+    factor = schedule.allocate(a.shape, a.dtype)
+    info = schedule.allocate(a.shape[:-2], torch.int32)
+    schedule.copy(Literal(0, a.dtype), factor)
+    a, low = (a.transposed(), factor.transposed()) if options.get("upper") else (a, factor)
+
+    def entry(i: str, j: str) -> str:
+        return f"*({c.address('low', (i, j), low.strides[-2:])})"
+
+    column = [
+        f"{c.TYPES[a.dtype]} rest = *({c.address('a', 'ij', a.strides[-2:])});",
+        *c.loop("k", "j", [f"rest -= {entry('i', 'k')} * {entry('j', 'k')};"]),
+        f"if (i > j) {entry('i', 'j')} = rest / {entry('j', 'j')};",
+        f"else if (rest > 0) {entry('j', 'j')} = {expression('sqrt', ['rest'], a.dtype, 0)};",
+        "else { *info = j + 1; break; }",
+    ]
+    sweep = c.loop(
+        "j", f"{n} && !*info", [f"for (long i = j; i < {n}; i++) {{", *c.indent(column), "}"]
+    )
+    lines = c.for_each_matrix(["*info = 0;", *sweep], a=a, low=low, info=info)
+    schedule.add(Kernel(lines, [a, low, info], [a, low], [low, info], a.window.size * n))
+    return [factor, info]
+
+
+def lower_triangular_solve(
+    schedule: Schedule, node: Node, triangle: Array, right_side: Array
+) -> list[Array] | None:
+    options, n, shape = dict(node.attribute.kwargs), triangle.shape[-1], node.outputs[0].shape
+    if n > _SMALL or 0 in shape or not triangle.dtype == right_side.dtype == node.outputs[0].dtype:
+        return None
+    left, upper = options.get("left", True), options["upper"]
+    # Each lane substitutes for one right-hand side.
+    count = shape[-1 if left else -2]
+    solution = schedule.allocate(shape, triangle.dtype, (-1 if left else -2) if count > 1 else None)
+    schedule.copy(right_side, solution)
+    t, x = triangle.seen_as(triangle.window.expand((*shape[:-2], n, n))), solution
+    if not left:
+        t, x, upper = t.transposed(), x.transposed(), not upper
+    lane_bytes, lanes = (x.dtype.itemsize, host().lanes(x.dtype)) if count > 1 else (0, 1)
+    kind = type_name(x.dtype, lane_bytes)
+
+    def row(i: str) -> str:
+        return c.address("x", (i, "j"), x.strides[-2:])
+
+    def entry(i: str, j: str) -> str:
+        return f"*({c.address('t', (i, j), t.strides[-2:])})"
+
+    i, k = (f"({n - 1} - i)", f"({n - 1} - k)") if upper else ("i", "k")
+    substitute = [
+        f"{kind} rest = {c.load(kind, row(i))};",
+        *c.loop("k", "i", [f"rest -= {entry(i, k)} * {c.load(kind, row(k))};"]),
+        c.store(kind, row(i), "rest" if options.get("unitriangular") else f"rest / {entry(i, i)}"),
+    ]
+    sweep = c.loop("i", n, c.loop("j", round_up(count, lanes), substitute, lanes))
+    schedule.add(Kernel(c.for_each_matrix(sweep, t=t, x=x), [t, x], [t, x], [x], x.window.size * n))
+    return [solution]

@@ -1,0 +1,219 @@
+"""A group of fused statements as one nest of C loops."""
+
+import math
+from collections.abc import Container
+
+import torch
+
+from ..program import Node
+from . import c
+from .arrays import Array, Buffer, Literal
+from .expressions import expression, type_name
+from .fuse import Group
+from .schedule import Schedule
+from .steps import Kernel, Statement
+from .target import host
+
+_COMBINE = {
+    "sum": "add",
+    "prod": "mul",
+    "amax": "maximum",
+    "amin": "minimum",
+    "any": "logical_or",
+    "all": "logical_and",
+}
+_BLOCK = 512  # trips between flushes of a long sum, whose error would else grow with its length
+
+
+def lower_iota(schedule: Schedule, node: Node) -> list[Array]:
+    out = schedule.allocate(node.outputs[0].shape, torch.int64)
+    lines = [*c.pointers(out=out), *c.loop("i", node.attribute, ["out[i] = i;"])]
+    schedule.add(Kernel(lines, [out], [], [out], node.attribute))
+    return [out]
+
+
+def loaded_arrays(group: Group) -> list[Array]:
+    """What the group reads from memory, and not from its own registers."""
+    computed: set[Array] = set()
+    loaded = []
+    for statement in group.statements:
+        loaded += [array for array in statement.reads if array not in computed]
+        computed.add(statement.result)
+    return loaded
+
+
+def loop_kernel(group: Group, needed: Container[Buffer]) -> Kernel | None:
+    """Only results in `needed` buffers are stored. None if there are none."""
+    return _LoopWriter(group, needed).kernel()
+
+
+class _LoopWriter:
+    def __init__(self, group: Group, needed: Container[Buffer]) -> None:
+        self._group, self._needed = group, needed
+        self._shape, self._lane_bytes = group.statements[0].shape, group.statements[0].lane_bytes
+        self._lanes = host().vector_bytes // self._lane_bytes if self._lane_bytes else 1
+        self._mask = type_name(torch.bool, self._lane_bytes)
+        self._indices = [f"i{axis}" for axis in range(len(self._shape))]
+        length = self._shape[-1] if self._shape else 1
+        self._tail = length % self._lanes  # the entries in a row's last vector, if it is not full
+        self._tail_start = length - self._tail
+        self._pointers: dict[Array, str] = {}
+        self._registers: dict[Array, str] = {}
+        self._count = 0
+        self._reads: list[Array] = []
+        self._writes: list[Array] = []
+        self._once: list[str] = []  # before all loops
+        self._before: list[str] = []  # before the loops that reduce
+        self._body: list[str] = []
+        self._flushes: list[str] = []
+        self._after: list[str] = []
+
+    def kernel(self) -> Kernel | None:
+        for statement in self._group.statements:
+            operands = [self._operand(operand) for operand in statement.operands]
+            (self._reduce if statement.reduced_axes else self._compute)(statement, operands)
+        if not self._writes:
+            return None
+        reduced = self._group.reduced_axes
+        kept = [axis for axis in range(len(self._shape)) if axis not in reduced]
+        if self._flushes:
+            self._before.append("long trips = 0;")
+            self._body += [f"if (++trips % {_BLOCK} == 0) {{", *c.indent(self._flushes), "}"]
+        nest = self._nest(kept, [*self._before, *self._nest([*reduced], self._body), *self._after])
+        declarations = c.pointers(**{name: array for array, name in self._pointers.items()})
+        work = math.prod(self._shape) * len(self._group.statements)
+        lines = [*declarations, *self._once, *nest]
+        return Kernel(lines, [*self._pointers], self._reads, self._writes, work)
+
+    def _nest(self, axes: list[int], lines: list[str]) -> list[str]:
+        for axis in reversed(axes):
+            step = self._lanes if axis == len(self._shape) - 1 else 1
+            lines = c.loop(self._indices[axis], self._shape[axis], lines, step)
+        return lines
+
+    def _compute(self, statement: Statement, operands: list[str]) -> None:
+        dtype = statement.result.dtype
+        value = self._define(self._body, dtype, self._apply(statement.op, operands, dtype))
+        self._registers[statement.result] = value
+        self._store(self._body, statement, value)
+
+    def _reduce(self, statement: Statement, operands: list[str]) -> None:
+        dtype, op = statement.result.dtype, _COMBINE[statement.op]
+        neutral = self._operand(Literal(_neutral(statement.op, dtype), dtype))
+        across_lanes = self._lanes > 1 and statement.result.strides[-1] == 0
+        term = operands[0]
+        if across_lanes and self._tail:
+            left = f"({self._mask[:-1]})({self._shape[-1]} - {self._indices[-1]})"
+            valid = f"({self._mask})(LANES_{self._mask} < {left})"
+            masked = self._apply("where", [valid, term, neutral], dtype)
+            term = self._define(self._body, dtype, masked)
+        total = self._define(self._before, dtype, neutral)
+        self._body.append(f"{total} = {self._apply(op, [total, term], dtype)};")
+        count = math.prod(self._shape[axis] for axis in statement.reduced_axes)
+        if op == "add" and count > _BLOCK * (self._lanes if across_lanes else 1):
+            flushed = self._define(self._before, dtype, neutral)
+            self._flushes.append(f"{flushed} += {total}; {total} = {neutral};")
+            self._after.append(f"{total} += {flushed};")
+        if not across_lanes:
+            self._store(self._after, statement, total)
+            return
+        distance = self._lanes
+        while distance := distance // 2:
+            partners = c.lane_list([lane ^ distance for lane in range(self._lanes)])
+            other = self._define(
+                self._after, dtype, f"SHUFFLE({self._mask}, {total}, {total}, {partners})"
+            )
+            self._after.append(f"{total} = {self._apply(op, [total, other], dtype)};")
+        if statement.result.buffer in self._needed:
+            self._writes.append(statement.result)
+            self._after.append(f"*({self._address(statement.result)}) = {_lane(total, 0, dtype)};")
+
+    def _apply(self, op: str, operands: list[str], dtype: torch.dtype) -> str:
+        return expression(op, operands, dtype, self._lane_bytes)
+
+    def _define(self, lines: list[str], dtype: torch.dtype, value: str) -> str:
+        self._count += 1
+        lines.append(f"{type_name(dtype, self._lane_bytes)} t{self._count} = {value};")
+        return f"t{self._count}"
+
+    def _operand(self, operand: Array | Literal) -> str:
+        if isinstance(operand, Literal):
+            return f"({self._splat(c.literal(operand), operand.dtype)})"
+        if operand not in self._registers:
+            self._reads.append(operand)
+            lines = self._once if self._shape and not any(operand.strides) else self._body
+            self._registers[operand] = self._define(lines, operand.dtype, self._load(operand))
+        return self._registers[operand]
+
+    def _splat(self, scalar: str, dtype: torch.dtype) -> str:
+        if self._lanes == 1:
+            return scalar
+        kind = type_name(dtype, self._lane_bytes)
+        return f"SPLAT({kind}, {f'-({kind[:-1]}){scalar}' if dtype == torch.bool else scalar})"
+
+    def _address(self, array: Array) -> str:
+        name = self._pointers.setdefault(array, f"a{len(self._pointers)}")
+        return c.address(name, self._indices, array.strides)
+
+    def _load(self, array: Array) -> str:
+        at, kind = f"({self._address(array)})", type_name(array.dtype, self._lane_bytes)
+        if self._lanes == 1 or array.strides[-1] == 0:
+            return self._splat(f"*{at}", array.dtype)
+        stride, is_mask = array.strides[-1], array.dtype == torch.bool
+
+        def lane_by_lane(count: int) -> str:
+            entries = (f"{'-' * is_mask}{at}[{lane * stride}]" for lane in range(count))
+            return f"({kind}){{{', '.join(entries)}}}"
+
+        if stride > 1:
+            full = lane_by_lane(self._lanes)
+        else:
+            full = f"LOAD{'_MASK' * is_mask}({kind}, {at})"
+        if not self._tail or (stride == 1 and array.buffer.parameter is None):
+            return full
+        if not self._tail_start:
+            return lane_by_lane(self._tail)
+        return f"{self._indices[-1]} < {self._tail_start} ? {full} : {lane_by_lane(self._tail)}"
+
+    def _store(self, lines: list[str], statement: Statement, value: str) -> None:
+        array = statement.result
+        if array.buffer not in self._needed:
+            return
+        self._writes.append(array)
+        at, kind = f"({self._address(array)})", type_name(array.dtype, self._lane_bytes)
+        if self._lanes == 1:
+            lines.append(f"*{at} = {value};")
+            return
+        stride, is_mask = array.strides[-1], array.dtype == torch.bool
+
+        def part(count: int) -> str:
+            if stride == 1 and not is_mask:
+                return f"STORE_PART({kind}, {at}, {value}, {count});"
+            return " ".join(
+                f"{at}[{lane * stride}] = {_lane(value, lane, array.dtype)};"
+                for lane in range(count)
+            )
+
+        if stride > 1:
+            full = part(self._lanes)
+        else:
+            full = f"STORE{'_MASK' * is_mask}({kind}, {at}, {value});"
+        if statement.padded or not self._tail:
+            lines.append(full)
+        elif not self._tail_start:
+            lines.append(part(self._tail))
+        else:
+            is_full = f"{self._indices[-1]} < {self._tail_start}"
+            lines.append(f"if ({is_full}) {{ {full} }} else {{ {part(self._tail)} }}")
+
+
+def _lane(vector: str, lane: int, dtype: torch.dtype) -> str:
+    return f"{'-' * (dtype == torch.bool)}{vector}[{lane}]"
+
+
+def _neutral(reduction: str, dtype: torch.dtype) -> float:
+    if reduction not in ("amax", "amin"):
+        return reduction in ("prod", "all")
+    if dtype.is_floating_point:
+        return math.inf if reduction == "amin" else -math.inf
+    return torch.iinfo(dtype).max if reduction == "amin" else torch.iinfo(dtype).min

@@ -1,0 +1,175 @@
+"""From the nodes of a program to steps on arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy
+import torch
+
+from ..evaluate import evaluator
+from ..program import POINTWISE, PRIMITIVE_DTYPES, REDUCTIONS, Block, Node, Program, Value
+from ..windows import Window, compose, whole
+from .arrays import Array, Buffer, Literal
+from .factorizations import lower_cholesky, lower_triangular_solve
+from .loops import lower_iota
+from .matmul import lower_matmul
+from .schedule import Schedule, Scope
+from .sparse import lower_sparse_matmul
+from .steps import Callback, If, Step, While
+
+KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
+    "iota": lower_iota,
+    "matmul": lower_matmul,
+    "sparse_matmul": lower_sparse_matmul,
+    "linalg_cholesky_ex": lower_cholesky,
+    "linalg_solve_triangular": lower_triangular_solve,
+}
+"""`lower(schedule, node, *inputs)` gives a node's outputs, or None to leave the node to torch."""
+
+
+class Lowered(NamedTuple):
+    steps: list[Step]  # the last is the main loop
+    state: list[Array]
+
+
+def lower(program: Program) -> Lowered:
+    lowering = _Lowering(program)
+    lowering.nodes(program.body)
+    state = [lowering.array(value) for value in program.main_loop.outputs]
+    return Lowered(lowering.schedule.top.steps, state)
+
+
+class _Lowering:
+    def __init__(self, program: Program) -> None:
+        self.schedule = Schedule(program.main_loop.outputs[program.log_row].dtype)
+        self._where: dict[Value, Array | Literal] = {
+            value: Array(Buffer(value.size, value.dtype, position), whole(value.shape))
+            for position, value in enumerate(program.body.parameters)
+            if value.layout is torch.strided
+        }
+
+    def array(self, value: Value) -> Array:
+        return self.schedule.in_memory(self._where[value], value.shape)
+
+    def nodes(self, block: Block) -> None:
+        for node in block.nodes:
+            # A sparse output has no place here: Python holds it.
+            dense = [value for value in node.outputs if value.layout is torch.strided]
+            self._where.update(zip(dense, self._node(node), strict=True))
+
+    def _node(self, node: Node) -> Sequence[Array | Literal]:
+        if node.op == "constant":
+            return [Literal(node.attribute.value, node.outputs[0].dtype)]
+        if node.op == "view":
+            return [self._view(self._where[node.inputs[0]], node.attribute)]
+        if node.op == "loop":
+            return self._loop(node)
+        if node.op == "branch":
+            return self._branch(node)
+        if not all(v.dtype in PRIMITIVE_DTYPES for v in (*node.inputs, *node.outputs)):
+            return self._callback(node)
+        if node.op == "assemble":
+            return [self._assemble(node)]
+        if node.op in POINTWISE or node.op in REDUCTIONS or node.op == "cast":
+            result = self.schedule.allocate(node.outputs[0].shape, node.outputs[0].dtype)
+            shape = node.inputs[0].shape if node.op in REDUCTIONS else None
+            self.schedule.compute(node.op, [self._where[v] for v in node.inputs], result, shape)
+            return [result]
+        kernel = KERNELS.get(node.name)
+        outputs = kernel(self.schedule, node, *self._operands(node)) if kernel else None
+        return outputs or self._callback(node)
+
+    def _operands(self, node: Node) -> list[Array | Value]:
+        return [self.array(v) if v.layout is torch.strided else v for v in node.inputs]
+
+    def _view(self, base: Array | Literal, window: Window) -> Array | Literal:
+        if isinstance(base, Literal):
+            return base
+        if placed := compose(window, base.window):
+            return base.seen_as(placed)
+        return self.schedule.row_major(base).seen_as(window)
+
+    def _callback(self, node: Node) -> list[Array]:
+        outputs: list[Array | Value] = []
+        for value in node.outputs:
+            if value.layout is torch.strided:
+                outputs.append(self.schedule.allocate(value.shape, value.dtype))
+            else:
+                self.schedule.home[value] = self.schedule.scope
+                outputs.append(value)
+        evaluate = evaluator(node)
+        function = evaluate if node.op == "call" else lambda *inputs: [evaluate(*inputs)]
+        callback = Callback(node, function, self._operands(node), outputs)
+        self.schedule.add(callback)
+        return callback.writes
+
+    def _assemble(self, node: Node) -> Array:
+        schedule, out = self.schedule, node.outputs[0]
+        base, *pieces = (self._where[value] for value in node.inputs)
+        windows = [placement.window for placement in node.attribute]
+        result = schedule.allocate(out.shape, out.dtype)
+        if not all(compose(window, result.window) for window in windows):
+            result = schedule.allocate_row_major(out.shape, out.dtype)
+        starts_at_zero = isinstance(base, Literal) and base.value == 0
+        touched = numpy.zeros(out.size, dtype=bool)
+        adds = []
+        for window, accumulate in node.attribute:
+            region = numpy.ndarray(window.shape, bool, touched, window.offset, window.strides)
+            adds.append(accumulate and (not starts_at_zero or region.any()))
+            region[...] = True
+        if any(adds) or not touched.all():
+            schedule.copy(base, result)
+        for piece, window, add in zip(pieces, windows, adds, strict=True):
+            target = self._view(result, window)
+            assert isinstance(target, Array)
+            if add:
+                op = "logical_or" if out.dtype == torch.bool else "add"
+                schedule.compute(op, [target, piece], target)
+            else:
+                schedule.copy(piece, target)
+        return result
+
+    def _loop(self, node: Node) -> list[Array]:
+        schedule, body = self.schedule, node.blocks[0]
+        carried = self._new_arrays(node.inputs)
+        self._assign(carried, node.inputs)
+        flag, *state = carried
+        self._where.update(zip(body.parameters, state, strict=True))
+        scope = Scope(schedule.scope.loop_depth + 1)
+        with schedule.inside(scope) as steps:
+            schedule.home.update((array.buffer, scope) for array in state)
+            self.nodes(body)
+            self._assign(carried, body.results)
+        schedule.home.update((array.buffer, schedule.scope) for array in state)
+        schedule.add(While(flag, steps))
+        return state
+
+    def _branch(self, node: Node) -> list[Array]:
+        schedule, outputs = self.schedule, self._new_arrays(node.outputs)
+        arms = []
+        for block in node.blocks:
+            with schedule.inside(Scope(schedule.scope.loop_depth)) as steps:
+                self.nodes(block)
+                self._assign(outputs, block.results)
+            arms.append(steps)
+        schedule.add(If(self.array(node.inputs[0]), *arms))
+        return outputs
+
+    def _new_arrays(self, values: Sequence[Value]) -> list[Array]:
+        return [self.schedule.allocate(value.shape, value.dtype) for value in values]
+
+    def _assign(self, targets: Sequence[Array], values: Sequence[Value]) -> None:
+        """Copy all at once: one target's old value may be the source of another."""
+        overwritten = {target.buffer for target in targets}
+        moves = []
+        for target, value in zip(targets, values, strict=True):
+            source = self._where[value]
+            if source == target:
+                continue
+            if isinstance(source, Array) and source.buffer in overwritten:
+                saved = self.schedule.allocate(value.shape, value.dtype)
+                self.schedule.copy(source, saved)
+                source = saved
+            moves.append((source, target))
+        for source, target in moves:
+            self.schedule.copy(source, target)

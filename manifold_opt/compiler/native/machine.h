@@ -1,0 +1,39 @@
+/* Runs the tables above. All its state is in the workspace, so it can return at any instruction
+   and go on later: that is how it calls torch, and how Ctrl-C gets through. */
+struct machine {
+  i64 next, steps_left, rows_logged, running;
+  char *bases[BASES]; /* the workspace, then the program's parameters */
+  void *addresses[sizeof operands / sizeof *operands];
+};
+
+/* Returns the number of a callback to run, or a negative code. `steps` < 0 resumes. */
+i64 advance(struct machine *m, i64 steps) {
+  if (m->next == 0)
+    for (unsigned long i = 0; i < sizeof operands / sizeof *operands; i++)
+      m->addresses[i] = m->bases[operands[i].base] + operands[i].offset;
+  if (steps >= 0) m->steps_left = steps, m->rows_logged = 0;
+  i64 fuel = FUEL;
+  for (const struct instruction *next = program + m->next;;) {
+    const struct instruction *now = next++;
+    void **p = m->addresses + now->operands;
+    if (now->code == KERNEL) {
+      kernels[now->argument](p);
+      if ((fuel -= now->work) > 0) continue;
+      m->next = next - program;
+      return OUT_OF_FUEL;
+    }
+    if (now->code == JUMP_UNLESS) {
+      if (!*(u8 *)p[0]) next = program + now->argument;
+    } else if (now->code == JUMP) {
+      next = program + now->argument;
+    } else if (now->code == LOG) {
+      __builtin_memcpy((char *)p[1] + m->rows_logged++ * now->argument, p[0], now->argument);
+    } else if (now->code == CALL) {
+      m->next = next - program;
+      return now->argument;
+    } else if (!(m->running = *(u8 *)p[0]) || m->steps_left-- == 0) { /* STEP */
+      m->next = now - program;
+      return PAUSED;
+    }
+  }
+}

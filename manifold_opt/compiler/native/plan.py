@@ -1,0 +1,132 @@
+"""Lays fused steps out as one list of instructions, and their buffers in one workspace."""
+
+import enum
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..backends.interface import MAX_STEPS, TorchCall
+from ..program import Program
+from .arrays import Array, Buffer, round_up, row_major_array
+from .fuse import Fused, Group, fuse
+from .loops import loaded_arrays, loop_kernel
+from .lower import lower
+from .steps import Callback, If, Kernel, Step, While, sequences
+
+ALIGNMENT = 64
+
+
+class Code(enum.Enum):
+    KERNEL = enum.auto()
+    CALL = enum.auto()
+    JUMP = enum.auto()
+    JUMP_UNLESS = enum.auto()
+    LOG = enum.auto()
+    STEP = enum.auto()  # the head of the main loop
+
+
+@dataclass(slots=True)
+class Instruction:
+    code: Code
+    argument: int
+    arrays: Sequence[Array] = ()
+    work: int = 0
+
+
+class Plan:
+    def __init__(self, program: Program) -> None:
+        self.parameter_count = len(program.body.parameters)
+        self.instructions: list[Instruction] = []
+        self.kernels: dict[tuple[str, ...], int] = {}  # equal code is compiled once
+        self.callbacks: list[Callback] = []
+        self.torch_calls: list[TorchCall] = []
+        self._loops: list[tuple[int, int]] = []
+        steps, self.state = lower(program)
+        self._fused = {id(sequence): fuse(sequence) for sequence in sequences(steps)}
+        self._needed = {array.buffer for array in self.state}
+        for fused in self._fused.values():
+            self._needed.update(array.buffer for item in fused for array in _loads(item))
+        *start, main = self._fused[id(steps)]
+        assert isinstance(main, While)
+        row = self.state[program.log_row]
+        self.log = row_major_array((MAX_STEPS + 1, *row.shape), row.dtype)
+        self._add_fused(start, 0)
+        head = self._add(Code.LOG, row.window.size * row.dtype.itemsize, [row, self.log])
+        self._add(Code.STEP, 0, [main.flag])
+        self._add_steps(main.body, 1)
+        self._loops.append((head, self._add(Code.JUMP, head)))
+        self.offsets, self.workspace_bytes = self._allocate()
+
+    def _add(self, code: Code, argument: int, arrays: Sequence[Array] = (), work: int = 0) -> int:
+        self.instructions.append(Instruction(code, argument, arrays, work))
+        return len(self.instructions) - 1
+
+    def _add_steps(self, steps: list[Step], depth: int) -> None:
+        self._add_fused(self._fused[id(steps)], depth)
+
+    def _add_fused(self, items: Sequence[Fused], depth: int) -> None:
+        for item in items:
+            if isinstance(item, Group):
+                self._add_work(item.opaque or loop_kernel(item, self._needed), depth)
+                continue
+            test = self._add(Code.JUMP_UNLESS, 0, [item.flag])
+            self._add_steps(item.body, depth + isinstance(item, While))
+            jump = self._add(Code.JUMP, test)
+            self.instructions[test].argument = jump + 1
+            if isinstance(item, If):
+                self._add_steps(item.otherwise, depth)
+                self.instructions[jump].argument = len(self.instructions)
+            else:
+                self._loops.append((test, jump))
+
+    def _add_work(self, step: Kernel | Callback | None, depth: int) -> None:
+        if isinstance(step, Kernel):
+            number = self.kernels.setdefault(tuple(step.lines), len(self.kernels))
+            self._add(Code.KERNEL, number, step.arrays, step.work)
+        elif step is not None:
+            self._add(Code.CALL, len(self.callbacks), step.reads + step.writes)
+            self.callbacks.append(step)
+            self.torch_calls.append(TorchCall(step.node, depth))
+
+    def _lifetimes(self) -> dict[Buffer, list[int]]:
+        """The first and last instruction during which each buffer must hold its value."""
+        lives: dict[Buffer, list[int]] = {}
+        for position, instruction in enumerate(self.instructions):
+            for array in instruction.arrays:
+                if array.buffer.parameter is None:
+                    lives.setdefault(array.buffer, [position, position])[1] = position
+        for head, end in self._loops:
+            for life in lives.values():
+                if life[0] < head <= life[1]:
+                    life[1] = max(life[1], end)
+        for array in (*self.state, self.log):
+            lives[array.buffer] = [0, len(self.instructions)]
+        return lives
+
+    def _allocate(self) -> tuple[dict[Buffer, int], int]:
+        """A buffer takes over the one most recently freed, which is likely still in cache."""
+        events = sorted(
+            (position, is_end, order, buffer)
+            for order, (buffer, life) in enumerate(self._lifetimes().items())
+            for is_end, position in enumerate(life)
+        )
+        offsets: dict[Buffer, int] = {}
+        # By dtype too: an integer left in a row's padding would be a slow, subnormal float.
+        free: dict[object, list[int]] = defaultdict(list)
+        used = 0
+        for _, is_end, _, buffer in events:
+            alike, size = free[buffer.size, buffer.dtype], buffer.size * buffer.dtype.itemsize
+            if is_end:
+                alike.append(offsets[buffer])
+            elif alike:
+                offsets[buffer] = alike.pop()
+            else:
+                offsets[buffer] = round_up(used, ALIGNMENT if size > 16 else 16)
+                used = offsets[buffer] + size
+        return offsets, round_up(used + ALIGNMENT, ALIGNMENT)  # room to read one vector too many
+
+
+def _loads(item: Fused) -> list[Array]:
+    if not isinstance(item, Group):
+        return [item.flag]
+    return item.opaque.reads if item.opaque else loaded_arrays(item)

@@ -1,0 +1,147 @@
+"""Collects the steps of a program while it is lowered."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..program import PRIMITIVE_DTYPES, Node
+from ..windows import Shape, Window
+from .arrays import Array, Buffer, Literal, new_array, row_major_array, vector_axis
+from .steps import Callback, Statement, Step
+from .target import host
+
+
+@dataclass(eq=False)
+class Scope:
+    loop_depth: int
+    steps: list[Step] = field(default_factory=list)
+    derived: dict[Any, Array] = field(default_factory=dict)  # so that no copy is made twice
+
+
+class Schedule:
+    def __init__(self, main_dtype: torch.dtype) -> None:
+        self._mask_bytes = max(main_dtype.itemsize, 4)  # so that logic fuses with most arithmetic
+        self.top = self.scope = Scope(0)
+        self.home: dict[Any, Scope] = {}  # where each buffer or Python object gets its value
+        self._padded: dict[Buffer, int] = {}  # the length of the axis that is padded
+
+    @contextlib.contextmanager
+    def inside(self, scope: Scope) -> Iterator[list[Step]]:
+        outer, self.scope = self.scope, scope
+        yield scope.steps
+        self.scope = outer
+
+    def add(self, step: Step) -> None:
+        self.scope.steps.append(step)
+
+    def allocate(self, shape: Shape, dtype: torch.dtype, axis: int | None = None) -> Array:
+        array = new_array(shape, dtype, axis)
+        self.home[array.buffer] = self.scope
+        if 1 in array.strides:
+            self._padded[array.buffer] = shape[array.strides.index(1)]
+        return array
+
+    def allocate_row_major(self, shape: Shape, dtype: torch.dtype) -> Array:
+        array = row_major_array(shape, dtype)
+        self.home[array.buffer] = self.scope
+        return array
+
+    def is_invariant(self, array: Array) -> bool:
+        """Whether `array` stays the same throughout the current loop."""
+        return self.home.get(array.buffer, self.top).loop_depth < self.scope.loop_depth
+
+    def contiguous_along(self, array: Array, axis: int) -> Array:
+        """A padded copy of `array`, made outside every loop that does not change it."""
+        axis %= len(array.shape)
+        distinct = array.window.without_repeats().narrow(axis, 0, array.shape[axis])
+        # In a fixed order of axes, so that a matrix and its transpose share their copy.
+        order = sorted(range(len(array.shape)), key=lambda a: (a == axis, -distinct.strides[a]))
+        source = array.seen_as(distinct.permute(order))
+        copy = self._copy_once(
+            source, lambda: self.allocate(source.shape, source.dtype, -1), "rows"
+        )
+        restored = copy.window.permute([order.index(a) for a in range(len(order))])
+        return copy.seen_as(restored.expand(array.shape))
+
+    def row_major(self, array: Array) -> Array:
+        return self._copy_once(
+            array, lambda: self.allocate_row_major(array.shape, array.dtype), "flat"
+        )
+
+    def _copy_once(self, source: Array, allocate: Callable[[], Array], layout: str) -> Array:
+        home = self.home.get(source.buffer, self.top)
+        if (source, layout) not in home.derived:
+            with self.inside(home):
+                copy = home.derived[source, layout] = allocate()
+                self.copy(source, copy)
+        return home.derived[source, layout]
+
+    def in_memory(self, operand: Array | Literal, shape: Shape) -> Array:
+        if isinstance(operand, Array):
+            return operand
+        key = repr(operand)
+        if key not in self.top.derived:
+            with self.inside(self.top):
+                self.top.derived[key] = self.allocate((), operand.dtype)
+                self.copy(operand, self.top.derived[key])
+        return self.top.derived[key].seen_as(Window((), ()).expand(shape))
+
+    def copy(self, source: Array | Literal, target: Array) -> None:
+        if target.dtype in PRIMITIVE_DTYPES:
+            self.compute("copy", [source], target)
+        elif isinstance(source, Literal):
+            value = torch.tensor(source.value, dtype=source.dtype)
+            self.add(Callback(Node("fill", [], []), lambda: [value], [], [target]))
+        else:
+            self.add(Callback(Node("copy", [], []), lambda x: [x], [source], [target]))
+
+    def compute(
+        self,
+        op: str,
+        operands: Sequence[Array | Literal],
+        result: Array,
+        shape: Shape | None = None,
+    ) -> None:
+        """Add a statement over `shape`, which only for a reduction is not the result's."""
+        shape = result.shape if shape is None else shape
+        if 0 in shape:
+            return
+        axes = [axis for axis, length in enumerate(shape) if length > 1]
+        if axes:
+            along = self._loop_axis(shape, result)
+            axes.sort(key=lambda axis: axis == along)
+
+        def in_loop(array: Array) -> Array:
+            return Array(array.buffer, array.window.expand(shape).permute(axes))
+
+        def operand_in_loop(operand: Array | Literal) -> Array | Literal:
+            if isinstance(operand, Literal):
+                return operand
+            array = in_loop(operand)
+            if axes and array.strides[-1] > 1 and self.is_invariant(array):
+                return self.contiguous_along(array, -1)
+            return array
+
+        target = in_loop(result)
+        padded = bool(axes) and self._is_padded(target)
+        dtypes = {result.dtype, *(operand.dtype for operand in operands)} - {torch.bool}
+        widths = {dtype.itemsize for dtype in dtypes} or {self._mask_bytes}
+        lane_bytes = widths.pop() if axes and len(widths) == 1 else 0
+        self.add(Statement(op, list(map(operand_in_loop, operands)), target, padded, lane_bytes))
+
+    def _is_padded(self, array: Array) -> bool:
+        """Whether the rows of `array` are whole rows of a padded buffer."""
+        whole_rows = self._padded.get(array.buffer) == array.shape[-1]
+        lanes = host().lanes(array.dtype)
+        starts = (array.window.offset, *array.strides[:-1])
+        return whole_rows and array.strides[-1] == 1 and not any(s % lanes for s in starts)
+
+    def _loop_axis(self, shape: Shape, result: Array) -> int:
+        if result.shape == shape and 1 in result.strides:
+            stored_along = result.strides.index(1)
+            if shape[stored_along] >= host().lanes(result.dtype):
+                return stored_along
+        return vector_axis(shape)

@@ -1,0 +1,93 @@
+"""A program after lowering: steps that read and write arrays, in order."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ..program import REDUCTIONS, Node, Value
+from ..windows import Shape
+from .arrays import Array, Literal
+
+
+@dataclass(eq=False, slots=True)
+class Statement:
+    """One pointwise op or reduction, which may share its loop with others.
+
+    All its arrays have the loop's shape, with the vector axis last. The result of a reduction
+    has stride 0 along the axes that it reduces.
+    """
+
+    op: str
+    operands: list[Array | Literal]
+    result: Array
+    padded: bool  # whether the last vector of a row may be stored whole
+    lane_bytes: int  # the width of its numbers, or 0 if its loop cannot use vectors
+
+    @property
+    def shape(self) -> Shape:
+        return self.result.shape
+
+    @property
+    def reads(self) -> list[Array]:
+        return [operand for operand in self.operands if isinstance(operand, Array)]
+
+    @property
+    def reduced_axes(self) -> tuple[int, ...]:
+        if self.op not in REDUCTIONS:
+            return ()
+        return tuple(axis for axis, stride in enumerate(self.result.strides) if stride == 0)
+
+
+@dataclass(eq=False, slots=True)
+class Kernel:
+    """A C function, whose argument `p` points to the addresses of `arrays`."""
+
+    lines: list[str]
+    arrays: list[Array]
+    reads: list[Array]
+    writes: list[Array]
+    work: int  # roughly, in cycles
+
+
+@dataclass(eq=False, slots=True)
+class Callback:
+    """A call of torch. A `Value` among its inputs or outputs is an object that Python holds."""
+
+    node: Node
+    function: Callable[..., Sequence[Any]]
+    inputs: list[Array | Value]
+    outputs: list[Array | Value]
+
+    @property
+    def reads(self) -> list[Array]:
+        return [array for array in self.inputs if isinstance(array, Array)]
+
+    @property
+    def writes(self) -> list[Array]:
+        return [array for array in self.outputs if isinstance(array, Array)]
+
+
+@dataclass(eq=False, slots=True)
+class While:
+    flag: Array
+    body: list["Step"]
+
+
+@dataclass(eq=False, slots=True)
+class If:
+    flag: Array
+    body: list["Step"]
+    otherwise: list["Step"]
+
+
+Step: TypeAlias = Statement | Kernel | Callback | While | If
+
+
+def sequences(steps: list[Step]) -> Iterator[list[Step]]:
+    """`steps`, and every list of steps inside it."""
+    yield steps
+    for step in steps:
+        if isinstance(step, (While, If)):
+            yield from sequences(step.body)
+        if isinstance(step, If):
+            yield from sequences(step.otherwise)

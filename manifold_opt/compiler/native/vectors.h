@@ -1,0 +1,36 @@
+/* Types, and moves between memory and vectors, in the vector extension of gcc and clang. */
+typedef double f64;
+typedef float f32;
+typedef __INT64_TYPE__ i64;
+typedef int i32;
+typedef unsigned char u8;
+
+/* Each type has a twin for memory, where it need not be aligned. */
+#define VECTOR_TYPE(name, scalar, bytes) \
+  typedef scalar name __attribute__((vector_size(bytes))); \
+  typedef scalar name##_memory __attribute__((vector_size(bytes), aligned(1), may_alias));
+VECTOR_TYPE(f64v, f64, VECTOR_BYTES)
+VECTOR_TYPE(f32v, f32, VECTOR_BYTES)
+VECTOR_TYPE(i64v, i64, VECTOR_BYTES)
+VECTOR_TYPE(i32v, i32, VECTOR_BYTES)
+VECTOR_TYPE(i64v_bytes, signed char, VECTOR_BYTES / 8)
+VECTOR_TYPE(i32v_bytes, signed char, VECTOR_BYTES / 4)
+
+#define LOAD(T, at) ((T)*(T##_memory *)(at))
+#define STORE(T, at, x) *(T##_memory *)(at) = (x)
+#define STORE_PART(T, at, x, n) { T part = x; __builtin_memcpy(at, &part, n * sizeof part[0]); }
+#define LOAD_MASK(T, at) -__builtin_convertvector(LOAD(T##_bytes, at), T)
+#define STORE_MASK(T, at, x) STORE(T##_bytes, at, __builtin_convertvector(-(x), T##_bytes))
+
+/* Subtracting zero, unlike adding it, keeps the sign of -0. */
+#define SPLAT(T, x) ((x) - (T){0})
+#define CHOOSE(T, mask, a, b) ((mask) ? (a) : (b))
+#define KEEP(T, mask, x) ((T)((mask) & (__typeof__(mask))(x)))
+#define BLEND(T, mask, a, b) \
+  ((T)(((mask) & (__typeof__(mask))(a)) | (~(mask) & (__typeof__(mask))(b))))
+
+#ifdef __clang__
+#define SHUFFLE(I, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(I, a, b, ...) __builtin_shuffle(a, b, (I){__VA_ARGS__})
+#endif

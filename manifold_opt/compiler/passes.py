@@ -1,0 +1,113 @@
+"""Optimisations of a program. Each changes it in place."""
+
+from collections import ChainMap, Counter
+from collections.abc import Hashable
+
+from .builder import constant_of
+from .program import Block, Node, Program, Value
+
+
+def optimize(program: Program) -> Program:
+    program.main_loop.effect = True  # the host reads its state
+    remove_dead_code(program.body)
+    merge_assemblies(program.body)
+    hoist_invariants(program.body)
+    merge_common_subexpressions(program.body)
+    remove_dead_code(program.body)
+    return program
+
+
+def remove_dead_code(block: Block, live: set[Value] | None = None) -> None:
+    live = set() if live is None else live
+    live.update(block.results)
+    kept = []
+    for node in reversed(block.nodes):
+        if node.effect or not live.isdisjoint(node.outputs):
+            kept.append(node)
+            live.update(node.inputs)
+            for inner in node.blocks:
+                remove_dead_code(inner, live)
+    block.nodes = kept[::-1]
+
+
+def merge_common_subexpressions(body: Block) -> None:
+    replacement: dict[Value, Value] = {}
+
+    def visit(block: Block, seen: ChainMap[Hashable, Node]) -> None:
+        kept = []
+        for node in block.nodes:
+            node.inputs = [replacement.get(value, value) for value in node.inputs]
+            for inner in node.blocks:
+                visit(inner, seen.new_child())
+            twin = node if node.effect or node.blocks else seen.setdefault(node.identity(), node)
+            if twin is node:
+                kept.append(node)
+            else:
+                replacement.update(zip(node.outputs, twin.outputs, strict=True))
+        block.nodes = kept
+        block.results = [replacement.get(value, value) for value in block.results]
+
+    visit(body, ChainMap())
+
+
+def hoist_invariants(body: Block) -> None:
+    """Move each node out of the loops that do not change its inputs.
+
+    This is what computes the part of a Hessian product that depends only on the point once per
+    outer step, and what depends only on the data once per solve.
+    """
+    depth: dict[Value, int] = {}
+
+    def visit(open_blocks: list[Block], loop_depths: list[int]) -> None:
+        block, here = open_blocks[-1], len(open_blocks) - 1
+        depth.update(dict.fromkeys(block.parameters, here))
+        nodes, block.nodes = block.nodes, []
+        for node in nodes:
+            for inner in node.blocks:
+                visit([*open_blocks, inner], [*loop_depths, *[here + 1] * (node.op == "loop")])
+            target = here
+            if not (node.effect or node.blocks):
+                needed = max((depth[value] for value in node.inputs), default=0)
+                # To just outside a loop, and so never out of a branch for no gain.
+                target = next((loop - 1 for loop in loop_depths if loop > needed), here)
+            open_blocks[target].nodes.append(node)
+            depth.update(dict.fromkeys(node.outputs, target))
+
+    visit([body], [])
+
+
+def merge_assemblies(body: Block) -> None:
+    """Put all pieces of a tensor in place with one node.
+
+    Autograd pads the gradient of each slice with zeros and adds these up, and each assignment to
+    a slice copies its tensor. Both would take time quadratic in the number of slices.
+    """
+    blocks = [body, *(inner for node in body.walk() for inner in node.blocks)]
+    uses = Counter(value for node in body.walk() for value in node.inputs)
+    uses.update(value for block in blocks for value in block.results)
+    for block in blocks:
+        mergeable: dict[Value, Node] = {}
+        for node in block.nodes:
+            if node.op == "add":
+                _add_into_place(node, mergeable)
+            if node.op != "assemble":
+                continue
+            if earlier := mergeable.get(node.inputs[0]):
+                node.inputs = earlier.inputs + node.inputs[1:]
+                node.attribute = earlier.attribute + node.attribute
+            if uses[node.outputs[0]] == 1:
+                mergeable[node.outputs[0]] = node
+
+
+def _add_into_place(addition: Node, mergeable: dict[Value, Node]) -> None:
+    for other, padded in (addition.inputs, addition.inputs[::-1]):
+        assembly = mergeable.get(padded)
+        if (
+            assembly
+            and other.shape == padded.shape
+            and constant_of(assembly.inputs[0]) == 0
+            and all(placement.accumulate for placement in assembly.attribute)
+        ):
+            addition.op, addition.attribute = "assemble", assembly.attribute
+            addition.inputs = [other, *assembly.inputs[1:]]
+            return

@@ -1,0 +1,235 @@
+"""Runs torch code on real tensors and writes down what it does."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..helpers import control
+from ..helpers.frames import Line, user_frame
+from ..helpers.trees import leaves
+from . import torch_private
+from .memory import VARYING, Memory, Slot, place_in
+from .reads import SHAPE_ONLY, ReadWatcher, tensors_that_decide_shapes
+from .tape import Entry, Exact, Number, Operation, Place, Tape
+from .torch_private import Operator
+
+_METADATA_QUERIES = {"dense_dim", "sparse_dim", "is_same_size", "is_pinned", "_fused_sdp_choice"}
+_MOVES_MEMORY = {"set_", "resize_", "resize_as_"}
+
+
+class Objection(NamedTuple):
+    """Why a tape would not compute what its code does."""
+
+    deed: str
+    remedy: str
+    line: Line | None
+
+
+class Recorder:
+    """Records any number of functions, which share their captured tensors and numbers."""
+
+    def __init__(self) -> None:
+        self.memory = Memory()
+        self.numbers: list[float] = []
+        self.lines: list[Line | None] = []
+        self.objection: Objection | None = None
+        self.random_draw: Objection | None = None
+        self.consulted = 0  # the sources whose values Python has seen
+        self.entries: list[Entry] = []
+        self._active = False
+        self._first_slot = 0
+        self._outermost: FrameType | None = None
+        self._originals: dict[int, tuple[Tensor, Tensor]] = {}
+        self._line_of_autograd_node: dict[int, Line | None] = {}
+
+    @contextlib.contextmanager
+    def recording(self, flow: control.ControlFlow | None = None) -> Iterator[None]:
+        """Record one function. What it writes to captured tensors is undone afterwards."""
+        self.entries, self._first_slot = [], self.memory.next_slot
+        self._outermost = sys._getframe(2)
+        token = control.recording.set(flow)
+        try:
+            with (
+                torch.autograd.set_multithreading_enabled(False),
+                ReadWatcher(self._escape),
+                torch_private.Interceptor(self._intercept),
+            ):
+                self._active = True
+                yield
+            self._check_captured_writes()
+        finally:
+            self._active, self._outermost = False, None
+            control.recording.reset(token)
+            self.memory.forget_constants()
+            while self._originals:
+                tensor, original = self._originals.popitem()[1]
+                tensor.data.copy_(original)
+
+    def fresh(self, examples: Sequence[Tensor]) -> tuple[list[Tensor], tuple[Place, ...]]:
+        """Copies of `examples` that stand for any values, and their places."""
+        self._active = False
+        copies = [t.detach().clone(memory_format=torch.contiguous_format) for t in examples]
+        self._active = True
+        return copies, tuple(self.memory.allocate(copy, VARYING) for copy in copies)
+
+    def places(self, tensors: Sequence[Tensor]) -> tuple[Place, ...]:
+        return tuple(place_in(self._slot(tensor), tensor) for tensor in tensors)
+
+    def tape(self, inputs: tuple[Place, ...], outputs: Sequence[Tensor]) -> Tape:
+        """All that the current function has done so far."""
+        return Tape(inputs, tuple(self.entries), self.places(outputs))
+
+    def _intercept(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not self._active or operator.namespace == "profiler":
+            return operator.function(*args, **kwargs)
+        if operator.name == "lift_fresh":
+            return args[0].clone()  # NumPy may yet change the memory of the original
+        if operator.name == "_efficientzerotensor":  # has no memory
+            operator = torch_private.operator_of(torch.ops.aten.zeros.default)
+        if operator.name in _MOVES_MEMORY:
+            self._object(f"calls {operator.name}", "Make a new tensor instead.")
+        if operator.is_view and args[0].layout is torch.strided:
+            return self._view(operator.function, args, kwargs)
+        written = [
+            tensor
+            for key in operator.written
+            for tensor in _tensors(args[key] if isinstance(key, int) else kwargs.get(key))
+        ]
+        for tensor in written:
+            self._prepare_write(tensor)
+        result = operator.function(*args, **kwargs)
+        if operator.name not in _METADATA_QUERIES:
+            self._note(operator, args, kwargs, written, result)
+        return result
+
+    def _view(self, view: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        slot = self._slot(args[0])
+        result = view(*args, **kwargs)
+        if slot.captured is not None:
+            for tensor in _tensors(result):
+                self.memory.alias(tensor, slot)
+        return result
+
+    def _note(
+        self,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        written: list[Tensor],
+        result: Any,
+    ) -> None:
+        read: list[Slot] = []
+        is_data = operator.takes_number
+        coded_args = tuple([self._encode(arg, is_data[i], read) for i, arg in enumerate(args)])
+        coded_kwargs = tuple([(k, self._encode(v, is_data[k], read)) for k, v in kwargs.items()])
+        sources = 0
+        if operator.name not in SHAPE_ONLY:
+            for slot in read:
+                sources |= slot.sources
+        items = leaves(result)
+        if any(isinstance(item, (int, float, complex)) for item in items):
+            self._consult(sources, "reads a value that depends on x")
+            if not any(isinstance(item, Tensor) for item in items):
+                return
+        for tensor in tensors_that_decide_shapes(operator, args):
+            self._consult(self._slot(tensor).sources, "makes a tensor whose shape depends on x")
+        if operator.is_random:
+            sources |= VARYING
+            remedy = "Draw them once, outside the function, and pass them in args."
+            self.random_draw = self.random_draw or Objection(
+                "draws random numbers", remedy, self._line()
+            )
+        for tensor in written:
+            self._slot(tensor).sources |= sources
+        outputs = tuple([self._output(item, sources) for item in items])
+        self.entries.append(Operation(operator, coded_args, coded_kwargs, outputs, len(self.lines)))
+        self.lines.append(self._line())
+
+    def _encode(self, arg: Any, is_data: bool, read: list[Slot]) -> Any:
+        if isinstance(arg, Tensor):
+            slot = self._slot(arg)
+            read.append(slot)
+            return place_in(slot, arg)
+        if isinstance(arg, (list, tuple)):
+            return tuple([self._encode(item, False, read) for item in arg])
+        kind = type(arg)
+        if is_data and (kind is float or (kind is int and abs(arg) < 2**53)):
+            self.numbers.append(arg)
+            return Number(len(self.numbers) - 1, kind)
+        if kind is float or kind is complex or (is_data and arg is not None):
+            return Exact(repr(arg), arg)
+        return arg
+
+    def _output(self, item: Any, sources: int) -> Place | None:
+        if not isinstance(item, Tensor) or self.memory.find(item):
+            return None
+        return self.memory.allocate(item, sources)
+
+    def _slot(self, tensor: Tensor) -> Slot:
+        if type(tensor) is not Tensor and not torch_private.is_plain(tensor):
+            self._object(f"uses a {type(tensor).__name__}", "Convert it to a plain tensor.")
+        slot = self.memory.slot_of(tensor)
+        if slot.number < self._first_slot and slot.captured is None:
+            self._object(
+                "uses a tensor that another of your functions computed from x",
+                "Compute it again: the compiler shares what two functions have in common.",
+            )
+        return slot
+
+    def _prepare_write(self, tensor: Tensor) -> None:
+        slot = self._slot(tensor)
+        if tensor.layout is not torch.strided:
+            self._object("changes a sparse tensor in place", "Make a new tensor instead.")
+        elif slot.captured is not None and slot.number not in self._originals:
+            self._originals[slot.number] = slot.captured, slot.captured.detach().clone()
+
+    def _check_captured_writes(self) -> None:
+        """A write through one captured tensor would not be seen through another."""
+        dense = [t for t in self.memory.captured if t.layout is torch.strided]
+        for tensor, _ in self._originals.values():
+            if sum(other.untyped_storage() is tensor.untyped_storage() for other in dense) > 1:
+                self._object(
+                    "writes to a captured tensor that shares memory with another",
+                    "Take the views inside the function, or write to a new tensor.",
+                )
+
+    def _escape(self, tensor: Tensor, shares_memory: bool) -> None:
+        tensor = torch_private.unwrap(tensor)
+        slot = self._slot(tensor)
+        self._consult(slot.sources, "reads a value that depends on x")
+        if shares_memory and not slot.sources & VARYING and tensor.layout is torch.strided:
+            self.memory.forget(tensor)
+
+    def _consult(self, sources: int, deed: str) -> None:
+        self.consulted |= sources
+        if sources & VARYING:
+            self._object(
+                deed,
+                "Keep the value in torch: torch.where in place of an if or a mask, "
+                "torch.stack in place of torch.tensor, and torch's functions in place of "
+                "those of math and NumPy.",
+            )
+
+    def _object(self, deed: str, remedy: str) -> None:
+        # Not an exception, which the user's code might catch.
+        self.objection = self.objection or Objection(deed, remedy, self._line())
+
+    def _line(self) -> Line | None:
+        """The user's line that is running, or else the one whose derivative is."""
+        frame, _ = user_frame(self._outermost)
+        line: Line | None
+        if frame is not None:
+            line = Line(frame.f_code.co_filename, frame.f_lineno)
+        else:
+            line = self._line_of_autograd_node.get(torch_private.running_autograd_node() or 0)
+        self._line_of_autograd_node.setdefault(torch_private.newest_autograd_node(), line)
+        return line
+
+
+def _tensors(arg: Any) -> list[Tensor]:
+    return [item for item in leaves(arg) if isinstance(item, Tensor)]

@@ -1,0 +1,10 @@
+"""ATen operators in terms of the program's primitives. One that has no rule stays a call.
+
+Splitting an operator lets its pieces fuse, and lets those that depend only on the point leave
+the inner loop.
+"""
+
+from . import activations, arithmetic, products, reductions, structure
+from .table import RULES
+
+__all__ = ["RULES", "activations", "arithmetic", "products", "reductions", "structure"]

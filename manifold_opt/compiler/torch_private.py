@@ -1,0 +1,128 @@
+"""Every use of torch's private API, so that a new release of torch can break only this file."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# These write to their running statistics, though their schemas do not say so.
+_UNDECLARED_WRITES = dict.fromkeys(
+    ["native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"], (3, 4)
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """What the schema of one ATen overload says."""
+
+    function: Callable[..., Any]
+    any_overload: Callable[..., Any]
+    namespace: str
+    name: str
+    takes_number: dict[int | str, bool]  # by position and by name: data, and not a size or an axis
+    written: tuple[int | str, ...]
+    out_names: tuple[str, ...]
+    is_view: bool
+    is_random: bool
+    is_pointwise: bool
+    has_dynamic_shape: bool
+
+
+_operators: dict[int, Operator] = {}
+
+
+def operator_of(overload: Any) -> Operator:
+    if (known := _operators.get(id(overload))) is None:
+        known = _operators[id(overload)] = _describe(overload)
+    return known
+
+
+def _describe(overload: Any) -> Operator:
+    schema, tags = overload._schema, overload.tags
+    namespace, name = schema.name.split("::")
+    takes_number: dict[int | str, bool] = {}
+    written: list[int | str] = list(_UNDECLARED_WRITES.get(name, ()))
+    for position, argument in enumerate(schema.arguments):
+        kind = str(argument.type).removeprefix("Optional[").removesuffix("]")
+        takes_number[position] = takes_number[argument.name] = kind in ("number", "float", "Tensor")
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            written.append(argument.name if argument.kwarg_only else position)
+    return Operator(
+        function=overload,
+        any_overload=overload.overloadpacket,
+        namespace=namespace,
+        name=name,
+        takes_number=takes_number,
+        written=tuple(written),
+        out_names=tuple(argument.name for argument in schema.arguments if argument.is_out),
+        is_view=overload.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view",
+        is_random=torch.Tag.nondeterministic_seeded in tags,
+        is_pointwise=torch.Tag.pointwise in tags,
+        has_dynamic_shape=torch.Tag.dynamic_output_shape in tags,
+    )
+
+
+class Interceptor(TorchDispatchMode):
+    """Hands every ATen call, those of autograd included, to `handle`."""
+
+    def __init__(self, handle: Callable[[Operator, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import Dynamo, which takes over a second
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return self._handle(operator_of(func), args, kwargs or {})
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether torch's own kernels compute with `tensor`, and no subclass does."""
+    dispatch: object = type(tensor).__torch_dispatch__
+    return dispatch is Tensor.__torch_dispatch__ and not (tensor.is_nested or tensor.is_quantized)
+
+
+def unwrap(tensor: Tensor) -> Tensor:
+    """The tensor beneath the wrappers of `torch.func` transforms."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def newest_autograd_node() -> int:
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_autograd_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def pull_back(
+    outputs: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    differentiable: bool,
+) -> list[Tensor]:
+    """As `torch.autograd.grad`, with zeros for what is unused, and keeping the graph.
+
+    That function imports sympy when it is given cotangents, and hides from a recorder what
+    a custom backward does.
+    """
+    pairs = [(y, w) for y, w in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    gradients: Sequence[Tensor | None] = [None] * len(inputs)
+    if pairs:
+        roots, seeds = zip(*pairs, strict=True)
+        gradients = torch.autograd.Variable._execution_engine.run_backward(
+            roots, seeds, True, differentiable, tuple(inputs), True, False
+        )
+    return [
+        torch.zeros_like(x) if g is None else g.to_dense()
+        for x, g in zip(inputs, gradients, strict=True)
+    ]

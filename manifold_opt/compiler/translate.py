@@ -1,0 +1,216 @@
+"""From tapes to a program."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..helpers.trees import leaves
+from .builder import Builder
+from .frame import Frame, memory_type, value_type
+from .iteration import RecordedIteration
+from .program import PRIMITIVE_DTYPES, Block, Call, Node, Operand, Program, Value
+from .recorder import Recorder
+from .rules import RULES
+from .rules.term import Scalar, Term
+from .tape import Branch, Exact, Invocation, Loop, Number, Operation, Place, Tape
+from .windows import Window
+
+_ANY_STRIDES = {"mm", "bmm", "mv", "addmm", "dot", "sum", "index", "index_select", "gather"}
+
+
+def translate(iteration: RecordedIteration, functions: Recorder) -> Program:
+    """`functions` recorded the tapes that the iteration calls.
+
+    The program's parameters are the iteration's inputs, those functions' numbers as one vector,
+    their captured tensors, and the iteration's own. A tensor enters as the memory that it spans.
+    """
+    return _Translation(iteration, functions).program
+
+
+class _Translation:
+    def __init__(self, iteration: RecordedIteration, functions: Recorder) -> None:
+        self._iteration_numbers = iteration.recorder.numbers
+        self._function_numbers = functions.numbers
+        self._in_function = False
+        self._baked: dict[int, str] = {}
+        inputs = {place.slot: memory_type(place) for place in iteration.tape.inputs}
+        self._numbers = Value((len(functions.numbers),), torch.float64, torch.device("cpu"))
+        self._captured, constants = (
+            {place.slot: memory_type(place) for place in recorder.memory.captured_places}
+            for recorder in (functions, iteration.recorder)
+        )
+        body = Block([*inputs.values(), self._numbers, *self._captured.values()])
+        body.parameters += constants.values()
+        self._builder = Builder(body)
+        self._play(iteration.tape, Frame(self._builder, inputs | constants))
+        self.program = Program(
+            body,
+            iteration.log_row,
+            iteration.outputs,
+            iteration.recorder.memory.captured,
+            self._baked,
+        )
+
+    def _play(self, tape: Tape, frame: Frame, arguments: Sequence[Value] = ()) -> list[Value]:
+        for place, value in zip(tape.inputs, arguments, strict=False):
+            frame.define(place, value)
+        for entry in tape.entries:
+            if isinstance(entry, Operation):
+                self._builder.site = entry.site if self._in_function else None
+                self._operation(entry, frame)
+                continue
+            results = self._nested(entry, frame)
+            for place, value in zip(entry.outputs, results, strict=True):
+                frame.define(place, value)
+        return [frame.read(place) for place in tape.outputs]
+
+    def _nested(self, entry: Invocation | Loop | Branch, frame: Frame) -> list[Value]:
+        tapes: tuple[Tape, ...]
+        if isinstance(entry, Branch):
+            op, inputs, tapes = "branch", [frame.read(entry.condition)], entry.arms
+        else:
+            inputs = [frame.read(place) for place in entry.inputs]
+            if isinstance(entry, Invocation):
+                return self._inline(entry.function, inputs)
+            op, tapes = "loop", (entry.body,)
+        blocks = tuple(Block(list(map(value_type, tape.inputs))) for tape in tapes)
+        for block, tape in zip(blocks, tapes, strict=True):
+            with self._builder.inside(block):
+                block.results = self._play(tape, frame, block.parameters)
+        self._builder.site = None
+        effect = any(node.effect for block in blocks for node in block.nodes)
+        outputs = list(map(value_type, entry.outputs))
+        return self._builder.add(Node(op, inputs, outputs, blocks=blocks, effect=effect))
+
+    def _inline(self, function: Tape, arguments: list[Value]) -> list[Value]:
+        self._in_function = True
+        results = self._play(function, Frame(self._builder, dict(self._captured)), arguments)
+        self._in_function = False
+        return results
+
+    def _operation(self, entry: Operation, frame: Frame) -> None:
+        operator, kwargs = entry.operator, dict(entry.kwargs)
+        written = [
+            place
+            for key in operator.written
+            for place in _places(entry.args[key] if isinstance(key, int) else kwargs.get(key))
+        ]
+        fresh = [place for place in entry.outputs if place is not None]
+        for name in operator.out_names:
+            del kwargs[name]
+        results = self._by_rule(entry, kwargs, written + fresh, frame)
+        if results is None:
+            results = self._by_call(entry, kwargs, written, frame)
+        for place, value in zip(written, results, strict=False):
+            frame.write(place, value)
+        for place, value in zip(fresh, results[len(written) :], strict=True):
+            frame.define(place, value)
+
+    def _by_rule(
+        self, entry: Operation, kwargs: dict[str, Any], targets: list[Place], frame: Frame
+    ) -> list[Value] | None:
+        operator = entry.operator
+        rule = RULES.get(operator.name.removesuffix("_")) if operator.namespace == "aten" else None
+        sources = _places((*entry.args, *kwargs.values()))
+        if rule is None or not _accepts(rule.accepts, sources, targets):
+            return None
+
+        def decode(arg: Any) -> Any:
+            if isinstance(arg, Place):
+                return Term(self._builder, frame.read(arg))
+            if isinstance(arg, (Number, Exact)):
+                return self._scalar(arg)
+            return tuple(map(decode, arg)) if type(arg) is tuple else arg
+
+        outs = [Term(self._builder, value_type(place)) for place in targets]
+        results = rule.function(
+            outs[0], *map(decode, entry.args), **{k: decode(v) for k, v in kwargs.items()}
+        )
+        if results is None:
+            return None
+        return [_fitted(term, out) for term, out in zip(leaves(results), outs, strict=True)]
+
+    def _by_call(
+        self, entry: Operation, kwargs: dict[str, Any], written: list[Place], frame: Frame
+    ) -> list[Value]:
+        operator = entry.operator
+        sources: list[Place] = []
+
+        def template(arg: Any) -> Any:
+            if isinstance(arg, Place):
+                sources.append(arg)
+                return Operand(len(sources) - 1)
+            if isinstance(arg, Number):
+                number = self._scalar(arg).bake()
+                return Exact(repr(number), number)
+            return tuple(map(template, arg)) if type(arg) is tuple else arg
+
+        call = Call(
+            operator.name,
+            operator.function,
+            template(entry.args),
+            template(tuple(kwargs.items())),
+            kept=tuple(i for i, place in enumerate(entry.outputs) if place is not None),
+            any_strides=operator.is_pointwise or operator.name in _ANY_STRIDES,
+        )
+        if operator.out_names:
+            call = call._replace(function=operator.any_overload, kept=tuple(range(len(written))))
+        else:
+            call = call._replace(written=tuple(sources.index(place) for place in written))
+        outputs = [value_type(place) for place in (*written, *entry.outputs) if place is not None]
+        inputs = [frame.read(place) for place in sources]
+        node = Node("call", inputs, outputs, call, effect=operator.is_random or not outputs)
+        if operator.name == "_linalg_check_errors":
+            return self._only_if_nonzero(inputs[0], node)
+        return self._builder.add(node)
+
+    def _only_if_nonzero(self, codes: Value, check: Node) -> list[Value]:
+        """So that a factorisation that succeeds costs no call."""
+        failed = Term(self._builder, codes).ne(0).reduce("any", None).reshape()
+        arms = Block(), Block()
+        with self._builder.inside(arms[0]):
+            self._builder.add(check)
+        return self._builder.add(Node("branch", [failed.value], [], blocks=arms, effect=True))
+
+    def _scalar(self, number: Number | Exact) -> Scalar:
+        if isinstance(number, Exact):
+            return Scalar(number.value, lambda: number.value)
+        position = number.position
+        if not self._in_function:
+            return Scalar(
+                self._iteration_numbers[position], lambda: self._iteration_numbers[position]
+            )
+        recorded = self._function_numbers[position]
+
+        def bake() -> float:
+            self._baked[position] = float(recorded).hex()
+            return recorded
+
+        def load() -> Value:
+            return self._builder.view(self._numbers, Window((), (), position))
+
+        return Scalar(recorded, bake, load)
+
+
+def _places(arg: Any) -> list[Place]:
+    if isinstance(arg, Place):
+        return [arg]
+    return [place for item in arg for place in _places(item)] if type(arg) is tuple else []
+
+
+def _accepts(accepts: str, sources: list[Place], targets: list[Place]) -> bool:
+    dense = targets if accepts == "sparse" else sources + targets
+    if any(place.layout is not torch.strided for place in dense):
+        return False
+    if accepts == "any dtype":
+        return True
+    if any(place.dtype not in PRIMITIVE_DTYPES for place in sources + targets):
+        return False
+    return accepts == "numbers" or targets[0].dtype.is_floating_point
+
+
+def _fitted(term: Term, out: Term) -> Value:
+    term = out.coerce(term)
+    same_size = term.value.size == out.value.size
+    return (term.reshape(*out.shape) if same_size else term.expand(out.shape)).value

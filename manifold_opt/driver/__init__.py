@@ -1,0 +1,1 @@
+"""What all solvers share: options, compiling, stopping, and the result."""

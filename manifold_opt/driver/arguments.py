@@ -1,0 +1,103 @@
+"""The data that a solve reads besides its start: `args`, and the tensors that functions capture."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compiler.recorder import Recorder
+from ..helpers.trees import leaves, map_leaves
+
+_IMMUTABLE = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
+
+
+class Arguments:
+    """`args`, with each tensor in it replaced by a contiguous alias that autograd ignores."""
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        self.tensors: list[Tensor] = []
+        self._others: list[Any] = []
+        self._outline = list(map(_outline, args))
+        self.values = tuple(map(self._with_aliases, args))
+
+    def _with_aliases(self, arg: Any) -> Any:
+        def alias(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                self._others.append(leaf)
+                return leaf
+            leaf = leaf.detach()
+            if leaf.layout is torch.strided:
+                leaf = leaf.resolve_conj().resolve_neg().contiguous()
+            self.tensors.append(leaf)
+            return leaf
+
+        count = len(self.tensors)
+        aliased = map_leaves(alias, arg)
+        return aliased if len(self.tensors) > count else arg
+
+    def require_same_shapes(self, compiled: "Arguments") -> None:
+        if len(self.values) != len(compiled.values):
+            raise TypeError(
+                f"The solve was compiled with {len(compiled.values)} args, but got "
+                f"{len(self.values)}. Call it as solve(x0, *args), or as solve(x0) to keep them."
+            )
+        for new, old in zip(self.tensors, compiled.tensors, strict=False):
+            if new.shape != old.shape or new.dtype != old.dtype or new.device != old.device:
+                index = next(i for i, v in enumerate(self.values) if id(new) in map(id, leaves(v)))
+                raise ValueError(
+                    f"args[{index}] has {describe(new)}, but the solve was compiled for "
+                    f"{describe(old)}. Call mo.compile again for the new kind of data."
+                )
+
+    def differs_only_in_tensors_from(self, other: "Arguments") -> bool:
+        """An object that may have changed inside counts as different."""
+        return (
+            self._outline == other._outline
+            and all(isinstance(leaf, _IMMUTABLE) for leaf in self._others)
+            and repr(self._others) == repr(other._others)
+        )
+
+
+def _outline(tree: Any) -> Any:
+    """The containers, with their keys in order, and which of the leaves are tensors."""
+    if isinstance(tree, dict):
+        return [(key, _outline(branch)) for key, branch in tree.items()]
+    if isinstance(tree, (list, tuple)):
+        return type(tree), *map(_outline, tree)
+    return isinstance(tree, Tensor)
+
+
+def describe(tensor: Tensor) -> str:
+    return f"shape {tuple(tensor.shape)} and {tensor.dtype} on {tensor.device}"
+
+
+class Captures:
+    """What a recording has read from outside, and what it assumed of that."""
+
+    def __init__(self, recorder: Recorder, argument_count: int) -> None:
+        captured = recorder.memory.captured
+        self._numbers = torch.tensor(recorder.numbers, dtype=torch.float64, device="cpu")
+        self._tensors = captured[argument_count:]
+        self._layouts = list(map(_layout, captured))
+        # Python has branched on these, or has read numbers or shapes from them.
+        self._consulted = {
+            index: tensor.detach().clone()
+            for index, tensor in enumerate(captured)
+            if recorder.consulted & (2 << index)
+        }
+
+    def still_hold(self, arguments: Arguments) -> bool:
+        tensors = arguments.tensors + self._tensors
+        return list(map(_layout, tensors)) == self._layouts and all(
+            old.layout is torch.strided and torch.equal(tensors[index], old)
+            for index, old in self._consulted.items()
+        )
+
+    def inputs(self, arguments: Arguments) -> list[Tensor]:
+        return [self._numbers, *arguments.tensors, *self._tensors]
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    strides = tensor.stride() if tensor.layout is torch.strided else tensor.layout
+    return type(tensor), tensor.shape, strides, tensor.dtype, tensor.device

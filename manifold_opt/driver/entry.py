@@ -1,0 +1,112 @@
+"""The calling form that all solvers share."""
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from ..helpers.trees import Tree
+from ..manifolds import Manifold
+from ..problem.functions import Function, Functions
+from .build import Task
+from .compiled import CompiledSolve
+from .method import Method
+from .options import Options
+from .result import Result
+
+_SECOND_ORDER = {"hess", "riemannian_hessian", "preconditioner"}
+
+
+class Solver(Protocol):
+    def __call__(
+        self,
+        M: Manifold,
+        cost: Function,
+        grad: Function | None = None,
+        x0: Tree | None = None,
+        **options: Any,
+    ) -> Result: ...
+
+
+_task_makers: dict[Solver, Callable[..., Task]] = {}
+
+
+def solver(*, uses_hessian: bool) -> Callable[[Callable[..., Method]], Solver]:
+    """Make a public solver of `configure(M, **its own options)`, which gives its `Method`."""
+
+    def decorate(configure: Callable[..., Method]) -> Solver:
+        own = _keywords(configure)
+        functions = _keywords(Functions)
+        for name in {"cost", "grad"} | (set() if uses_hessian else _SECOND_ORDER):
+            del functions[name]
+        common = _keywords(Options)
+        known = common | functions | own
+
+        def make_task(M: Manifold, cost: Function, grad: Function | None, **options: Any) -> Task:
+            _require_known(configure.__name__, options, known)
+            if not isinstance(M, Manifold):
+                raise TypeError(
+                    f"The first argument must be a manifold such as mo.Sphere(3), but is {M!r}."
+                )
+
+            def among(names: dict[str, inspect.Parameter]) -> dict[str, Any]:
+                return {name: value for name, value in options.items() if name in names}
+
+            given = Functions(cost, grad, **among(functions))
+            return Task(
+                M, given, configure(M, **among(own)), uses_hessian, Options(**among(common))
+            )
+
+        def solve(
+            M: Manifold,
+            cost: Function,
+            grad: Function | None = None,
+            x0: Tree | None = None,
+            **options: Any,
+        ) -> Result:
+            return CompiledSolve(make_task(M, cost, grad, **options), x0)._run_as_compiled()
+
+        signature = inspect.signature(solve)
+        *positional, _ = signature.parameters.values()
+        functools.update_wrapper(
+            solve, configure, ("__module__", "__name__", "__qualname__", "__doc__")
+        )
+        vars(solve)["__signature__"] = signature.replace(parameters=[*positional, *known.values()])
+        _task_makers[solve] = make_task
+        return solve
+
+    return decorate
+
+
+def compile(
+    solver: Solver,
+    M: Manifold,
+    cost: Function,
+    grad: Function | None = None,
+    x0: Tree | None = None,
+    **options: Any,
+) -> CompiledSolve:
+    """Record and compile `solver(M, cost, grad, x0, **options)`, without running it.
+
+    Call the result as `solve(x0, *args)`, with new values of the same shapes, and with new
+    `max_iterations`, `min_gradient_norm` or `max_time` if need be. It reads the tensors that the
+    functions capture as they are then. Python values that they capture are fixed now.
+    """
+    if not callable(solver) or solver not in _task_makers:
+        raise TypeError(
+            f"The first argument must be a solver such as mo.trust_regions, but is {solver!r}."
+        )
+    return CompiledSolve(_task_makers[solver](M, cost, grad, **options), x0)
+
+
+def _keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name != "M"}
+
+
+def _require_known(solver_name: str, options: dict[str, Any], known: dict[str, Any]) -> None:
+    for name in options.keys() - known.keys():
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
+        raise TypeError(f"{solver_name} has no option {name!r}. {hint}")

@@ -1,0 +1,103 @@
+"""The options that all solvers take, and checks of what users pass."""
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..compiler.backends import NAMES
+from ..helpers.precision import PRECISION
+from ..helpers.trees import Tree, leaves, map_leaves
+from ..manifolds import Manifold
+
+_MAX_COUNT = 2**53  # settings travel as float64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    args: tuple[Any, ...] = ()
+    max_iterations: int = 1000
+    min_gradient_norm: float | None = None
+    max_time: float | None = None
+    backend: str = "auto"
+    strict: bool = False
+    generator: torch.Generator | None = None
+    dtype: torch.dtype | None = None
+    device: torch.device | str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.args, (tuple, list)):
+            raise TypeError(
+                f"args must be a tuple, but is of type {type(self.args).__name__}. "
+                "For one argument A, write args=(A,)."
+            )
+        count("max_iterations", self.max_iterations, least=0)
+        for name in ("min_gradient_norm", "max_time"):
+            if getattr(self, name) is not None:
+                real(name, getattr(self, name), "at least 0", lambda value: value >= 0)
+        if self.backend not in NAMES:
+            raise ValueError(f"backend must be one of {NAMES}, but is {self.backend!r}.")
+
+
+def real(name: str, value: Any, wanted: str, holds: Callable[[float], bool]) -> float:
+    is_scalar_tensor = isinstance(value, torch.Tensor) and value.numel() == 1
+    if not (isinstance(value, numbers.Real) or is_scalar_tensor):
+        raise TypeError(f"{name} must be a number, but is of type {type(value).__name__}.")
+    number = float(value.item() if is_scalar_tensor else value)
+    if not holds(number):
+        raise ValueError(f"{name} must be {wanted}, but is {value}.")
+    return number
+
+
+def positive(name: str, value: Any) -> float:
+    return real(name, value, "positive and finite", lambda number: 0 < number < math.inf)
+
+
+def fraction(name: str, value: Any, below: float = 1) -> float:
+    return real(name, value, f"between 0 and {below}", lambda number: 0 < number < below)
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    def holds(number: float) -> bool:
+        return number >= least and (number.is_integer() or number == math.inf)
+
+    return int(min(real(name, value, f"a whole number of at least {least}", holds), _MAX_COUNT))
+
+
+def starting_point(manifold: Manifold, x0: Tree | None, options: Options) -> Tree:
+    """`x0` as contiguous tensors of one dtype and device, or else a random point."""
+    if x0 is None:
+        dtype = options.dtype or torch.float64
+        if dtype not in PRECISION:
+            raise TypeError(f"dtype must be torch.float64 or torch.float32, but is {dtype}.")
+        x0 = manifold.random_point(generator=options.generator, dtype=dtype, device=options.device)
+    start = map_leaves(_plain, manifold._conform(x0, "x0"))
+    first, *others = leaves(start)
+    if first.dtype not in PRECISION:
+        raise TypeError(
+            f"x0 must be float64 or float32, but is {first.dtype}. Convert it, as with .double()."
+        )
+    for other in others:
+        if other.dtype != first.dtype or other.device != first.device:
+            raise TypeError(
+                f"The parts of x0 must share a dtype and a device, but one is {first.dtype} on "
+                f"{first.device} and another {other.dtype} on {other.device}. Convert them with .to()."
+            )
+    wrong_device = (
+        options.device is not None and torch.device(options.device).type != first.device.type
+    )
+    if options.dtype not in (None, first.dtype) or wrong_device:
+        raise ValueError(
+            f"x0 is {first.dtype} on {first.device}, and the solve follows x0. dtype= and device= "
+            "are for a random start: leave them out, and convert x0 with .to()."
+        )
+    return start
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.requires_grad or not tensor.is_contiguous() or tensor.is_neg():
+        return tensor.detach().resolve_neg().contiguous()
+    return tensor

@@ -1,0 +1,39 @@
+"""The two control primitives of solvers and manifolds.
+
+They are plain Python, until a recorder takes them over and makes them nodes of a program.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Protocol, TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class ControlFlow(Protocol):
+    def while_loop(self, go_on: Callable[[T], Tensor], body: Callable[[T], T], state: T) -> T: ...
+
+    def branch(
+        self, condition: Tensor, if_true: Callable[[], T], if_false: Callable[[], T]
+    ) -> T: ...
+
+
+recording: ContextVar[ControlFlow | None] = ContextVar("recording", default=None)
+
+
+def while_loop(go_on: Callable[[T], Tensor], body: Callable[[T], T], state: T) -> T:
+    """Apply `body` while `go_on` holds. The state keeps its structure, shapes and dtypes."""
+    if recorder := recording.get():
+        return recorder.while_loop(go_on, body, state)
+    while go_on(state):
+        state = body(state)
+    return state
+
+
+def branch(condition: Tensor, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """Run one of two functions, which return trees of the same structure, shapes and dtypes."""
+    if recorder := recording.get():
+        return recorder.branch(condition, if_true, if_false)
+    return if_true() if condition else if_false()

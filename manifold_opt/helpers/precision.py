@@ -1,0 +1,25 @@
+"""The constants that depend on the floating-point type."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Precision(NamedTuple):
+    min_gradient_norm: float
+    membership_tolerance: float  # wide enough, in float64, for a point that was once float32
+    difference_probe: float
+    cost_noise_in_ulps: float  # 1e3 in float32 would hide all progress below a cost of 1e-4
+
+
+PRECISION = {
+    torch.float64: Precision(1e-6, 1e-6, 2**-14, 1e3),
+    torch.float32: Precision(1e-3, 1e-4, 2**-10, 16),
+}
+
+
+def cost_noise(cost: Tensor) -> Tensor:
+    """The size below which a change of `cost` may be mere roundoff."""
+    ulp = torch.finfo(cost.dtype).eps
+    return cost.abs().clamp(min=1) * (ulp * PRECISION[cost.dtype].cost_noise_in_ulps)

@@ -1,0 +1,144 @@
+"""Products of manifolds."""
+
+import functools
+import math
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..helpers.trees import Tree, leaves, map_leaves
+from .manifold import Device, Manifold
+
+
+class Product(Manifold):
+    """The product of a list, tuple or dict of manifolds, nested at will.
+
+    Points and tangent vectors have the same structure as `manifolds`.
+    """
+
+    def __init__(self, manifolds: Sequence[Any] | Mapping[Any, Any]) -> None:
+        self._factors: list[Manifold] = leaves(manifolds)
+        if isinstance(manifolds, Manifold) or not (
+            self._factors and all(isinstance(factor, Manifold) for factor in self._factors)
+        ):
+            raise TypeError(
+                "Product takes a list, tuple or dict of at least one manifold, "
+                f"as in Product([Sphere(3), Euclidean(2)]), but got {manifolds!r}."
+            )
+        self.manifolds = map_leaves(lambda factor: factor, manifolds)
+        self.dim = sum(factor.dim for factor in self._factors)
+        self._bounded = all(factor._bounded for factor in self._factors)
+
+    def __repr__(self) -> str:
+        return f"Product({self.manifolds!r})"
+
+    @property
+    def typical_dist(self) -> float:
+        return math.hypot(*(factor.typical_dist for factor in self._factors))
+
+    def _each(self, method: str, *trees: Tree, **options: Any) -> Tree:
+        return map_leaves(
+            lambda factor, *parts: getattr(factor, method)(*parts, **options),
+            self.manifolds,
+            *trees,
+        )
+
+    def _sum(self, method: str, *trees: Tree) -> Tensor:
+        return functools.reduce(operator.add, leaves(self._each(method, *trees)))
+
+    def inner_product(self, point: Tree, tangent_vector_a: Tree, tangent_vector_b: Tree) -> Tensor:
+        return self._sum("inner_product", point, tangent_vector_a, tangent_vector_b)
+
+    def projection(self, point: Tree, vector: Tree) -> Tree:
+        return self._each("projection", point, vector)
+
+    def to_tangent_space(self, point: Tree, vector: Tree) -> Tree:
+        return self._each("to_tangent_space", point, vector)
+
+    def embedding(self, point: Tree, tangent_vector: Tree) -> Tree:
+        return self._each("embedding", point, tangent_vector)
+
+    def zero_vector(self, point: Tree) -> Tree:
+        return self._each("zero_vector", point)
+
+    def euclidean_to_riemannian_gradient(self, point: Tree, euclidean_gradient: Tree) -> Tree:
+        return self._each("euclidean_to_riemannian_gradient", point, euclidean_gradient)
+
+    def euclidean_to_riemannian_hessian(
+        self, point: Tree, euclidean_gradient: Tree, euclidean_hessian: Tree, tangent_vector: Tree
+    ) -> Tree:
+        parts = point, euclidean_gradient, euclidean_hessian, tangent_vector
+        return self._each("euclidean_to_riemannian_hessian", *parts)
+
+    def retraction(self, point: Tree, tangent_vector: Tree) -> Tree:
+        return self._each("retraction", point, tangent_vector)
+
+    def transport(self, point_a: Tree, point_b: Tree, tangent_vector_a: Tree) -> Tree:
+        return self._each("transport", point_a, point_b, tangent_vector_a)
+
+    def exp(self, point: Tree, tangent_vector: Tree) -> Tree:
+        return self._each("exp", point, tangent_vector)
+
+    def log(self, point_a: Tree, point_b: Tree) -> Tree:
+        return self._each("log", point_a, point_b)
+
+    def squared_dist(self, point_a: Tree, point_b: Tree) -> Tensor:
+        return self._sum("squared_dist", point_a, point_b)
+
+    def contains(self, point: Tree) -> Tensor:
+        return functools.reduce(operator.and_, leaves(self._each("contains", point)))
+
+    def project_point(self, point: Tree) -> Tree:
+        return self._each("project_point", point)
+
+    def random_point(
+        self,
+        *,
+        generator: torch.Generator | None = None,
+        dtype: torch.dtype = torch.float64,
+        device: Device = None,
+    ) -> Tree:
+        return self._each("random_point", generator=generator, dtype=dtype, device=device)
+
+    def random_tangent_vector(
+        self, point: Tree, *, generator: torch.Generator | None = None
+    ) -> Tree:
+        # Each factor's vector has unit length; its weight is its share of the dimension.
+        def weighted(factor: Manifold, part: Tree) -> Tree:
+            weight = math.sqrt(factor.dim / max(self.dim, 1))
+            vector = factor.random_tangent_vector(part, generator=generator)
+            return map_leaves(lambda leaf: weight * leaf, vector)
+
+        return map_leaves(weighted, self.manifolds, point)
+
+    def _conform(self, value: object, name: str) -> Tree:
+        return _conform(self.manifolds, value, name)
+
+    def _cache_key(self) -> Hashable | None:
+        keys = tuple(factor._cache_key() for factor in self._factors)
+        return None if None in keys or type(self) is not Product else (repr(self), keys)
+
+
+def _conform(factors: Tree, value: object, name: str) -> Tree:
+    if isinstance(factors, Manifold):
+        return factors._conform(value, name)
+    if isinstance(factors, dict):
+        if not isinstance(value, Mapping) or value.keys() != factors.keys():
+            raise _mismatch(name, f"a dict with keys {list(factors)}", factors, value)
+        return {key: _conform(factors[key], value[key], f"{name}[{key!r}]") for key in factors}
+    if not isinstance(value, (list, tuple)) or len(value) != len(factors):
+        raise _mismatch(name, f"a list or tuple of {len(factors)} parts", factors, value)
+    parts = [_conform(factor, value[i], f"{name}[{i}]") for i, factor in enumerate(factors)]
+    return type(factors)(*parts) if hasattr(factors, "_fields") else type(factors)(parts)
+
+
+def _mismatch(name: str, wanted: str, factors: Tree, value: object) -> Exception:
+    start = f"{name} must be {wanted}, one for each of {factors!r}, but"
+    if isinstance(value, Mapping):
+        return ValueError(f"{start} has keys {list(value)}.")
+    if isinstance(value, (list, tuple)):
+        return ValueError(f"{start} is a {type(value).__name__} of {len(value)}.")
+    return TypeError(f"{start} is of type {type(value).__name__}.")

@@ -1,0 +1,109 @@
+"""The sphere, and the oblique manifold, which is a sphere in each column."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .embedded import EmbeddedManifold, positive_sizes
+from .manifold import safe_sqrt
+
+
+class _Spheres(EmbeddedManifold):
+    """Tensors that have unit norm along `_unit_axes`."""
+
+    _bounded = True
+    _unit_axes: tuple[int, ...]
+
+    def projection(self, point: Tensor, vector: Tensor) -> Tensor:
+        return vector - self._dot(point, vector) * point
+
+    def project_point(self, point: Tensor) -> Tensor:
+        # All points are equally near to 0; scaling keeps the squares within range.
+        largest = point.abs().amax(self._unit_axes, keepdim=True)
+        return self._normalize(torch.where(largest == 0, 1.0, point / _or_one(largest)))
+
+    def retraction(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
+        return self._normalize(point + tangent_vector)
+
+    def weingarten(self, point: Tensor, tangent_vector: Tensor, normal_vector: Tensor) -> Tensor:
+        return -self._dot(point, normal_vector) * tangent_vector
+
+    def exp(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
+        angle = safe_sqrt(self._dot(tangent_vector, tangent_vector))
+        # Normalising stops a vector that is not quite tangent from leading off the sphere.
+        return self._normalize(point * angle.cos() + tangent_vector * torch.sinc(angle / math.pi))
+
+    def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        # Subtracting the nearer of ±a first keeps the digits of a small sine.
+        near = self._dot(point_a, point_b) >= 0
+        towards = self.projection(point_a, point_b - torch.where(near, point_a, -point_a))
+        antipodal = ~near & (self._dot(towards, towards) <= torch.finfo(towards.dtype).eps ** 2)
+        towards = torch.where(antipodal, self._any_tangent(point_a.detach()), towards)
+        sine = safe_sqrt(self._dot(towards, towards))
+        angle = safe_sqrt(self._squared_angles(point_a, point_b))
+        return towards * torch.where(sine == 0, 1.0, angle / _or_one(sine))
+
+    def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        return self._total(self._squared_angles(point_a, point_b))
+
+    def _squared_angles(self, a: Tensor, b: Tensor) -> Tensor:
+        """From the chords, since acos⟨a, b⟩ loses every angle below √eps."""
+        s = self._dot(a - b, a - b)
+        close = s < 1e-3
+        # The series of (2·asin(√s / 2))² is smooth at 0, where the square root is not.
+        series = s * (1 + s * (1 / 12 + s * (1 / 90 + s * (1 / 560 + s / 3150))))
+        chord = torch.where(close, 1.0, s).sqrt()
+        angle = 2 * torch.atan2(chord, safe_sqrt(self._dot(a + b, a + b)))
+        return torch.where(close, series, angle**2)
+
+    def _any_tangent(self, point: Tensor) -> Tensor:
+        """The longer projection of two directions, since `point` may be parallel to one."""
+        count = math.prod(self.shape)
+        ramp = torch.arange(count, dtype=point.dtype, device=point.device).reshape(self.shape)
+        ramp = ramp - ramp.mean(self._unit_axes, keepdim=True)
+        u = self.projection(point, self.project_point(ramp))
+        v = self.projection(point, self._normalize(torch.ones_like(ramp)))
+        return torch.where(self._dot(u, u) >= self._dot(v, v), u, v)
+
+    def _violation(self, point: Tensor) -> Tensor:
+        return self._dot(point, point).sqrt() - 1
+
+    def _normalize(self, vector: Tensor) -> Tensor:
+        return vector * self._dot(vector, vector).rsqrt()
+
+    def _dot(self, u: Tensor, v: Tensor) -> Tensor:
+        return (u * v).sum(self._unit_axes, keepdim=True)
+
+
+def _or_one(denominator: Tensor) -> Tensor:
+    return torch.where(denominator == 0, 1.0, denominator)
+
+
+class Sphere(_Spheres):
+    """Tensors of unit Frobenius norm: `Sphere(3)` is the unit sphere in R³."""
+
+    def __init__(self, *shape: int) -> None:
+        if not shape:
+            raise TypeError("Sphere needs the shape of its points, as in Sphere(3).")
+        shape = positive_sizes(self, *shape)
+        super().__init__(shape, math.prod(shape) - 1, ", ".join(map(str, shape)))
+        self._unit_axes = self._axes
+
+    @property
+    def typical_dist(self) -> float:
+        return math.pi
+
+
+class Oblique(_Spheres):
+    """m×n matrices whose n columns each have unit norm."""
+
+    _unit_axes = (-2,)
+
+    def __init__(self, m: int, n: int) -> None:
+        m, n = positive_sizes(self, m, n)
+        super().__init__((m, n), (m - 1) * n, f"{m}, {n}")
+
+    @property
+    def typical_dist(self) -> float:
+        return math.pi * math.sqrt(self.shape[1])

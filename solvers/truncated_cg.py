@@ -1,0 +1,95 @@
+"""The trust-region subproblem, by the truncated conjugate gradients of Steihaug and Toint."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..helpers.control import while_loop
+from ..helpers.trees import Tree, add_scaled, scale, select
+from ..problem import Iterate, Problem
+
+
+class ModelStep(NamedTuple):
+    step: Tree
+    decrease: Tensor  # as the model predicts it
+    on_boundary: Tensor
+    hessian_products: Tensor
+
+
+class _State(NamedTuple):
+    eta: Tree  # the step so far
+    h_eta: Tree  # its product with the Hessian, so that the model costs no further one
+    model: Tensor  # ⟨g, η⟩ + ½⟨η, Hη⟩
+    r: Tree  # the residual, g + Hη
+    r_z: Tensor  # ⟨r, z⟩, where z is the preconditioned residual
+    d: Tree  # the search direction
+    # Inner products in the preconditioner's norm, which only these recurrences can give.
+    eta_eta: Tensor
+    eta_d: Tensor
+    d_d: Tensor
+    on_boundary: Tensor
+    done: Tensor
+    count: Tensor
+
+
+def truncated_cg(
+    problem: Problem, at: Iterate, radius: Tensor, kappa: Tensor, theta: Tensor, max_count: Tensor
+) -> ModelStep:
+    """Nearly minimise ⟨g, η⟩ + ½⟨η, Hη⟩ over the tangent vectors η with ‖η‖ ≤ radius."""
+    M, x, hessian = problem.manifold, at.point, problem.hessian(at)
+
+    def inner(u: Tree, v: Tree) -> Tensor:
+        return M.inner_product(x, u, v)
+
+    # The model is divided by ‖g‖, which leaves its minimiser alone. Otherwise ⟨d, Hd⟩ would go
+    # with the cube of the cost's scale, and could overflow or vanish.
+    unit = 1 / at.gradient_norm
+    g = scale(unit, at.gradient)
+    tolerance = torch.minimum(at.gradient_norm**theta, kappa)
+
+    def step(s: _State) -> _State:
+        h_d = scale(unit, hessian(s.d))
+        curvature = inner(s.d, h_d)
+        alpha = s.r_z / curvature
+        eta_eta = s.eta_eta + alpha * (2 * s.eta_d + alpha * s.d_d)
+
+        on_boundary = (curvature <= 0) | (eta_eta >= radius**2)
+        length = torch.where(on_boundary, _to_boundary(s, radius), alpha)
+        eta, h_eta = add_scaled(s.eta, length, s.d), add_scaled(s.h_eta, length, h_d)
+        model = inner(eta, add_scaled(g, 0.5, h_eta))
+        # In exact arithmetic the model always falls. Roundoff or a differenced Hessian can make
+        # it rise, and then the last step is the better one.
+        fell = model < s.model
+        eta, h_eta, model = select(fell, (eta, h_eta, model), (s.eta, s.h_eta, s.model))
+
+        r = add_scaled(s.r, alpha, h_d)
+        z = problem.precondition(x, r)
+        r_z = inner(r, z)
+        beta = r_z / s.r_z
+        # Roundoff leads d out of the tangent space, where H is not even symmetric.
+        d = M.to_tangent_space(x, add_scaled(scale(-1, z), beta, s.d))
+        eta_d, d_d = beta * (s.eta_d + alpha * s.d_d), r_z + beta**2 * s.d_d
+
+        count = s.count + 1
+        done = on_boundary | ~fell | (M.norm(x, r) <= tolerance) | (count >= max_count)
+        return _State(
+            eta, h_eta, model, r, r_z, d, eta_eta, eta_d, d_d, on_boundary & fell, done, count
+        )
+
+    z = problem.precondition(x, g)
+    r_z, origin = inner(g, z), M.zero_vector(x)
+    zero = torch.zeros_like(r_z)
+    start = _State(
+        origin, origin, zero, g, r_z, scale(-1, z), zero, zero, r_z,
+        on_boundary=zero.bool(), done=zero.bool(), count=torch.zeros_like(max_count),
+    )  # fmt: skip
+    end = while_loop(lambda s: ~s.done, step, start)
+    return ModelStep(end.eta, -end.model * at.gradient_norm, end.on_boundary, end.count)
+
+
+def _to_boundary(s: _State, radius: Tensor) -> Tensor:
+    """The τ ≥ 0 with ‖η + τd‖ = radius."""
+    d_norm = s.d_d.sqrt()
+    along = s.eta_d / d_norm
+    return ((along**2 + (radius**2 - s.eta_eta)).sqrt() - along) / d_norm

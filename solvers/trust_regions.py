@@ -1,0 +1,110 @@
+"""Riemannian trust regions (Absil, Baker and Gallivan, 2007; Boumal's textbook, chapter 6)."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..driver.entry import solver
+from ..driver.method import Setting
+from ..driver.options import count, fraction, positive, real
+from ..helpers.precision import cost_noise
+from ..helpers.trees import Tree, select
+from ..manifolds import Manifold
+from ..problem import Evaluations, Iterate, Problem
+from .truncated_cg import truncated_cg
+
+
+class State(NamedTuple):
+    iterate: Iterate
+    radius: Tensor
+    step_size: Tensor
+    evaluations: Evaluations
+
+
+class TrustRegions(NamedTuple):
+    initial_radius: Setting
+    max_radius: Setting
+    rho_prime: Setting
+    kappa: Setting
+    theta: Setting
+    max_inner_iterations: Setting
+
+    def init(self, problem: Problem, start: Tree) -> State:
+        first = problem.evaluate(start)
+        no_step = torch.zeros_like(first.cost)
+        return State(first, self.initial_radius, no_step, Evaluations.of_start(first))
+
+    def step(self, problem: Problem, state: State) -> State:
+        M, current, radius = problem.manifold, state.iterate, state.radius
+
+        model = truncated_cg(
+            problem, current, radius, self.kappa, self.theta, self.max_inner_iterations
+        )
+        candidate = problem.evaluate(M.retraction(current.point, model.step))
+
+        # Near a minimiser both decreases drown in roundoff. The shift then takes ρ to 1.
+        shift = cost_noise(current.cost)
+        predicted = model.decrease + shift
+        rho = (current.cost - candidate.cost + shift) / predicted
+        # Two negative decreases would make a positive ρ. A NaN fails every comparison.
+        accept = (rho > self.rho_prime) & (predicted > 0) & candidate.is_finite
+
+        shrink = ~accept | (rho < 1 / 4)
+        grow = (rho > 3 / 4) & model.on_boundary
+        radius = torch.where(
+            shrink,
+            radius / 4,
+            torch.where(grow, torch.minimum(2 * radius, self.max_radius), radius),
+        )
+        return State(
+            iterate=select(accept, candidate, current),
+            radius=radius,
+            step_size=torch.where(accept, M.norm(current.point, model.step), 0.0),
+            evaluations=state.evaluations.plus(1, model.hessian_products),
+        )
+
+
+@solver(uses_hessian=True)
+def trust_regions(
+    M: Manifold,
+    *,
+    initial_radius: float | None = None,
+    max_radius: float | None = None,
+    rho_prime: float = 0.1,
+    kappa: float = 0.1,
+    theta: float = 1.0,
+    max_inner_iterations: int | None = None,
+) -> TrustRegions:
+    """Minimise `cost(x, *args)` over the manifold `M` by trust regions with truncated CG.
+
+    `grad(x, *args)` is the Euclidean gradient and `hess(x, v, *args)` the Euclidean Hessian's
+    product with `v`. What is missing is derived; `hess="differences"` differences the gradient.
+    Without `x0` the start is random. Besides the options of every solver, it takes:
+
+    initial_radius: by default an eighth of `M.typical_dist`, or of `max_radius` if that is less.
+    max_radius: by default `M.typical_dist` on a bounded manifold, and no limit on any other.
+    rho_prime: a step is accepted if it gains more than this share of the predicted decrease.
+    kappa, theta: CG stops at a residual of ‖grad‖·min(‖grad‖^theta, kappa).
+    max_inner_iterations: the most CG steps in one outer step, by default `M.dim`.
+    preconditioner: `(x, v, *args)` to an approximation of Hess⁻¹ v that is symmetric and
+        positive definite. Radii are then measured in the norm of its inverse.
+    """
+    if initial_radius is not None:
+        initial_radius = positive("initial_radius", initial_radius)
+    if max_radius is None:
+        max_radius = max(M.typical_dist if M._bounded else math.inf, initial_radius or 0)
+    max_radius = real("max_radius", max_radius, "positive", lambda radius: radius > 0)
+    if initial_radius is None:
+        initial_radius = min(M.typical_dist, max_radius) / 8
+    if max_inner_iterations is None:
+        max_inner_iterations = max(M.dim, 1)
+    return TrustRegions(
+        initial_radius=min(initial_radius, max_radius),
+        max_radius=max_radius,
+        rho_prime=real("rho_prime", rho_prime, "in [0, 0.25)", lambda rho: 0 <= rho < 1 / 4),
+        kappa=fraction("kappa", kappa),
+        theta=real("theta", theta, "at least 0", lambda power: power >= 0),
+        max_inner_iterations=count("max_inner_iterations", max_inner_iterations),
+    )
