@@ -9,6 +9,7 @@ from torch import Tensor
 from ..helpers.trees import leaves
 from .program import POINTWISE, REDUCTIONS, Call, Node, Operand, Placement, Value
 from .tape import Exact
+from .torch_private import without_sign_flags
 from .windows import Window, compose, whole
 
 Evaluator: TypeAlias = Callable[..., Any]
@@ -53,9 +54,7 @@ def as_parameter(tensor: Tensor, parameter: Value) -> Tensor:
     tensor = tensor.detach()
     if parameter.layout is not torch.strided:
         return tensor
-    # The program applies these two flags itself.
-    tensor = tensor.conj() if tensor.is_conj() else tensor
-    tensor = torch.ops.aten._neg_view(tensor) if tensor.is_neg() else tensor
+    tensor = without_sign_flags(tensor)  # the program applies them itself
     return tensor.as_strided(parameter.shape, whole(parameter.shape).strides)
 
 

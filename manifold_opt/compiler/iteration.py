@@ -92,7 +92,7 @@ class _RecordedFlow:
         second, _ = self._nested((), lambda: map_leaves(lambda _, b: b, example, if_false()))
         _require_same_types(first.outputs, second.outputs, "A branch's arms must agree in")
         chosen, outputs = recorder.fresh(leaves(example))
-        recorder.entries.append(Branch(*recorder.places([condition]), (first, second), outputs))
+        recorder.entries.append(Branch(recorder.places([condition])[0], (first, second), outputs))
         return unflatten(example, chosen)
 
     def invoke(self, function: RecordedFunction, arguments: Sequence[Tensor]) -> Tree:

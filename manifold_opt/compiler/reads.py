@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..helpers.trees import leaves
+from .substitutes import SUBSTITUTES
 from .torch_private import Operator
 
 SHAPE_ONLY = frozenset(
@@ -37,7 +38,7 @@ class ReadWatcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         if name in _WATCHED:
             for tensor in _escaping(name, [*args, *(kwargs or {}).values()]):

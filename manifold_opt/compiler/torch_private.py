@@ -69,7 +69,7 @@ class Interceptor(TorchDispatchMode):
     """Hands every ATen call, those of autograd included, to `handle`."""
 
     def __init__(self, handle: Callable[[Operator, Sequence[Any], dict[str, Any]], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._handle = handle
 
     @classmethod
@@ -79,7 +79,9 @@ class Interceptor(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return self._handle(operator_of(func), args, kwargs or {})
+        # Or else a function mode would see, and slow down, each of the handler's own calls.
+        with torch._C.DisableTorchFunction():
+            return self._handle(operator_of(func), args, kwargs or {})
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -93,6 +95,12 @@ def unwrap(tensor: Tensor) -> Tensor:
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def without_sign_flags(tensor: Tensor) -> Tensor:
+    """The numbers in the tensor's memory, before any lazy conjugation or negation."""
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    return torch._neg_view(tensor) if tensor.is_neg() else tensor
 
 
 def newest_autograd_node() -> int:

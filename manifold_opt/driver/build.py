@@ -130,8 +130,8 @@ class _Builder:
         elsewhere = next((value.device for value in values if value.device.type != "cpu"), None)
         if wanted == "native" and elsewhere:
             raise ValueError(
-                f"The native back end runs on the CPU, but the problem has a tensor on {elsewhere}. "
-                "Leave backend at 'auto'."
+                "The native back end runs on the CPU, but the problem has a tensor on "
+                f"{elsewhere}. Leave backend at 'auto'."
             )
         return Replay(program) if wanted == "replay" or elsewhere else Native(program)
 
@@ -146,7 +146,8 @@ class _Builder:
     def _eager_because(self, objection: Objection, culprit: str) -> Build:
         where = f" at {objection.line}" if objection.line else ""
         self._step_down(
-            f"{culprit} {objection.deed}{where}, so the solve cannot be compiled. {objection.remedy}",
+            f"{culprit} {objection.deed}{where}, so the solve cannot be compiled. "
+            f"{objection.remedy}",
             "it runs eagerly, with Python on each step",
         )
         return self._eager()

@@ -53,14 +53,14 @@ class CompiledSolve:
         task, options = self._task, self._task.options
         limits, settings = self._limits, self._settings
         if not (max_iterations is min_gradient_norm is max_time is None):
-            given = {
+            given: dict[str, Any] = {
                 "max_iterations": max_iterations,
                 "min_gradient_norm": min_gradient_norm,
                 "max_time": max_time,
             }
             options = dataclasses.replace(
                 options, **{k: v for k, v in given.items() if v is not None}
-            )  # type: ignore[arg-type]
+            )
             limits = self._limits_of(options)
             settings = pack_settings(limits, task.method)
         start = starting_point(task.manifold, self._x0 if x0 is None else x0, options)
@@ -85,7 +85,7 @@ class CompiledSolve:
         return self._run(ready, inputs, arguments, limits, options.max_time, compile_time)
 
     def explain(self) -> Explanation:
-        """Say how the solve runs: its back end, its kernels and memory, and what it leaves to torch."""
+        """Say how the solve runs: its back end, kernels, memory and calls into torch."""
         return explain(self._latest[1])
 
     def _run_as_compiled(self) -> Result:

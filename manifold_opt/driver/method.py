@@ -1,6 +1,6 @@
 """What the driver needs of an algorithm."""
 
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from torch import Tensor
 
@@ -34,5 +34,3 @@ class Method(Protocol):
     def step(self, problem: Problem, state: Any) -> State: ...
 
     def _asdict(self) -> dict[str, Any]: ...
-
-    def _replace(self, **settings: Any) -> Self: ...

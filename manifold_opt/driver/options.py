@@ -84,7 +84,8 @@ def starting_point(manifold: Manifold, x0: Tree | None, options: Options) -> Tre
         if other.dtype != first.dtype or other.device != first.device:
             raise TypeError(
                 f"The parts of x0 must share a dtype and a device, but one is {first.dtype} on "
-                f"{first.device} and another {other.dtype} on {other.device}. Convert them with .to()."
+                f"{first.device} and another {other.dtype} on {other.device}. "
+                "Convert them with .to()."
             )
     wrong_device = (
         options.device is not None and torch.device(options.device).type != first.device.type

@@ -123,7 +123,7 @@ class OuterLoop:
             for (name, example), setting in zip(examples.items(), settings, strict=True)
         }
         limits = Limits(*map(tensors.pop, Limits._fields))
-        return limits, self._method._replace(**tensors)
+        return limits, type(self._method)(**tensors)
 
 
 def _judged(

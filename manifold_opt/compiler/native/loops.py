@@ -165,10 +165,8 @@ class _LoopWriter:
             entries = (f"{'-' * is_mask}{at}[{lane * stride}]" for lane in range(count))
             return f"({kind}){{{', '.join(entries)}}}"
 
-        if stride > 1:
-            full = lane_by_lane(self._lanes)
-        else:
-            full = f"LOAD{'_MASK' * is_mask}({kind}, {at})"
+        side_by_side = f"LOAD{'_MASK' * is_mask}({kind}, {at})"
+        full = lane_by_lane(self._lanes) if stride > 1 else side_by_side
         if not self._tail or (stride == 1 and array.buffer.parameter is None):
             return full
         if not self._tail_start:
@@ -194,10 +192,8 @@ class _LoopWriter:
                 for lane in range(count)
             )
 
-        if stride > 1:
-            full = part(self._lanes)
-        else:
-            full = f"STORE{'_MASK' * is_mask}({kind}, {at}, {value});"
+        side_by_side = f"STORE{'_MASK' * is_mask}({kind}, {at}, {value});"
+        full = part(self._lanes) if stride > 1 else side_by_side
         if statement.padded or not self._tail:
             lines.append(full)
         elif not self._tail_start:

@@ -95,15 +95,17 @@ def _product(schedule: Schedule, a: Array, b: Array, out: Array) -> None:
 
 @functools.cache
 def _best_tile(rows: int, columns: int) -> _Tile:
-    """Two loads and two multiply-adds issue per cycle."""
-    registers = host().registers
+    """Two multiply-adds issue per cycle, and the rows' vectors arrive at one per cycle."""
+
+    def tile(m: int, n: int) -> _Tile:
+        cycles = max(m * n / 2, m + n / 2, _FMA_LATENCY) + (m + n) / 8
+        return _Tile(-(-rows // m) * -(-columns // n) * cycles, m, n)
+
     return min(
-        _Tile(
-            -(-rows // m) * -(-columns // n) * (max(m * n / 2, (m + n) / 2, _FMA_LATENCY) + 1), m, n
-        )
+        tile(m, n)
         for m in range(1, min(rows, 16) + 1)
         for n in range(1, min(columns, 16) + 1)
-        if m * n + min(m, n) + 1 <= registers - 3
+        if m * n + min(m, n) + 1 <= host().registers - 3
     )
 
 

@@ -135,7 +135,7 @@ SHARED V NAME(cos)(V x) { return TOO_FAR(x) ? NAME(slow_cos)(x) : NAME(turned_si
 /* Exponents are run-time values, so the small multiples of a half are recognised here. */
 SHARED V NAME(pow)(V x, V y) {
   S size = LIBM(fabs)(y[0]);
-  int halves = size >= 1 && size <= 16 ? (int)(2 * size) : 0;
+  int halves = size >= 1 && size <= 8 ? (int)(2 * size) : 0;
   if (halves != 2 * size || NAME(any)((I)(y != y[0]))) return NAME(slow_pow)(x, y);
   if (halves & 1) x = IF(x == (S)-INF, -x, x + 0);
   if (y[0] < 0) x = 1 / x;

@@ -48,7 +48,8 @@ def lower_sparse_matmul(
     ]
     lines = [
         *c.pointers(csr=csr, x=dense, out=out),
-        f"i64 *starts = (i64 *)csr[0], *columns = (i64 *)csr[1]; {scalar} *values = (void *)csr[2];",
+        "i64 *starts = (i64 *)csr[0], *columns = (i64 *)csr[1];",
+        f"{scalar} *values = ({scalar} *)csr[2];",
         *c.tiles("j", round_up(columns, lanes), len(tile) * lanes, c.loop("i", rows, row)),
     ]
     work = rows * vectors * _GUESSED_ENTRIES_PER_ROW
@@ -62,7 +63,7 @@ def _addresses(schedule: Schedule, matrix: Value) -> Array:
     if matrix not in home.derived:
         with schedule.inside(home):
             addresses = home.derived[matrix] = schedule.allocate((3,), torch.int64)
-            node = Node("check_csr", [], [], site=matrix.node and matrix.node.site)
+            node = Node("check_csr", [], [], site=matrix.node.site if matrix.node else None)
             schedule.add(Callback(node, _checked_parts, [matrix], [matrix.like(), addresses]))
     return home.derived[matrix]
 

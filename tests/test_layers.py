@@ -1,0 +1,58 @@
+"""Imports run one way."""
+
+import ast
+import importlib.util
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+import manifold_opt
+
+MAY_IMPORT = {
+    "helpers": set(),
+    "compiler": {"helpers"},
+    "manifolds": {"helpers"},
+    "problem": {"helpers", "manifolds", "compiler"},
+    "driver": {"helpers", "manifolds", "compiler", "problem"},
+    "solvers": {"helpers", "manifolds", "problem", "driver"},
+}
+MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(manifold_opt.__path__, "manifold_opt.")
+    if not module.name.endswith("__main__")
+]
+
+
+def source_of(module):
+    return Path(importlib.util.find_spec(module).origin).read_text(encoding="utf-8")
+
+
+def imported_names(module):
+    package = importlib.util.find_spec(module).parent
+    for node in ast.walk(ast.parse(source_of(module))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def test_every_layer_is_listed():
+    assert {module.split(".")[1] for module in MODULES} == MAY_IMPORT.keys()
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_module_imports_only_lower_layers(module):
+    layer = module.split(".")[1]
+    ours = [name.split(".") for name in imported_names(module) if name.startswith("manifold_opt.")]
+    assert {parts[1] for parts in ours} <= MAY_IMPORT[layer] | {layer}
+    if layer == "solvers":
+        assert {parts[-1] for parts in ours if parts[1] == "manifolds"} <= {"Manifold"}
+
+
+def test_private_torch_api_stays_in_one_file():
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
+    users = [module for module in MODULES if private.search(source_of(module))]
+    assert users == ["manifold_opt.compiler.torch_private"]
