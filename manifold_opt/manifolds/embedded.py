@@ -60,6 +60,8 @@ class EmbeddedManifold(Manifold):
     def contains(self, point: Tensor) -> Tensor:
         if point.shape[point.ndim - len(self.shape) :] != self.shape:
             return torch.tensor(False, device=point.device)
+        if not (point.is_floating_point() or point.is_complex()):
+            point = point.double()
         tolerance = PRECISION[point.dtype].membership_tolerance
         return (self._violation(point).abs() <= tolerance).all(dim=self._axes)
 
@@ -78,6 +80,7 @@ class EmbeddedManifold(Manifold):
         if self.dim == 0:
             return torch.zeros_like(point)
         vector = self.projection(point, _normal(point.shape, generator, point.dtype, point.device))
+        vector = self.to_tangent_space(point, vector)  # a nearly normal draw leaves much roundoff
         return vector / self.norm(point, vector)[(..., *[None] * len(self.shape))]
 
     def _total(self, entries: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from ..helpers.control import while_loop
 
 # Newton-Schulz grows a small singular value by half per step: 1.5¹⁰⁰ exceeds 1/eps.
 _MAX_NEWTON_SCHULZ_STEPS = 100
+# A shifted pass grows one by about 1/√eps: these span the whole range of a float.
+_MAX_SHIFTED_PASSES = 60
 
 
 def identity_like(square: Tensor) -> Tensor:
@@ -18,14 +20,31 @@ def identity_like(square: Tensor) -> Tensor:
 def q_factor(matrix: Tensor) -> Tensor:
     """Q of the thin QR factorisation whose R has a positive diagonal, or NaN if rank is lost.
 
-    Shifted CholeskyQR3 (Fukaya et al., 2020). Without the shift the first Cholesky factorisation
-    fails once the condition number nears 1/√eps.
+    CholeskyQR squares the condition number, so it is accurate only for columns that are nearly
+    orthonormal. Shifted passes (Fukaya et al., 2020), which cannot fail, first make them so.
     """
+    identity = identity_like(matrix)
     roundoff = 4 * math.sqrt(matrix.shape[-2]) * torch.finfo(matrix.dtype).eps
-    shift = roundoff * (matrix * matrix).sum((-2, -1), keepdim=True)
-    q = _cholesky_qr(matrix, matrix.mT @ matrix + shift * identity_like(matrix))
-    q = _cholesky_qr(q, q.mT @ q)
-    return _cholesky_qr(q, q.mT @ q)
+
+    def far_from_orthonormal(state: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        _, gram, passes = state
+        # Row sums of at most ½ keep the eigenvalues of the Gram matrix within ½ of 1.
+        return ((gram - identity).abs().sum(-1) > 0.5).any() & (passes < _MAX_SHIFTED_PASSES)
+
+    def shifted_pass(state: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        q, gram, passes = state
+        shift = roundoff * (gram * identity).sum((-2, -1), keepdim=True)
+        q = _cholesky_qr(q, gram + shift * identity)
+        return q, q.mT @ q, passes + 1
+
+    q = _safe_to_square(matrix)
+    q, gram, _ = while_loop(far_from_orthonormal, shifted_pass, (q, q.mT @ q, q.new_zeros(())))
+    return _cholesky_qr(q, gram)
+
+
+def _safe_to_square(matrix: Tensor) -> Tensor:
+    """A multiple of `matrix` with no entry above 1, since a huge step's square overflows."""
+    return matrix * (1 / matrix.abs().amax((-2, -1), keepdim=True).clamp(min=1))
 
 
 def _cholesky_qr(matrix: Tensor, gram: Tensor) -> Tensor:
@@ -37,10 +56,12 @@ def _cholesky_qr(matrix: Tensor, gram: Tensor) -> Tensor:
 def polar_factor(matrix: Tensor) -> Tensor:
     """The nearest matrix with orthonormal columns, by Newton-Schulz steps on the small R of QR."""
     q = q_factor(matrix)
-    r = q.mT @ matrix
+    r = q.mT @ _safe_to_square(matrix)
     identity = identity_like(r)
     # The iteration needs singular values of at most 1, and a row sum bounds their squares.
     r = r * (r.mT @ r).abs().sum(-1, keepdim=True).amax(-2, keepdim=True).rsqrt()
+    # After a huge step roundoff can leave a singular value at exactly 0, where it would stay.
+    r = r + torch.finfo(r.dtype).eps * identity
 
     def unfinished(state: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         _, error, steps = state
@@ -54,4 +75,5 @@ def polar_factor(matrix: Tensor) -> Tensor:
         return u + 0.5 * u @ defect, defect.abs().nan_to_num(0.0).amax(), steps + 1
 
     rotation, _, _ = while_loop(unfinished, improve, (r, r.new_ones(()), r.new_zeros(())))
-    return q @ rotation
+    # A singular value far below eps has not reached 1 in the steps allowed.
+    return q @ q_factor(rotation)

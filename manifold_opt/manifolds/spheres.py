@@ -23,9 +23,6 @@ class _Spheres(EmbeddedManifold):
         largest = point.abs().amax(self._unit_axes, keepdim=True)
         return self._normalize(torch.where(largest == 0, 1.0, point / _or_one(largest)))
 
-    def retraction(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
-        return self._normalize(point + tangent_vector)
-
     def weingarten(self, point: Tensor, tangent_vector: Tensor, normal_vector: Tensor) -> Tensor:
         return -self._dot(point, normal_vector) * tangent_vector
 

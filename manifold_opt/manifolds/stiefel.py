@@ -13,14 +13,13 @@ class _OrthonormalColumns(EmbeddedManifold):
     _bounded = True
 
     def __init__(self, n: int, p: int, k: int, dim_of_one: int, more_arguments: str = "") -> None:
-        n, p, k = positive_sizes(self, n, p, k)
         if p > n:
             raise ValueError(
                 f"{type(self).__name__}(n, p) needs n >= p, since R^{n} has no {p} orthonormal "
                 "columns. For orthonormal rows, optimise the transpose."
             )
         shape, copies = ((n, p), "") if k == 1 else ((k, n, p), f", k={k}")
-        super().__init__(shape, int(k * dim_of_one), f"{n}, {p}{copies}{more_arguments}")
+        super().__init__(shape, k * dim_of_one, f"{n}, {p}{copies}{more_arguments}")
 
     @property
     def typical_dist(self) -> float:
@@ -37,8 +36,10 @@ class _OrthonormalColumns(EmbeddedManifold):
         top = torch.cat([a, -v.mT @ v], -1)
         bottom = torch.cat([identity_like(a).expand_as(a), a], -1)
         flow = torch.linalg.matrix_exp(torch.cat([top, bottom], -2))[..., : x.shape[-1]]
-        moved = torch.cat([x, v], -1) @ flow @ torch.linalg.matrix_exp(-a.contiguous())
-        return q_factor(moved)  # a vector that is not quite tangent would lead off the manifold
+        # This is e·exp(−A). For a matrix of small norm, matrix_exp can lose five digits.
+        turn = torch.linalg.matrix_exp(identity_like(a) - a)
+        # Q drops the factor e, and whatever a vector that is not quite tangent has added.
+        return q_factor(torch.cat([x, v], -1) @ flow @ turn)
 
     def _violation(self, point: Tensor) -> Tensor:
         return point.mT @ point - identity_like(point)
@@ -57,6 +58,7 @@ class Stiefel(_OrthonormalColumns):
     def __init__(self, n: int, p: int, *, k: int = 1, retraction: str = "qr") -> None:
         if retraction not in ("qr", "polar"):
             raise ValueError(f"retraction must be 'qr' or 'polar', but is {retraction!r}.")
+        n, p, k = positive_sizes(self, n, p, k)
         self._polar = retraction == "polar"
         super().__init__(n, p, k, n * p - p * (p + 1) // 2, ", retraction='polar'" * self._polar)
 
@@ -88,6 +90,7 @@ class Grassmann(_OrthonormalColumns):
     """
 
     def __init__(self, n: int, p: int, *, k: int = 1) -> None:
+        n, p, k = positive_sizes(self, n, p, k)
         super().__init__(n, p, k, p * (n - p))
 
     def projection(self, point: Tensor, vector: Tensor) -> Tensor:
@@ -107,7 +110,29 @@ class Grassmann(_OrthonormalColumns):
         return towards / torch.sinc(angles / math.pi).unsqueeze(-2) @ vt
 
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        normal = self.projection(point_a, point_b - point_a)
         # Cosines alone would lose small angles, and sines alone those near π/2.
-        cosines = torch.linalg.svdvals(point_a.mT @ point_b)
-        sines = torch.linalg.svdvals(self.projection(point_a, point_b - point_a)).flip(-1)
-        return self._total(torch.atan2(sines, cosines).unsqueeze(-1) ** 2)
+        cosines = torch.linalg.svdvals((point_a.mT @ point_b).detach())
+        angles = torch.atan2(torch.linalg.svdvals(normal.detach()).flip(-1), cosines)
+        return self._total(_squared_angles(angles, normal.mT @ normal))
+
+
+def _squared_angles(angles: Tensor, gram: Tensor) -> Tensor:
+    """diag(θ²), whose sum has right derivatives with respect to `gram`, up to the second only.
+
+    The eigenvalues of `gram` are s = sin²θ. Autodiff divides by their gaps, and fails where angles
+    repeat. So this expands tr asin²√gram to second order, by Daleckii and Krein's formula.
+    """
+    _, basis = torch.linalg.eigh(gram.detach())
+    change = basis.mT @ (gram - gram.detach()) @ basis
+
+    def slope(angle: Tensor) -> Tensor:  # of θ² with respect to s
+        return 1 / torch.sinc(2 * angle / math.pi)
+
+    s = angles.sin().unsqueeze(-1) ** 2
+    # Where two are too close for a divided difference, a nearby value stands in for the second.
+    gap = math.sqrt(torch.finfo(s.dtype).eps)
+    t = torch.where((s - s.mT).abs() < gap, torch.where(s < 0.5, s + gap, s - gap), s.mT)
+    curvature = (slope(s.sqrt().asin()) - slope(t.sqrt().asin())) / (s - t)
+    first_order = torch.diag_embed(slope(angles)) * change
+    return torch.diag_embed(angles**2) + first_order + curvature * change**2 / 2
