@@ -31,6 +31,7 @@ def backtrack(
     """Shrink `t` until the step t·direction meets Armijo's condition."""
     M, x = problem.manifold, start.point
     slope = M.inner_product(x, start.gradient, direction)
+    squared_length = M.inner_product(x, direction, direction)
 
     def attempt(search: Search) -> Search:
         trial = problem.evaluate(M.retraction(x, scale(search.t, direction)))
@@ -39,7 +40,11 @@ def backtrack(
         # (Hager and Zhang's approximate Wolfe condition).
         carried = M.transport(x, trial.point, direction)
         estimate = search.t * (slope + M.inner_product(trial.point, trial.gradient, carried)) / 2
-        change = torch.where(change.abs() <= cost_noise(start.cost), estimate, change)
+        # That rule misleads over long steps, so a cost of tiny scale must not all count as
+        # roundoff. Its scale is the curvature for which this step would be Newton's.
+        unit = (-slope / (search.t * squared_length)).clamp(max=1)
+        hidden = change.abs() <= unit * cost_noise(start.cost / unit)
+        change = torch.where(hidden, estimate, change)
 
         found = (change <= sufficient_decrease * search.t * slope) & trial.is_finite
         t = torch.where(found, search.t, contraction * search.t)

@@ -30,11 +30,16 @@ class _State(NamedTuple):
     d_d: Tensor
     on_boundary: Tensor
     done: Tensor
-    count: Tensor
+    products: Tensor
 
 
 def truncated_cg(
-    problem: Problem, at: Iterate, radius: Tensor, kappa: Tensor, theta: Tensor, max_count: Tensor
+    problem: Problem,
+    at: Iterate,
+    radius: Tensor,
+    kappa: Tensor,
+    theta: Tensor,
+    max_products: Tensor,
 ) -> ModelStep:
     """Nearly minimise ⟨g, η⟩ + ½⟨η, Hη⟩ over the tangent vectors η with ‖η‖ ≤ radius."""
     M, x, hessian = problem.manifold, at.point, problem.hessian(at)
@@ -63,7 +68,8 @@ def truncated_cg(
         fell = model < s.model
         eta, h_eta, model = select(fell, (eta, h_eta, model), (s.eta, s.h_eta, s.model))
 
-        r = add_scaled(s.r, alpha, h_d)
+        # Not α, which is infinite at zero curvature: the preconditioner would be handed NaN.
+        r = add_scaled(s.r, length, h_d)
         z = problem.precondition(x, r)
         r_z = inner(r, z)
         beta = r_z / s.r_z
@@ -71,10 +77,10 @@ def truncated_cg(
         d = M.to_tangent_space(x, add_scaled(scale(-1, z), beta, s.d))
         eta_d, d_d = beta * (s.eta_d + alpha * s.d_d), r_z + beta**2 * s.d_d
 
-        count = s.count + 1
-        done = on_boundary | ~fell | (M.norm(x, r) <= tolerance) | (count >= max_count)
+        products = s.products + 1
+        done = on_boundary | ~fell | (M.norm(x, r) <= tolerance) | (products >= max_products)
         return _State(
-            eta, h_eta, model, r, r_z, d, eta_eta, eta_d, d_d, on_boundary & fell, done, count
+            eta, h_eta, model, r, r_z, d, eta_eta, eta_d, d_d, on_boundary & fell, done, products
         )
 
     z = problem.precondition(x, g)
@@ -82,10 +88,10 @@ def truncated_cg(
     zero = torch.zeros_like(r_z)
     start = _State(
         origin, origin, zero, g, r_z, scale(-1, z), zero, zero, r_z,
-        on_boundary=zero.bool(), done=zero.bool(), count=torch.zeros_like(max_count),
+        on_boundary=zero.bool(), done=zero.bool(), products=torch.zeros_like(max_products),
     )  # fmt: skip
     end = while_loop(lambda s: ~s.done, step, start)
-    return ModelStep(end.eta, -end.model * at.gradient_norm, end.on_boundary, end.count)
+    return ModelStep(end.eta, -end.model * at.gradient_norm, end.on_boundary, end.products)
 
 
 def _to_boundary(s: _State, radius: Tensor) -> Tensor:

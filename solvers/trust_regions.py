@@ -26,6 +26,7 @@ class State(NamedTuple):
 class TrustRegions(NamedTuple):
     initial_radius: Setting
     max_radius: Setting
+    max_step_size: Setting
     rho_prime: Setting
     kappa: Setting
     theta: Setting
@@ -53,15 +54,16 @@ class TrustRegions(NamedTuple):
 
         shrink = ~accept | (rho < 1 / 4)
         grow = (rho > 3 / 4) & model.on_boundary
-        radius = torch.where(
-            shrink,
-            radius / 4,
-            torch.where(grow, torch.minimum(2 * radius, self.max_radius), radius),
-        )
+        # A preconditioner gives the radius a scale of its own, so the manifold's size can limit
+        # only the step's length. Without one the two are equal on the boundary.
+        step_size = M.norm(current.point, model.step)
+        growth = (self.max_step_size / step_size).clamp(max=2)
+        larger = torch.minimum(growth * radius, self.max_radius)
+        radius = torch.where(shrink, radius / 4, torch.where(grow, larger, radius))
         return State(
             iterate=select(accept, candidate, current),
             radius=radius,
-            step_size=torch.where(accept, M.norm(current.point, model.step), 0.0),
+            step_size=torch.where(accept, step_size, 0.0),
             evaluations=state.evaluations.plus(1, model.hessian_products),
         )
 
@@ -84,7 +86,8 @@ def trust_regions(
     Without `x0` the start is random. Besides the options of every solver, it takes:
 
     initial_radius: by default an eighth of `M.typical_dist`, or of `max_radius` if that is less.
-    max_radius: by default `M.typical_dist` on a bounded manifold, and no limit on any other.
+    max_radius: by default the radius grows until steps are as long as `M.typical_dist` on a
+        bounded manifold, and without limit on any other.
     rho_prime: a step is accepted if it gains more than this share of the predicted decrease.
     kappa, theta: CG stops at a residual of ‖grad‖·min(‖grad‖^theta, kappa).
     max_inner_iterations: the most CG steps in one outer step, by default `M.dim`.
@@ -93,8 +96,11 @@ def trust_regions(
     """
     if initial_radius is not None:
         initial_radius = positive("initial_radius", initial_radius)
+    max_step_size = math.inf
     if max_radius is None:
-        max_radius = max(M.typical_dist if M._bounded else math.inf, initial_radius or 0)
+        max_radius = math.inf
+        if M._bounded:
+            max_step_size = max(M.typical_dist, initial_radius or 0)
     max_radius = real("max_radius", max_radius, "positive", lambda radius: radius > 0)
     if initial_radius is None:
         initial_radius = min(M.typical_dist, max_radius) / 8
@@ -103,6 +109,7 @@ def trust_regions(
     return TrustRegions(
         initial_radius=min(initial_radius, max_radius),
         max_radius=max_radius,
+        max_step_size=max_step_size,
         rho_prime=real("rho_prime", rho_prime, "in [0, 0.25)", lambda rho: 0 <= rho < 1 / 4),
         kappa=fraction("kappa", kappa),
         theta=real("theta", theta, "at least 0", lambda power: power >= 0),
