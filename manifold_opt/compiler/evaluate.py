@@ -1,5 +1,6 @@
 """Each node of a program as a call of torch."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -22,6 +23,8 @@ def evaluator(node: Node) -> Evaluator:
         return getattr(torch, op)
     if op == "call":
         return lambda *inputs: _call(attribute, inputs, node.outputs)
+    if op == "check":
+        return lambda failed, *inputs: _call(attribute, inputs, []) if failed else []
     out = node.outputs[0]
     if op == "prod":  # torch multiplies along one axis at a time
         return lambda x: _product(x, attribute)
@@ -65,11 +68,29 @@ def _product(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _assemble(base: Tensor, pieces: Sequence[Tensor], placements: Sequence[Placement]) -> Tensor:
+    ends = list(itertools.accumulate(piece.numel() for piece in pieces))
+    if ends[-1] == base.numel() and all(
+        placement == (whole(window.shape)._replace(offset=end - window.size), False)
+        for placement, end in zip(placements, ends, strict=True)
+        for window in [placement.window]
+    ):  # one kernel, and not one per piece
+        return torch.cat([piece.reshape(-1) for piece in pieces]).view(base.shape)
     result = base.clone(memory_format=torch.contiguous_format)
     for piece, (window, accumulate) in zip(pieces, placements, strict=True):
         target = result.as_strided(*window)
         (target.add_ if accumulate else target.copy_)(piece)
     return result
+
+
+def call_arguments(call: Call, tensors: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+    def fill(arg: Any) -> Any:
+        if type(arg) is Operand:
+            return tensors[arg.position]
+        if type(arg) is Exact:
+            return arg.value
+        return [fill(item) for item in arg] if type(arg) is tuple else arg
+
+    return fill(call.args), dict(fill(call.kwargs))
 
 
 def _call(call: Call, inputs: Sequence[Tensor], outputs: Sequence[Value]) -> list[Tensor]:
@@ -79,15 +100,8 @@ def _call(call: Call, inputs: Sequence[Tensor], outputs: Sequence[Value]) -> lis
             tensors[position] = tensor.clone(memory_format=torch.contiguous_format)
         elif not call.any_strides and tensor.layout is torch.strided:
             tensors[position] = tensor.contiguous()
-
-    def fill(arg: Any) -> Any:
-        if type(arg) is Operand:
-            return tensors[arg.position]
-        if type(arg) is Exact:
-            return arg.value
-        return [fill(item) for item in arg] if type(arg) is tuple else arg
-
-    returned = leaves(call.function(*fill(call.args), **dict(fill(call.kwargs))))
+    args, kwargs = call_arguments(call, tensors)
+    returned = leaves(call.function(*args, **kwargs))
     results = [tensors[position] for position in call.written] + [returned[i] for i in call.kept]
     for result, expected in zip(results, outputs, strict=True):
         if result.shape != expected.shape:

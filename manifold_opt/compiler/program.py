@@ -12,6 +12,7 @@
 | matmul | two, with equal batch axes | |
 | sparse_matmul | a CSR matrix and a dense one | |
 | call | its tensors | a `Call` of any torch function |
+| check | whether it failed, then its tensors | the `Call` that then raises |
 | loop | the flag to go on, the state | (one block, which gives a new flag and state) |
 | branch | the condition | (two blocks) |
 
@@ -83,6 +84,7 @@ class Call(NamedTuple):
     written: tuple[int, ...] = ()
     kept: tuple[int, ...] = (0,)
     any_strides: bool = False  # some of torch's kernels assume contiguous inputs unchecked
+    is_custom: bool = False  # not one of ATen's
 
 
 @dataclass(eq=False, slots=True)
@@ -97,7 +99,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        return self.attribute.name if self.op == "call" else self.op
+        return self.attribute.name if self.op in ("call", "check") else self.op
 
     def uses(self) -> set[Value]:
         """Every value that it reads, those that its blocks read included."""
@@ -135,6 +137,10 @@ class Program:
     outputs: Tree  # of such positions
     constants: list[torch.Tensor]  # the values of the last parameters
     baked_numbers: dict[int, str]  # the user's numbers that are not inputs, in hexadecimal
+
+    @property
+    def device(self) -> torch.device:
+        return self.main_loop.outputs[self.log_row].device
 
     @property
     def main_loop(self) -> Node:

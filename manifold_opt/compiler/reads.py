@@ -17,6 +17,8 @@ SHAPE_ONLY = frozenset(
 )
 """Operators that do not look at the values of the tensor that they are given."""
 
+INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
+
 _SHARE_MEMORY = {"numpy", "__array__", "__dlpack__", "data_ptr", "storage"}
 _COPY_VALUES = {"tolist", "__float__", "__int__", "__complex__", "__repr__", "__format__"} | {
     "apply_",

@@ -14,7 +14,7 @@ from ..helpers.frames import Line, user_frame
 from ..helpers.trees import leaves
 from . import torch_private
 from .memory import VARYING, Memory, Slot, place_in
-from .reads import SHAPE_ONLY, ReadWatcher, tensors_that_decide_shapes
+from .reads import INDEXING, SHAPE_ONLY, ReadWatcher, tensors_that_decide_shapes
 from .tape import Entry, Exact, Number, Operation, Place, Tape
 from .torch_private import Operator
 
@@ -95,6 +95,8 @@ class Recorder:
             self._object(f"calls {operator.name}", "Make a new tensor instead.")
         if operator.is_view and args[0].layout is torch.strided:
             return self._view(operator.function, args, kwargs)
+        if operator.name in INDEXING:
+            args = [args[0], self._positions_of_constant_masks(args[0], args[1]), *args[2:]]
         written = [
             tensor
             for key in operator.written
@@ -106,6 +108,20 @@ class Recorder:
         if operator.name not in _METADATA_QUERIES:
             self._note(operator, args, kwargs, written, result)
         return result
+
+    def _positions_of_constant_masks(self, indexed: Tensor, indices: Sequence[Any]) -> list[Any]:
+        """torch counts a mask on each use, which syncs a GPU. Its positions can be hoisted."""
+        nonzero = torch_private.operator_of(torch.ops.aten.nonzero.default)
+        expanded: list[Any] = []
+        for index in indices:
+            if index is None or index.dtype != torch.bool:
+                expanded.append(index)
+                continue
+            fits = index.ndim and index.shape == indexed.shape[len(expanded) :][: index.ndim]
+            if not fits or self._slot(index).sources & VARYING:
+                return list(indices)
+            expanded += self._intercept(nonzero, [index], {}).unbind(1)
+        return expanded
 
     def _view(self, view: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         slot = self._slot(args[0])

@@ -103,6 +103,22 @@ def without_sign_flags(tensor: Tensor) -> Tensor:
     return torch._neg_view(tensor) if tensor.is_neg() else tensor
 
 
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def compile_with_inductor(
+    function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]
+) -> Callable[..., Sequence[Tensor]]:
+    """Through inductor's cache on disk, but without Dynamo's guards and its limit on recompiles."""
+    from torch._inductor import standalone_compile
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with torch.no_grad():
+        graph = make_fx(function, tracing_mode="fake")(*examples)
+        return standalone_compile(graph, list(examples), dynamic_shapes="from_example_inputs")
+
+
 def newest_autograd_node() -> int:
     return torch._C._autograd._get_sequence_nr() - 1
 

@@ -28,6 +28,11 @@ def translate(iteration: RecordedIteration, functions: Recorder) -> Program:
     return _Translation(iteration, functions).program
 
 
+def numbers_device(device: torch.device) -> torch.device:
+    """Where Python numbers enter a program on `device`. Some devices have no float64."""
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
 class _Translation:
     def __init__(self, iteration: RecordedIteration, functions: Recorder) -> None:
         self._iteration_numbers = iteration.recorder.numbers
@@ -35,7 +40,8 @@ class _Translation:
         self._in_function = False
         self._baked: dict[int, str] = {}
         inputs = {place.slot: memory_type(place) for place in iteration.tape.inputs}
-        self._numbers = Value((len(functions.numbers),), torch.float64, torch.device("cpu"))
+        home = numbers_device(iteration.tape.inputs[0].device)
+        self._numbers = Value((len(functions.numbers),), torch.float64, home)
         self._captured, constants = (
             {place.slot: memory_type(place) for place in recorder.memory.captured_places}
             for recorder in (functions, iteration.recorder)
@@ -153,6 +159,7 @@ class _Translation:
             template(tuple(kwargs.items())),
             kept=tuple(i for i, place in enumerate(entry.outputs) if place is not None),
             any_strides=operator.is_pointwise or operator.name in _ANY_STRIDES,
+            is_custom=operator.namespace != "aten",
         )
         if operator.out_names:
             call = call._replace(function=operator.any_overload, kept=tuple(range(len(written))))
@@ -162,16 +169,10 @@ class _Translation:
         inputs = [frame.read(place) for place in sources]
         node = Node("call", inputs, outputs, call, effect=operator.is_random or not outputs)
         if operator.name == "_linalg_check_errors":
-            return self._only_if_nonzero(inputs[0], node)
+            # So that a factorisation that succeeds costs no call, and no sync.
+            failed = Term(self._builder, inputs[0]).ne(0).reduce("any", None).reshape()
+            node.op, node.inputs = "check", [failed.value, *inputs]
         return self._builder.add(node)
-
-    def _only_if_nonzero(self, codes: Value, check: Node) -> list[Value]:
-        """So that a factorisation that succeeds costs no call."""
-        failed = Term(self._builder, codes).ne(0).reduce("any", None).reshape()
-        arms = Block(), Block()
-        with self._builder.inside(arms[0]):
-            self._builder.add(check)
-        return self._builder.add(Node("branch", [failed.value], [], blocks=arms, effect=True))
 
     def _scalar(self, number: Number | Exact) -> Scalar:
         if isinstance(number, Exact):

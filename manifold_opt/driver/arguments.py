@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..compiler.recorder import Recorder
+from ..compiler.translate import numbers_device
 from ..helpers.trees import leaves, map_leaves
 
 _IMMUTABLE = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
@@ -75,9 +76,11 @@ def describe(tensor: Tensor) -> str:
 class Captures:
     """What a recording has read from outside, and what it assumed of that."""
 
-    def __init__(self, recorder: Recorder, argument_count: int) -> None:
+    def __init__(self, recorder: Recorder, argument_count: int, device: torch.device) -> None:
         captured = recorder.memory.captured
-        self._numbers = torch.tensor(recorder.numbers, dtype=torch.float64, device="cpu")
+        self._numbers = torch.tensor(
+            recorder.numbers, dtype=torch.float64, device=numbers_device(device)
+        )
         self._tensors = captured[argument_count:]
         self._layouts = list(map(_layout, captured))
         # Python has branched on these, or has read numbers or shapes from them.

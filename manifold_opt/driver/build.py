@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from threading import Lock
 
 import torch
@@ -11,20 +11,21 @@ from ..compiler.backends.eager import Eager
 from ..compiler.backends.interface import Executable
 from ..compiler.backends.replay import Replay
 from ..compiler.cache import counters
+from ..compiler.choose import back_end
 from ..compiler.iteration import record_iteration
-from ..compiler.native import Native, ToolchainError
 from ..compiler.passes import optimize
 from ..compiler.program import Program
 from ..compiler.recorder import Objection
 from ..compiler.translate import translate
 from ..helpers.frames import Line
-from ..helpers.slow_path import step_down
+from ..helpers.slow_path import Notes
 from ..helpers.trees import leaves
 from ..manifolds import Manifold
 from ..problem import Problem
 from ..problem.functions import Functions, Hessian, LiveOracle, Oracle
 from ..problem.recorded import RecordedOracle
 from .arguments import Arguments, Captures
+from .blockers import blockers_of
 from .method import Method
 from .options import Options
 from .outer_loop import Inputs, OuterLoop
@@ -47,9 +48,18 @@ class Task:
 class Build:
     executable: Executable
     hessian: Hessian
-    captures: Captures | None = None  # None if the user's Python runs on each step
+    notes: Notes
+    program: Program | None = None  # these three are absent if the user's Python runs on each step
+    captures: Captures | None = None
     lines: Sequence[Line | None] = ()
-    notes: list[str] = field(default_factory=list)
+    objection: Objection | None = None
+    _reported: int = 0
+
+    def report_step_downs(self, strict: bool) -> None:
+        for cause, consequence, hindrances in self.executable.step_downs[self._reported :]:
+            details = [f" {blocker}" for blocker in blockers_of(hindrances, self.lines)]
+            self.notes.step_down(cause + "".join(details), consequence, strict=strict)
+            self._reported += 1
 
 
 _programs: OrderedDict[Hashable, tuple[Program, Executable]] = OrderedDict()
@@ -66,12 +76,12 @@ class _Builder:
     def __init__(
         self, task: Task, inputs: Inputs, arguments: Arguments, said: Sequence[str]
     ) -> None:
-        self._task, self._inputs, self._arguments, self._said = task, inputs, arguments, said
+        self._task, self._inputs, self._arguments = task, inputs, arguments
         self._like = leaves(inputs.start)[0]
         self._live = LiveOracle(task.manifold, task.functions, arguments.values)
         self._hessian = task.functions.hessian if task.uses_hessian else Hessian.UNUSED
         self._preconditioned = task.functions.preconditioner is not None
-        self._notes: list[str] = []
+        self._notes = Notes(said)
 
     def build(self) -> Build:
         if self._task.options.backend == "eager":
@@ -90,16 +100,22 @@ class _Builder:
             )
         if objection := recorder.objection or recorder.random_draw:
             return self._eager_because(objection, "Your function")
-        executable = self._compiled(oracle)
-        if isinstance(executable, Objection):
-            return self._eager_because(executable, f"A method of {self._task.manifold}")
-        captures = Captures(recorder, len(tensors))
-        return Build(executable, self._hessian, captures, recorder.lines, self._notes)
+        captures = Captures(recorder, len(tensors), self._like.device)
+        compiled = self._compiled(oracle, captures)
+        if isinstance(compiled, Objection):
+            return self._eager_because(compiled, f"A method of {self._task.manifold}")
+        program, executable = compiled
+        ready = Build(executable, self._hessian, self._notes, program, captures, recorder.lines)
+        ready.report_step_downs(self._task.options.strict)
+        return ready
 
-    def _compiled(self, oracle: RecordedOracle) -> Executable | Objection:
-        task, numbers = self._task, oracle.recorder.numbers
+    def _compiled(
+        self, oracle: RecordedOracle, captures: Captures
+    ) -> tuple[Program, Executable] | Objection:
+        task, options, numbers = self._task, self._task.options, oracle.recorder.numbers
         geometry = task.manifold._cache_key()
-        key = geometry, type(task.method), task.options.backend, self._hessian, oracle.structure
+        choices = type(task.method), options.backend, options.fuse, self._hessian
+        key = geometry, choices, oracle.structure
         with _lock:
             known = _programs.pop(key, None)
             if known and all(
@@ -107,41 +123,28 @@ class _Builder:
             ):
                 _programs[key] = known
                 counters["memory_hits"] += 1
-                return known[1]
+                return known
         recorded = record_iteration(self._outer_loop(oracle), self._inputs)
         if objection := recorded.recorder.objection:
             return objection
         program = optimize(translate(recorded, oracle.recorder))
-        try:
-            executable = self._back_end(program)
-        except ToolchainError as error:
-            self._step_down(str(error), "the solve runs on the replay back end")
-            return Replay(program)
-        if geometry is not None:
+        examples = [*leaves(self._inputs), *captures.inputs(self._arguments)]
+        executable = back_end(options.backend, program, examples, fuse=options.fuse)
+        # What stopped a C compiler may be mended before the next call.
+        if geometry is not None and not (isinstance(executable, Replay) and executable.step_downs):
             with _lock:
                 _programs[key] = program, executable
                 if len(_programs) > _MAX_PROGRAMS:
                     _programs.popitem(last=False)
-        return executable
-
-    def _back_end(self, program: Program) -> Executable:
-        wanted = self._task.options.backend
-        values = (*program.body.parameters, *(v for n in program.body.walk() for v in n.outputs))
-        elsewhere = next((value.device for value in values if value.device.type != "cpu"), None)
-        if wanted == "native" and elsewhere:
-            raise ValueError(
-                "The native back end runs on the CPU, but the problem has a tensor on "
-                f"{elsewhere}. Leave backend at 'auto'."
-            )
-        return Replay(program) if wanted == "replay" or elsewhere else Native(program)
+        return program, executable
 
     def _outer_loop(self, oracle: Oracle) -> OuterLoop:
         problem = Problem(self._task.manifold, oracle, self._hessian, self._preconditioned)
         return OuterLoop(problem, self._task.method, self._like)
 
-    def _eager(self) -> Build:
+    def _eager(self, objection: Objection | None = None) -> Build:
         executable = Eager(self._outer_loop(self._live), self._inputs)
-        return Build(executable, self._hessian, notes=self._notes)
+        return Build(executable, self._hessian, self._notes, objection=objection)
 
     def _eager_because(self, objection: Objection, culprit: str) -> Build:
         where = f" at {objection.line}" if objection.line else ""
@@ -150,9 +153,7 @@ class _Builder:
             f"{objection.remedy}",
             "it runs eagerly, with Python on each step",
         )
-        return self._eager()
+        return self._eager(objection)
 
     def _step_down(self, cause: str, consequence: str) -> None:
-        if cause not in self._said:
-            step_down(cause, consequence, strict=self._task.options.strict)
-        self._notes.append(cause)
+        self._notes.step_down(cause, consequence, strict=self._task.options.strict)

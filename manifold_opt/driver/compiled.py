@@ -29,7 +29,7 @@ class CompiledSolve:
         self._start = starting_point(task.manifold, x0, task.options)
         self._like = leaves(self._start)[0]
         self._limits = self._limits_of(task.options)
-        self._settings = pack_settings(self._limits, task.method)
+        self._settings = pack_settings(self._limits, task.method, self._like.device)
         require_on_manifold(task.manifold, self._start)
         self._arguments = Arguments(task.options.args)
         self._latest = (
@@ -62,7 +62,7 @@ class CompiledSolve:
                 options, **{k: v for k, v in given.items() if v is not None}
             )
             limits = self._limits_of(options)
-            settings = pack_settings(limits, task.method)
+            settings = pack_settings(limits, task.method, self._like.device)
         start = starting_point(task.manifold, self._x0 if x0 is None else x0, options)
         first = leaves(start)[0]
         if first.dtype != self._like.dtype or first.device != self._like.device:
@@ -80,7 +80,7 @@ class CompiledSolve:
             and ready.captures.still_hold(arguments)
         ):
             began = time.perf_counter()
-            ready = build(task, inputs, arguments, ready.notes)
+            ready = build(task, inputs, arguments, ready.notes.causes)
             self._latest, compile_time = (arguments, ready), time.perf_counter() - began
         return self._run(ready, inputs, arguments, limits, options.max_time, compile_time)
 
@@ -112,6 +112,7 @@ class CompiledSolve:
         data = ready.captures.inputs(arguments) if ready.captures else []
         run = ready.executable.start([*leaves(inputs.start), inputs.settings, *data])
         try:
+            ready.report_step_downs(self._task.options.strict)
             rows = (
                 _advance_to_end(run) if max_time is None else _advance_until(run, began + max_time)
             )
@@ -150,6 +151,6 @@ def _advance_until(run: Run, deadline: float) -> list[Tensor]:
     while run.running() and (began := time.perf_counter()) < deadline:
         rows.append(run.advance(steps))
         now = time.perf_counter()
-        affordable = 0.1 * (deadline - now) * steps / max(now - began, 1e-9)
+        affordable = 0.1 * (deadline - now) * len(rows[-1]) / max(now - began, 1e-9)
         steps = math.ceil(max(1, min(affordable, 2 * steps, MAX_STEPS)))
     return rows

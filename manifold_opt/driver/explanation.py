@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from ..compiler.device.residency import audit
+from .blockers import Blocker, blockers_of, line_of
 from .build import Build
 
 _HOW_OFTEN = ("once per solve", "on each step", "on each inner step")
@@ -15,7 +17,7 @@ class TorchCall:
     shape: tuple[int, ...] | None
     """Of its first result."""
     when: str
-    """'once per solve', 'on each step' or 'on each inner step'."""
+    """'once per solve', 'on each step', 'on each inner step' or 'on failure'."""
     line: str | None
     """The user's line that it, or the op whose derivative it is, comes from."""
 
@@ -32,24 +34,31 @@ class Explanation:
     hessian: str
     """Where Hessian products come from."""
     kernels: int
-    """Distinct generated kernels."""
+    """Distinct kernels in C, or blocks that inductor has fused."""
     memory: int
     """Bytes that the back end holds for one solve, besides what torch allocates."""
     callbacks: tuple[TorchCall, ...]
     """Every op that goes back to torch. On `replay` all do; `eager` records none."""
+    blockers: tuple[Blocker, ...]
+    """Every op that would keep the solve from staying on a GPU. Finding them needs none."""
     notes: tuple[str, ...]
     """The cause of each `SlowPathWarning`."""
     source: str | None = field(repr=False)
     """The generated code."""
 
+    @property
+    def device_resident(self) -> bool:
+        """Whether nothing in the problem needs the host between one step and the next."""
+        return not self.blockers
+
     def __str__(self) -> str:
         lines = [f"back end: {self.backend}", f"Hessian: {self.hessian}"]
-        if self.backend == "native":
+        if self.backend not in ("eager", "replay"):
             lines += [f"kernels: {self.kernels}", f"memory: {self.memory:,} bytes"]
-        if self.backend != "eager":
             lines.append(f"calls into torch: {len(self.callbacks) or 'none'}")
-        if self.backend == "native":
             lines += [f"  {call}" for call in self.callbacks]
+        lines.append(f"can stay on a GPU: {'yes' if self.device_resident else 'no'}")
+        lines += [f"  {blocker}" for blocker in self.blockers]
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
 
@@ -57,16 +66,24 @@ def explain(build: Build) -> Explanation:
     summary = build.executable.summary()
     callbacks = []
     for node, loop_depth in summary.torch_calls:
-        line = None if node.site is None else build.lines[node.site]
         shape = node.outputs[0].shape if node.outputs else None
-        when = _HOW_OFTEN[min(loop_depth, len(_HOW_OFTEN) - 1)]
-        callbacks.append(TorchCall(node.name, shape, when, str(line) if line else None))
+        when = "on failure" if node.op == "check" else _HOW_OFTEN[min(loop_depth, 2)]
+        callbacks.append(TorchCall(node.name, shape, when, line_of(node.site, build.lines)))
+    if build.program is not None:
+        known = audit(build.program).values() if summary.blockers is None else summary.blockers
+        blockers = blockers_of(known, build.lines)
+    elif objection := build.objection:
+        line = str(objection.line) if objection.line else None
+        blockers = [Blocker("Python", objection.deed, objection.remedy, line)]
+    else:
+        blockers = [Blocker("Python", "drives each step", "Leave backend at 'auto'.", None)]
     return Explanation(
         backend=build.executable.name,
         hessian=build.hessian.value,
         kernels=summary.kernels,
         memory=summary.workspace_bytes,
         callbacks=tuple(callbacks),
-        notes=tuple(build.notes),
+        blockers=tuple(blockers),
+        notes=tuple(build.notes.causes),
         source=summary.source,
     )

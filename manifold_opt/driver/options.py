@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..compiler.backends import NAMES
+from ..compiler.choose import NAMES
 from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree, leaves, map_leaves
 from ..manifolds import Manifold
@@ -24,6 +24,7 @@ class Options:
     max_time: float | None = None
     backend: str = "auto"
     strict: bool = False
+    fuse: bool = False
     generator: torch.Generator | None = None
     dtype: torch.dtype | None = None
     device: torch.device | str | None = None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..compiler.translate import numbers_device
 from ..helpers.trees import Tree
 from ..problem import Evaluations, Problem
 from .method import Method, State
@@ -62,8 +63,9 @@ class Progress(NamedTuple):
     log_row: Tensor
 
 
-def pack_settings(limits: Limits, method: Method) -> Tensor:
-    return torch.tensor([*limits, *method._asdict().values()], dtype=torch.float64, device="cpu")
+def pack_settings(limits: Limits, method: Method, device: torch.device) -> Tensor:
+    numbers = [*limits, *method._asdict().values()]
+    return torch.tensor(numbers, dtype=torch.float64, device=numbers_device(device))
 
 
 class OuterLoop:

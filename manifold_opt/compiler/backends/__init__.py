@@ -1,3 +1,1 @@
-"""The ways to run an iteration. All offer the interface in `interface.py`."""
-
-NAMES = ("auto", "native", "replay", "eager")
+"""What every back end offers, and the two that need no compiler."""

@@ -12,6 +12,7 @@ from .interface import Summary
 
 class Eager:
     name = "eager"
+    step_downs = ()
 
     def __init__(self, iteration: Iteration, example_inputs: Tree) -> None:
         self._iteration = iteration

@@ -31,15 +31,36 @@ class TorchCall(NamedTuple):
     loop_depth: int
 
 
+class Hindrance(NamedTuple):
+    """An op that cannot stay on a GPU."""
+
+    op: str
+    reason: str
+    rewrite: str
+    site: int | None
+
+
+class StepDown(NamedTuple):
+    cause: str
+    consequence: str
+    hindrances: Sequence[Hindrance] = ()
+
+
 class Summary(NamedTuple):
     torch_calls: Sequence[TorchCall] = ()
     kernels: int = 0
     workspace_bytes: int = 0
     source: str | None = None
+    blockers: Sequence[Hindrance] | None = None  # if the back end knows more than the audit
 
 
 class Executable(Protocol):
-    name: str
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def step_downs(self) -> Sequence[StepDown]:
+        """Why it is not the back end that was asked for. A start may add to this."""
 
     def start(self, inputs: Sequence[Tensor]) -> Run:
         """`inputs` are the program's parameters, less its constants, and are never written to."""

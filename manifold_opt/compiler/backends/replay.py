@@ -9,7 +9,7 @@ from torch import Tensor
 from ...helpers.trees import Tree, map_leaves
 from ..evaluate import as_parameter, evaluator
 from ..program import Block, Node, Program, Value
-from .interface import Summary, TorchCall
+from .interface import StepDown, Summary, TorchCall
 
 Values: TypeAlias = dict[Value, Tensor]
 BlockRunner: TypeAlias = Callable[[Values, Sequence[Tensor]], list[Tensor]]
@@ -18,13 +18,13 @@ BlockRunner: TypeAlias = Callable[[Values, Sequence[Tensor]], list[Tensor]]
 class Replay:
     name = "replay"
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, step_downs: Sequence[StepDown] = ()) -> None:
+        self.program, self.step_downs = program, step_downs
         loop = program.main_loop
-        self.init = _runner(
+        self.init = block_runner(
             Block(program.body.parameters, program.body.nodes[:-1], loop.inputs), loop
         )
-        self.step = _runner(loop.blocks[0])
+        self.step = block_runner(loop.blocks[0])
 
     def start(self, inputs: Sequence[Tensor]) -> "_ReplayRun":
         return _ReplayRun(self, inputs)
@@ -65,7 +65,7 @@ class _ReplayRun:
         self._values.clear()
 
 
-def _runner(block: Block, followed_by: Node | None = None) -> BlockRunner:
+def block_runner(block: Block, followed_by: Node | None = None) -> BlockRunner:
     """A function that runs `block`, and frees each of its values after the last use."""
     needed = {*block.results, *(followed_by.uses() if followed_by else ())}
     own = {value for node in block.nodes for value in node.outputs}
@@ -89,7 +89,7 @@ def _runner(block: Block, followed_by: Node | None = None) -> BlockRunner:
 
 def _action(node: Node) -> Callable[[Values], None]:
     inputs, outputs = node.inputs, node.outputs
-    runners = [_runner(block) for block in node.blocks]
+    runners = [block_runner(block) for block in node.blocks]
     function = None if runners else evaluator(node)
 
     def loop(values: Values) -> None:
@@ -111,7 +111,7 @@ def _action(node: Node) -> Callable[[Values], None]:
     def primitive(values: Values) -> None:
         values[outputs[0]] = function(*[values[value] for value in inputs])
 
-    return call if node.op == "call" else primitive
+    return call if node.op in ("call", "check") else primitive
 
 
 def _torch_calls(block: Block, depth: int) -> Iterator[TorchCall]:

@@ -23,6 +23,7 @@ _NEXT, _ROWS_LOGGED, _RUNNING, _BASES = 0, 2, 3, 4
 
 class Native:
     name = "native"
+    step_downs = ()
 
     def __init__(self, program: Program) -> None:
         self.program = program

@@ -66,6 +66,11 @@ class _Lowering:
             return self._loop(node)
         if node.op == "branch":
             return self._branch(node)
+        if node.op == "check":
+            failed, *_ = operands = self._operands(node)
+            assert isinstance(failed, Array)
+            self.schedule.add(If(failed, [Callback(node, evaluator(node), operands, [])], []))
+            return []
         if not all(v.dtype in PRIMITIVE_DTYPES for v in (*node.inputs, *node.outputs)):
             return self._callback(node)
         if node.op == "assemble":

@@ -1,0 +1,48 @@
+"""Which back end runs a program."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .backends.interface import Executable, StepDown
+from .backends.replay import Replay
+from .device import card
+from .device.ladder import Ladder
+from .native import Native, ToolchainError
+from .program import Program
+
+NAMES = ("auto", "native", "cuda_graph", "inductor", "replay", "eager")
+
+
+def back_end(name: str, program: Program, inputs: Sequence[Tensor], *, fuse: bool) -> Executable:
+    """`inputs` are examples, on which a CUDA graph is warmed up and checked."""
+    values = (*program.body.parameters, *(v for node in program.body.walk() for v in node.outputs))
+    foreign = next((value.device for value in values if value.device.type != "cpu"), None)
+    on_cuda = card.is_cuda(program.device)
+    if name == "native" and foreign:
+        raise ValueError(
+            f"The native back end runs on the CPU, but the problem has a tensor on {foreign}. "
+            "Leave backend at 'auto'."
+        )
+    if name == "cuda_graph" and not on_cuda:
+        raise ValueError(
+            f"The cuda_graph back end needs x0 on a CUDA device, but it is on {program.device}. "
+            "Move x0 and your data with .cuda(), or leave backend at 'auto'."
+        )
+    if name == "replay":
+        return Replay(program)
+    if name == "inductor":
+        return Ladder(program, inputs, graphs=False, fuse=True)
+    if on_cuda and name != "native":
+        return Ladder(program, inputs, graphs=True, fuse=fuse)
+    try:
+        if not foreign:
+            return Native(program)
+        cause = (
+            f"Whole solves compile with all tensors on the CPU, or with x0 on a CUDA device, but "
+            f"x0 is on {program.device} and a tensor on {foreign}. Move the problem, or pass "
+            "backend='replay'."
+        )
+    except ToolchainError as error:
+        cause = str(error)
+    return Replay(program, [StepDown(cause, "the solve runs on the replay back end")])
