@@ -93,6 +93,8 @@ class Recorder:
             operator = torch_private.operator_of(torch.ops.aten.zeros.default)
         if operator.name in _MOVES_MEMORY:
             self._object(f"calls {operator.name}", "Make a new tensor instead.")
+        if operator.is_view and not isinstance(args[0], Tensor):  # autograd conjugates numbers
+            return operator.function(*args, **kwargs)
         if operator.is_view and args[0].layout is torch.strided:
             return self._view(operator.function, args, kwargs)
         written = [
@@ -113,6 +115,13 @@ class Recorder:
         if slot.captured is not None:
             for tensor in _tensors(result):
                 self.memory.alias(tensor, slot)
+            if view is torch.ops.aten.as_strided.default:
+                window, span = (
+                    place_in(slot, result).window,
+                    place_in(slot, slot.captured).window.span,
+                )
+                if window.offset < 0 or window.offset + window.span > span:
+                    self._object("looks beyond a captured tensor", "Capture its base instead.")
         return result
 
     def _note(

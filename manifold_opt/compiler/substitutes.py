@@ -12,4 +12,35 @@ def _trace(input: Tensor) -> Tensor:
     return input.diagonal().sum() if input.ndim == 2 else torch.trace(input)
 
 
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {torch.trace: _trace, Tensor.trace: _trace}
+def _prod(input: Tensor, dim: int | None = None, keepdim: bool = False, **options: Any) -> Tensor:
+    # The derivative of prod runs on cumulative products, to be safe at zeros. Halving is as safe.
+    if options or not input.requires_grad or input.numel() < 2:
+        return torch.prod(input, *(() if dim is None else (dim, keepdim)), **options)
+    x, axis = (input.flatten(), 0) if dim is None else (input, dim)
+    while (length := x.shape[axis]) > 1:
+        half = length // 2
+        pairs = x.narrow(axis, 0, half) * x.narrow(axis, half, half)
+        x = torch.cat([pairs, x.narrow(axis, -1, 1)], axis) if length % 2 else pairs
+    return (x if keepdim else x.squeeze(axis)).clone()
+
+
+def _with_masked_derivative(extreme: Callable[..., Any]) -> Callable[..., Any]:
+    """The derivative of max or min along an axis scatters by an index, where a mask will do."""
+
+    def substitute(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = extreme(input, *args, **kwargs)
+        dim = args[0] if args else kwargs.get("dim")
+        if not (isinstance(dim, int) and input.requires_grad and input.ndim):
+            return result
+        x, shape = input.movedim(dim, -1), result.values.shape
+        chosen = torch.arange(x.shape[-1], device=x.device) == result.indices.view(*x.shape[:-1], 1)
+        return type(result)((x.where(chosen, 0).sum(-1).view(shape), result.indices))
+
+    return substitute
+
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([torch.trace, Tensor.trace], _trace),
+    **dict.fromkeys([torch.prod, Tensor.prod], _prod),
+    **{f: _with_masked_derivative(f) for f in (torch.max, Tensor.max, torch.min, Tensor.min)},
+}

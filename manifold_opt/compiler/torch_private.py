@@ -13,6 +13,8 @@ _UNDECLARED_WRITES = dict.fromkeys(
     ["native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"], (3, 4)
 )
 
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+
 
 @dataclass(frozen=True, eq=False)
 class Operator:
@@ -58,7 +60,7 @@ def _describe(overload: Any) -> Operator:
         takes_number=takes_number,
         written=tuple(written),
         out_names=tuple(argument.name for argument in schema.arguments if argument.is_out),
-        is_view=overload.is_view or torch.Tag.inplace_view in tags or name == "_unsafe_view",
+        is_view=overload.is_view or torch.Tag.inplace_view in tags or name in _UNDECLARED_VIEWS,
         is_random=torch.Tag.nondeterministic_seeded in tags,
         is_pointwise=torch.Tag.pointwise in tags,
         has_dynamic_shape=torch.Tag.dynamic_output_shape in tags,

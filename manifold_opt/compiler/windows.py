@@ -70,7 +70,7 @@ def whole(shape: Shape) -> Window:
 def memory_order(window: Window) -> list[int] | None:
     """The axes from slowest to fastest, or None if the window has gaps or overlaps."""
     axes = list(range(len(window.shape)))
-    if window.canonical().strides != whole(window.shape).strides:
+    if window.size and window.canonical().strides != whole(window.shape).strides:
         axes.sort(key=lambda axis: -window.strides[axis])
     ordered = window.permute(axes).canonical()
     return axes if ordered.strides == whole(ordered.shape).strides or not window.size else None

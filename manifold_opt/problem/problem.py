@@ -26,7 +26,10 @@ class Iterate(NamedTuple):
 
 
 class Evaluations(NamedTuple):
-    """How often a solve evaluated the cost, the gradient and the Hessian's product."""
+    """How often a solve evaluated the cost, the gradient and the Hessian's product.
+
+    A product by differences counts only as a product, though it evaluates the gradient.
+    """
 
     cost: Tensor
     gradient: Tensor
