@@ -76,7 +76,7 @@ class ConditionalGraph:
         weakref.finalize(self, _release, self._cleanups).atexit = False
         try:
             self._build(items)
-        except (ImportError, AttributeError, OSError, RuntimeError) as error:
+        except (ImportError, AttributeError, TypeError, OSError, RuntimeError) as error:
             raise NoConditionalNodes(f"cuda-bindings cannot be used ({error})") from error
 
     def __call__(self) -> None:
@@ -151,7 +151,7 @@ class ConditionalGraph:
         node = types.CUgraphNodeParams()
         node.type = types.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
         kind = "CU_GRAPH_COND_TYPE_WHILE" if isinstance(item, While) else "CU_GRAPH_COND_TYPE_IF"
-        node.conditional.type = types.CUgraphConditionalNodeType[kind]
+        node.conditional.type = getattr(types.CUgraphConditionalNodeType, kind)
         node.conditional.handle, node.conditional.ctx = handle, self._context
         node.conditional.size = 1
         # cuda-bindings 12 has the signature of 13 under another name.

@@ -70,7 +70,7 @@ class Ladder:
                     self._rung = self._rung or self._build(self._on_host, fuse=self._fuse)
                     self._trusted = self._check_first_step(self._rung, inputs)
                 return
-            except torch.linalg.LinAlgError:
+            except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
                 return  # the cost's own failure, which the solve will raise
             except Exception as error:  # drivers and compilers raise all kinds
                 self._rung = None
