@@ -6,8 +6,9 @@ The names in `__all__` are the public API. The subpackages' other contents may c
 from .compiler.cache import cache_info
 from .driver.compiled import CompiledSolve
 from .driver.entry import compile
+from .driver.programs import clear_cache
 from .driver.result import Result, Status
-from .helpers.slow_path import SlowPathError, SlowPathWarning
+from .helpers.slow_path import RecompileWarning, SlowPathError, SlowPathWarning
 from .manifolds import Euclidean, Grassmann, Manifold, Oblique, Product, Sphere, Stiefel
 from .solvers import gradient_descent, trust_regions
 
@@ -18,6 +19,7 @@ __all__ = [
     "Manifold",
     "Oblique",
     "Product",
+    "RecompileWarning",
     "Result",
     "SlowPathError",
     "SlowPathWarning",
@@ -25,6 +27,7 @@ __all__ = [
     "Status",
     "Stiefel",
     "cache_info",
+    "clear_cache",
     "compile",
     "gradient_descent",
     "trust_regions",

@@ -14,7 +14,7 @@ from manifold_opt.compiler.iteration import record_iteration
 from manifold_opt.compiler.passes import optimize
 from manifold_opt.compiler.recorder import Recorder
 from manifold_opt.compiler.translate import translate
-from manifold_opt.driver import build
+from manifold_opt.driver import programs
 from manifold_opt.helpers.control import branch, while_loop
 
 from .problems import normal, quadratic_form, symmetric, tensor, unit
@@ -33,8 +33,9 @@ def kernel(tmp_path_factory):
 @pytest.fixture
 def gpu(monkeypatch, kernel):
     monkeypatch.setattr(executable, "SECONDS_PER_LAUNCH", math.inf)
-    monkeypatch.setattr(build, "_programs", type(build._programs)())
-    return StandInGpu(monkeypatch, kernel)
+    programs.forget_programs()
+    yield StandInGpu(monkeypatch, kernel)
+    programs.forget_programs()
 
 
 def compiled(cost=quadratic_form, solver=mo.trust_regions, M=SPHERE, x0=X0, args=(A,), **options):
@@ -115,7 +116,7 @@ def test_graphs_are_freed(gpu):
         solve = compiled()
         solve()
         assert gpu.held
-        build._programs.clear()
+        programs.forget_programs()
         del solve
         assert not gpu.held
     finally:

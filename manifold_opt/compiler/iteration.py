@@ -9,7 +9,7 @@ from torch import Tensor
 from ..helpers import control
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten
 from .recorder import Recorder
-from .tape import Branch, Invocation, Loop, Place, Tape
+from .tape import Branch, Invocation, Loop, Place, PythonCode, Tape
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ def record_iteration(iteration: Iteration, example_inputs: Tree) -> RecordedIter
 class RecordedFunction(NamedTuple):
     """A tape that an iteration may call, while it is itself being recorded."""
 
-    tape: Tape
+    tape: Tape | PythonCode
     example_result: Tree
 
     def __call__(self, *arguments: Tree) -> Tree:

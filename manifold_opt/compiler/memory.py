@@ -24,7 +24,9 @@ class Memory:
     def __init__(self) -> None:
         self.captured: list[Tensor] = []
         self.captured_places: list[Place] = []
+        self.consulted = 0  # the sources whose values the tapes assume
         self._count = 0
+        self._forgotten: dict[int, tuple[weakref.ref[torch.UntypedStorage], Slot]] = {}
         # Weak, so that a recording needs no more memory than the code that it records.
         self._by_storage: dict[int, tuple[weakref.ref[torch.UntypedStorage], Slot]] = {}
         # Sparse tensors have no storage, and captured ones may share theirs.
@@ -43,6 +45,11 @@ class Memory:
         """The tensor's slot. One that the recording did not make is captured."""
         if slot := self.find(tensor):
             return slot
+        if tensor.layout is torch.strided:
+            storage = tensor.untyped_storage()
+            reference, earlier = self._forgotten.get(id(storage), (None, None))
+            if reference and earlier and reference() is storage:
+                self.consulted |= earlier.sources  # no tape computes it from them any more
         slot = self._new_slot(tensor, 2 << len(self.captured))
         slot.captured = tensor
         self.alias(tensor, slot)
@@ -68,6 +75,7 @@ class Memory:
 
     def forget_constants(self) -> None:
         """A constant that outlives the function which made it is, to the next one, captured."""
+        self._forgotten |= self._by_storage
         self._by_storage = {
             key: entry for key, entry in self._by_storage.items() if entry[1].sources & VARYING
         }
@@ -76,6 +84,11 @@ class Memory:
             for key, (tensor, slot) in self._by_identity.items()
             if slot.captured is not None or slot.sources & VARYING
         }
+
+    def has_moved(self) -> bool:
+        """Whether a captured tensor has changed its shape or strides, as by `t_()`."""
+        now = (place_in(self.slot_of(tensor), tensor) for tensor in self.captured)
+        return list(now) != self.captured_places
 
     @property
     def next_slot(self) -> int:
@@ -94,3 +107,18 @@ def place_in(slot: Slot, tensor: Tensor) -> Place:
     offset = int(tensor.storage_offset()) - slot.first_byte // dtype.itemsize
     flags = torch.strided, tensor.is_conj(), tensor.is_neg()
     return Place(slot.number, shape, tensor.stride(), offset, dtype, device, *flags)
+
+
+class UndoingWrites:
+    """Puts back, on exit, the captured tensors that a function is known to write to."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self._saved: list[list[Tensor]] = []
+
+    def __enter__(self) -> None:
+        self._saved.append([tensor.detach().clone() for tensor in self.tensors])
+
+    def __exit__(self, *_: object) -> None:
+        for tensor, original in zip(self.tensors, self._saved.pop(), strict=True):
+            tensor.data.copy_(original)

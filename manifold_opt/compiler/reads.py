@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..helpers.trees import leaves
 from .substitutes import SUBSTITUTES
-from .torch_private import Operator
+from .torch_private import Operator, running_autograd_node
 
 SHAPE_ONLY = frozenset(
     {"zeros_like", "ones_like", "empty_like", "full_like"}
@@ -27,25 +27,42 @@ _COPY_VALUES = {"tolist", "__float__", "__int__", "__complex__", "__repr__", "__
 }
 _CONVERT_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "sparse_coo_tensor"}
 _INDEX = {"__getitem__", "__setitem__"}
+_DETACH = {"detach", "detach_", "data", "tensor", "new_tensor", "register_hook"}
 _WATCHED = _SHARE_MEMORY | _COPY_VALUES | _CONVERT_LISTS | _INDEX
 
 
 class ReadWatcher(TorchFunctionMode):
-    """Calls `escape(tensor, shares_memory)` for each tensor whose values leave torch."""
+    """Runs the substitutes, and reports tensors that leave torch or autograd.
 
-    def __init__(self, escape: Callable[[Tensor, bool], None]) -> None:
+    `escape(tensor, shares_memory)` is called before its values leave torch, and `cut(tensor)` when
+    it is used in a way that autograd does not follow, and `moved()` when a tensor is given other memory.
+    """
+
+    def __init__(
+        self,
+        escape: Callable[[Tensor, bool], None] = lambda tensor, shares_memory: None,
+        cut: Callable[[Tensor], None] = lambda tensor: None,
+        moved: Callable[[], None] = lambda: None,
+    ) -> None:
         super().__init__()
-        self._escape = escape
+        self._escape, self._cut, self._moved = escape, cut, moved
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
+            self._moved()
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
         if name in _WATCHED:
-            for tensor in _escaping(name, [*args, *(kwargs or {}).values()]):
+            for tensor in _escaping(name, [*args, *kwargs.values()]):
                 self._escape(tensor, name in _SHARE_MEMORY)
-        return result
+        if name in _DETACH or not (torch.is_grad_enabled() or running_autograd_node() is not None):
+            for arg in leaves(args):
+                if isinstance(arg, Tensor) and arg.requires_grad:
+                    self._cut(arg)
+        return SUBSTITUTES.get(func, func)(*args, **kwargs)
 
 
 def _escaping(name: str, args: list[Any]) -> list[Tensor]:
@@ -62,6 +79,8 @@ def _escaping(name: str, args: list[Any]) -> list[Tensor]:
 def tensors_that_decide_shapes(operator: Operator, args: Sequence[Any]) -> list[Tensor]:
     if operator.name.startswith("_to_sparse") and args[0].layout is torch.strided:
         return [args[0]]
+    if operator.name.endswith(("values", "indices")) and args[0].layout is not torch.strided:
+        return [args[0]]  # their length is no part of a sparse tensor's shape
     if not operator.has_dynamic_shape or operator.name == "linalg_lstsq":
         return []
     if operator.name == "index":

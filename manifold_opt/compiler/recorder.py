@@ -1,6 +1,7 @@
 """Runs torch code on real tensors and writes down what it does."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -10,16 +11,27 @@ import torch
 from torch import Tensor
 
 from ..helpers import control
-from ..helpers.frames import Line, user_frame
-from ..helpers.trees import leaves
+from ..helpers.frames import Line, torch_caller, user_frame
+from ..helpers.trees import Tree, leaves, map_leaves
 from . import torch_private
-from .memory import VARYING, Memory, Slot, place_in
+from .memory import VARYING, Memory, Slot, UndoingWrites, place_in
 from .reads import INDEXING, SHAPE_ONLY, ReadWatcher, tensors_that_decide_shapes
 from .tape import Entry, Exact, Number, Operation, Place, Tape
 from .torch_private import Operator
 
 _METADATA_QUERIES = {"dense_dim", "sparse_dim", "is_same_size", "is_pinned", "_fused_sdp_choice"}
 _MOVES_MEMORY = {"set_", "resize_", "resize_as_"}
+
+
+# torch's own functions that read a flag only in order to raise.
+_VALIDATORS = {"__init__", "_validate_sample", "check", "gaussian_nll_loss"}
+
+MAX_OPS = 250_000
+"""In one function, not counting its derivatives."""
+
+
+class RecordingTooLong(BaseException):
+    """No Exception, which the user's code might catch."""
 
 
 class Objection(NamedTuple):
@@ -38,8 +50,14 @@ class Recorder:
         self.numbers: list[float] = []
         self.lines: list[Line | None] = []
         self.objection: Objection | None = None
+        self.first_objection: Objection | None = None
+        self.shared_state: Objection | None = None  # which ties all the functions together
+        self.cut: Line | None = None  # where autograd first loses track of x
+        self.literals: list[Tensor] = []  # the captured tensors that the code made from numbers
+        self.undoing_writes = UndoingWrites()
+        self._assumptions: list[Tensor] = []
+        self._user_ops = 0
         self.random_draw: Objection | None = None
-        self.consulted = 0  # the sources whose values Python has seen
         self.entries: list[Entry] = []
         self._active = False
         self._first_slot = 0
@@ -51,12 +69,13 @@ class Recorder:
     def recording(self, flow: control.ControlFlow | None = None) -> Iterator[None]:
         """Record one function. What it writes to captured tensors is undone afterwards."""
         self.entries, self._first_slot = [], self.memory.next_slot
+        self._assumptions, self._user_ops = [], 0
         self._outermost = sys._getframe(2)
         token = control.recording.set(flow)
         try:
             with (
                 torch.autograd.set_multithreading_enabled(False),
-                ReadWatcher(self._escape),
+                ReadWatcher(self._escape, self._cut, self._moved),
                 torch_private.Interceptor(self._intercept),
             ):
                 self._active = True
@@ -84,15 +103,24 @@ class Recorder:
         """All that the current function has done so far."""
         return Tape(inputs, tuple(self.entries), self.places(outputs))
 
+    def if_assumptions_hold(self, result: Tree) -> Tree:
+        """NaN where torch would have refused its arguments, so that a solver steps back."""
+        for holds in self._assumptions:
+            result = map_leaves(
+                functools.partial(torch.where, holds.reshape(()), other=torch.nan), result
+            )
+        return result
+
     def _intercept(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not self._active or operator.namespace == "profiler":
             return operator.function(*args, **kwargs)
         if operator.name == "lift_fresh":
-            return args[0].clone()  # NumPy may yet change the memory of the original
+            self.literals.append(args[0].clone())  # NumPy may yet change the original's memory
+            return self.literals[-1]
         if operator.name == "_efficientzerotensor":  # has no memory
             operator = torch_private.operator_of(torch.ops.aten.zeros.default)
         if operator.name in _MOVES_MEMORY:
-            self._object(f"calls {operator.name}", "Make a new tensor instead.")
+            self._moved()
         if operator.is_view and not isinstance(args[0], Tensor):  # autograd conjugates numbers
             return operator.function(*args, **kwargs)
         if operator.is_view and args[0].layout is torch.strided:
@@ -158,6 +186,9 @@ class Recorder:
                 sources |= slot.sources
         items = leaves(result)
         if any(isinstance(item, (int, float, complex)) for item in items):
+            if sources & VARYING and type(result) is bool and torch_caller() in _VALIDATORS:
+                self._assume(args[0], result)
+                return
             self._consult(sources, "reads a value that depends on x")
             if not any(isinstance(item, Tensor) for item in items):
                 return
@@ -174,6 +205,20 @@ class Recorder:
         outputs = tuple([self._output(item, sources) for item in items])
         self.entries.append(Operation(operator, coded_args, coded_kwargs, outputs, len(self.lines)))
         self.lines.append(self._line())
+        self._user_ops += torch_private.running_autograd_node() is None
+        if self._user_ops > MAX_OPS:
+            self.objection = None
+            self._object(
+                f"runs more than {MAX_OPS:,} torch ops",
+                "Replace loops over entries or samples by ops on whole tensors.",
+            )
+            raise RecordingTooLong
+
+    def _assume(self, flag: Tensor, value: bool) -> None:
+        expected = torch.ops.aten.eq.Scalar
+        self._assumptions.append(
+            self._intercept(torch_private.operator_of(expected), [flag, value], {})
+        )
 
     def _encode(self, arg: Any, is_data: bool, read: list[Slot]) -> Any:
         if isinstance(arg, Tensor):
@@ -204,6 +249,7 @@ class Recorder:
                 "uses a tensor that another of your functions computed from x",
                 "Compute it again: the compiler shares what two functions have in common.",
             )
+            self.shared_state = self.shared_state or self.objection
         return slot
 
     def _prepare_write(self, tensor: Tensor) -> None:
@@ -212,9 +258,12 @@ class Recorder:
             self._object("changes a sparse tensor in place", "Make a new tensor instead.")
         elif slot.captured is not None and slot.number not in self._originals:
             self._originals[slot.number] = slot.captured, slot.captured.detach().clone()
+            self.undoing_writes.tensors.append(slot.captured)
 
     def _check_captured_writes(self) -> None:
         """A write through one captured tensor would not be seen through another."""
+        if self.memory.has_moved():
+            self._moved()
         dense = [t for t in self.memory.captured if t.layout is torch.strided]
         for tensor, _ in self._originals.values():
             if sum(other.untyped_storage() is tensor.untyped_storage() for other in dense) > 1:
@@ -230,8 +279,20 @@ class Recorder:
         if shares_memory and not slot.sources & VARYING and tensor.layout is torch.strided:
             self.memory.forget(tensor)
 
+    def _moved(self) -> None:
+        self._object(
+            "gives a tensor other memory or strides, as by assigning to .data",
+            "Make a new tensor, or give a module its parameters by torch.func.functional_call.",
+        )
+        self.shared_state = self.shared_state or self.objection
+
+    def _cut(self, tensor: Tensor) -> None:
+        if self.cut is None and self._slot(torch_private.unwrap(tensor)).sources & VARYING:
+            frame, _ = user_frame(self._outermost)
+            self.cut = Line(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
     def _consult(self, sources: int, deed: str) -> None:
-        self.consulted |= sources
+        self.memory.consulted |= sources
         if sources & VARYING:
             self._object(
                 deed,
@@ -243,6 +304,7 @@ class Recorder:
     def _object(self, deed: str, remedy: str) -> None:
         # Not an exception, which the user's code might catch.
         self.objection = self.objection or Objection(deed, remedy, self._line())
+        self.first_objection = self.first_objection or self.objection
 
     def _line(self) -> Line | None:
         """The user's line that is running, or else the one whose derivative is."""

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def _trace(input: Tensor) -> Tensor:
@@ -39,8 +41,19 @@ def _with_masked_derivative(extreme: Callable[..., Any]) -> Callable[..., Any]:
     return substitute
 
 
+def _unfused(attention: Callable[..., Any]) -> Callable[..., Any]:
+    """The fused kernels of attention have no second derivative."""
+
+    def substitute(*args: Any, **kwargs: Any) -> Any:
+        with sdpa_kernel(SDPBackend.MATH):
+            return attention(*args, **kwargs)
+
+    return substitute
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.trace, Tensor.trace], _trace),
     **dict.fromkeys([torch.prod, Tensor.prod], _prod),
     **{f: _with_masked_derivative(f) for f in (torch.max, Tensor.max, torch.min, Tensor.min)},
+    **{f: _unfused(f) for f in (F.scaled_dot_product_attention, F.multi_head_attention_forward)},
 }

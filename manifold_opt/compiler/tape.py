@@ -4,6 +4,7 @@ It holds no values: tensors are places in numbered slots of memory, and Python n
 indices into a list that is kept apart. Views need no entry, since a place has strides.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -54,10 +55,20 @@ class Tape(NamedTuple):
     outputs: tuple[Place, ...]
 
 
+PYTHON = "your Python"
+"""The name of a node that runs `PythonCode`."""
+
+
+class PythonCode(NamedTuple):
+    """A pure function from tensors to a list of them, which could not be recorded."""
+
+    function: Callable[..., Any]
+
+
 class Invocation(NamedTuple):
     """A call of a function that was recorded beforehand."""
 
-    function: Tape
+    function: Tape | PythonCode
     inputs: tuple[Place, ...]
     outputs: tuple[Place, ...]
 

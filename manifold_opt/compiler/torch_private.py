@@ -121,6 +121,20 @@ def compile_with_inductor(
         return standalone_compile(graph, list(examples), dynamic_shapes="from_example_inputs")
 
 
+def has_custom_backward(outputs: Sequence[Tensor]) -> bool:
+    """Whether an `autograd.Function` takes part in the derivative of `outputs`."""
+    pending = [tensor.grad_fn for tensor in outputs]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                return True
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return False
+
+
 def newest_autograd_node() -> int:
     return torch._C._autograd._get_sequence_nr() - 1
 

@@ -13,7 +13,18 @@ from .program import PRIMITIVE_DTYPES, Block, Call, Node, Operand, Program, Valu
 from .recorder import Recorder
 from .rules import RULES
 from .rules.term import Scalar, Term
-from .tape import Branch, Exact, Invocation, Loop, Number, Operation, Place, Tape
+from .tape import (
+    PYTHON,
+    Branch,
+    Exact,
+    Invocation,
+    Loop,
+    Number,
+    Operation,
+    Place,
+    PythonCode,
+    Tape,
+)
 from .windows import Window
 
 _ANY_STRIDES = {"mm", "bmm", "mv", "addmm", "dot", "sum", "index", "index_select", "gather"}
@@ -78,7 +89,7 @@ class _Translation:
         else:
             inputs = [frame.read(place) for place in entry.inputs]
             if isinstance(entry, Invocation):
-                return self._inline(entry.function, inputs)
+                return self._invoke(entry, inputs)
             op, tapes = "loop", (entry.body,)
         blocks = tuple(Block(list(map(value_type, tape.inputs))) for tape in tapes)
         for block, tape in zip(blocks, tapes, strict=True):
@@ -89,7 +100,15 @@ class _Translation:
         outputs = list(map(value_type, entry.outputs))
         return self._builder.add(Node(op, inputs, outputs, blocks=blocks, effect=effect))
 
-    def _inline(self, function: Tape, arguments: list[Value]) -> list[Value]:
+    def _invoke(self, entry: Invocation, arguments: list[Value]) -> list[Value]:
+        function = entry.function
+        if isinstance(function, PythonCode):
+            operands, kept = map(Operand, range(len(arguments))), range(len(entry.outputs))
+            call = Call(PYTHON, function.function, (*operands,), kept=(*kept,), is_custom=True)
+            self._builder.site = None
+            return self._builder.add(
+                Node("call", arguments, [*map(value_type, entry.outputs)], call)
+            )
         self._in_function = True
         results = self._play(function, Frame(self._builder, dict(self._captured)), arguments)
         self._in_function = False

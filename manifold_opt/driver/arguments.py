@@ -1,11 +1,13 @@
 """The data that a solve reads besides its start: `args`, and the tensors that functions capture."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..compiler.fingerprint import layout_of
 from ..compiler.recorder import Recorder
 from ..compiler.translate import numbers_device
 from ..helpers.trees import leaves, map_leaves
@@ -27,6 +29,9 @@ class Arguments:
             if not isinstance(leaf, Tensor):
                 self._others.append(leaf)
                 return leaf
+            if leaf.is_inference():  # which autograd would refuse
+                with torch.inference_mode(False):
+                    leaf = leaf.clone()
             leaf = leaf.detach()
             if leaf.layout is torch.strided:
                 leaf = leaf.resolve_conj().resolve_neg().contiguous()
@@ -43,6 +48,12 @@ class Arguments:
                 f"The solve was compiled with {len(compiled.values)} args, but got "
                 f"{len(self.values)}. Call it as solve(x0, *args), or as solve(x0) to keep them."
             )
+        for index, (new, old) in enumerate(zip(self._outline, compiled._outline, strict=True)):
+            if old is True and isinstance(new, tuple):
+                raise TypeError(
+                    f"args[{index}] is a {new[0].__name__}, but the solve was compiled for a tensor. "
+                    "Pass each argument by itself, as in solve(x0, A, B)."
+                )
         for new, old in zip(self.tensors, compiled.tensors, strict=False):
             if new.shape != old.shape or new.dtype != old.dtype or new.device != old.device:
                 index = next(i for i, v in enumerate(self.values) if id(new) in map(id, leaves(v)))
@@ -73,34 +84,55 @@ def describe(tensor: Tensor) -> str:
     return f"shape {tuple(tensor.shape)} and {tensor.dtype} on {tensor.device}"
 
 
+@dataclass(frozen=True)
 class Captures:
     """What a recording has read from outside, and what it assumed of that."""
 
-    def __init__(self, recorder: Recorder, argument_count: int, device: torch.device) -> None:
+    numbers: Tensor
+    tensors: list[Tensor]  # besides the arguments
+    layouts: Sequence[Hashable] = ()
+    # Python has branched on these, or has read numbers or shapes from them.
+    consulted: Mapping[int, Tensor] = field(default_factory=dict)
+    literals: frozenset[int] = frozenset()  # the ids of those that the functions made themselves
+    # Arguments that are also captured, as through nn.Parameter(argument), and their addresses.
+    pinned: Mapping[int, int] = field(default_factory=dict)
+    is_self_contained: bool = False  # whether the functions neither read data nor wrote to any
+
+    @classmethod
+    def of(cls, recorder: Recorder, arguments: Arguments, device: torch.device) -> "Captures":
         captured = recorder.memory.captured
-        self._numbers = torch.tensor(
-            recorder.numbers, dtype=torch.float64, device=numbers_device(device)
-        )
-        self._tensors = captured[argument_count:]
-        self._layouts = list(map(_layout, captured))
-        # Python has branched on these, or has read numbers or shapes from them.
-        self._consulted = {
+        consulted = {
             index: tensor.detach().clone()
             for index, tensor in enumerate(captured)
-            if recorder.consulted & (2 << index)
+            if recorder.memory.consulted >> (index + 1) & 1
         }
+        others = captured[len(arguments.tensors) :]
+        shared = {t.untyped_storage().data_ptr() for t in others if t.layout is torch.strided}
+        pinned = {
+            index: tensor.data_ptr()
+            for index, tensor in enumerate(arguments.tensors)
+            if tensor.layout is torch.strided and tensor.untyped_storage().data_ptr() in shared
+        }
+        return cls(
+            torch.tensor(recorder.numbers, dtype=torch.float64, device=numbers_device(device)),
+            others,
+            list(map(layout_of, captured)),
+            consulted,
+            frozenset(map(id, recorder.literals)),
+            pinned,
+            not (consulted or pinned or recorder.undoing_writes.tensors or recorder.cut),
+        )
 
     def still_hold(self, arguments: Arguments) -> bool:
-        tensors = arguments.tensors + self._tensors
-        return list(map(_layout, tensors)) == self._layouts and all(
+        tensors = arguments.tensors + self.tensors
+        if list(map(layout_of, tensors)) != self.layouts:
+            return False
+        if any(tensors[index].data_ptr() != address for index, address in self.pinned.items()):
+            return False
+        return all(
             old.layout is torch.strided and torch.equal(tensors[index], old)
-            for index, old in self._consulted.items()
+            for index, old in self.consulted.items()
         )
 
     def inputs(self, arguments: Arguments) -> list[Tensor]:
-        return [self._numbers, *arguments.tensors, *self._tensors]
-
-
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    strides = tensor.stride() if tensor.layout is torch.strided else tensor.layout
-    return type(tensor), tensor.shape, strides, tensor.dtype, tensor.device
+        return [self.numbers, *arguments.tensors, *self.tensors]

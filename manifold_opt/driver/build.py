@@ -1,159 +1,290 @@
 """From a user's problem to something that can run, by the fastest path that is right."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from threading import Lock
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from types import CodeType
 
 import torch
 
 from ..compiler.backends.eager import Eager
-from ..compiler.backends.interface import Executable
 from ..compiler.backends.replay import Replay
 from ..compiler.cache import counters
 from ..compiler.choose import back_end
 from ..compiler.iteration import record_iteration
 from ..compiler.passes import optimize
-from ..compiler.program import Program
 from ..compiler.recorder import Objection
 from ..compiler.translate import translate
 from ..helpers.frames import Line
-from ..helpers.slow_path import Notes
+from ..helpers.recent import Key
+from ..helpers.slow_path import step_down, warn_user
 from ..helpers.trees import leaves
-from ..manifolds import Manifold
-from ..problem import Problem
-from ..problem.functions import Functions, Hessian, LiveOracle, Oracle
-from ..problem.recorded import RecordedOracle
+from ..problem import Iterate, Problem
+from ..problem.bound import BoundOracle, bound_to
+from ..problem.differences import MAX_DIFFERENCED_ENTRIES, DifferencedOracle
+from ..problem.functions import Hessian, LiveOracle, Oracle
+from ..problem.recorded import EVALUATE, HESSIAN, PRECONDITION, RecordedOracle
+from . import programs
 from .arguments import Arguments, Captures
-from .blockers import blockers_of
-from .method import Method
-from .options import Options
+from .concessions import NUMPY, OUTSIDE_AUTOGRAD, UNFAITHFUL, Concessions, at, slow_paths
+from .nets import Nets, missing_hessian, same_value
 from .outer_loop import Inputs, OuterLoop
+from .programs import Compiled, Findings
+from .ready import Ready
+from .task import Task
+from .verdict import WRONG_GRADIENT, require_on_manifold
 
-_MAX_PROGRAMS = 64
-
-
-@dataclass(frozen=True)
-class Task:
-    """All of a solve that a call of its compiled form does not change."""
-
-    manifold: Manifold
-    functions: Functions
-    method: Method
-    uses_hessian: bool
-    options: Options
+_DERIVED = Hessian.OF_COST, Hessian.OF_GRADIENT
 
 
-@dataclass
-class Build:
-    executable: Executable
-    hessian: Hessian
-    notes: Notes
-    program: Program | None = None  # these three are absent if the user's Python runs on each step
-    captures: Captures | None = None
-    lines: Sequence[Line | None] = ()
-    objection: Objection | None = None
-    _reported: int = 0
-
-    def report_step_downs(self, strict: bool) -> None:
-        for cause, consequence, hindrances in self.executable.step_downs[self._reported :]:
-            details = [f" {blocker}" for blocker in blockers_of(hindrances, self.lines)]
-            self.notes.step_down(cause + "".join(details), consequence, strict=strict)
-            self._reported += 1
+def live_oracle(task: Task, arguments: Arguments, concessions: Concessions) -> LiveOracle:
+    kind = DifferencedOracle if concessions.differenced_gradient else LiveOracle
+    return kind(task.manifold, task.functions, arguments.values)
 
 
-_programs: OrderedDict[Hashable, tuple[Program, Executable]] = OrderedDict()
-_lock = Lock()
-
-
-def build(task: Task, inputs: Inputs, arguments: Arguments, said: Sequence[str] = ()) -> Build:
+def build(
+    task: Task,
+    inputs: Inputs,
+    arguments: Arguments,
+    concessions: Concessions | None = None,
+    said: Sequence[str] = (),
+) -> Ready:
     """`said` are the warnings that this solve has given already."""
+    require_on_manifold(task.manifold, inputs.start)
     with torch.inference_mode(False):
-        return _Builder(task, inputs, arguments, said).build()
+        return _Builder(task, inputs, arguments, concessions or Concessions(), said).build()
 
 
 class _Builder:
     def __init__(
-        self, task: Task, inputs: Inputs, arguments: Arguments, said: Sequence[str]
+        self,
+        task: Task,
+        inputs: Inputs,
+        arguments: Arguments,
+        concessions: Concessions,
+        said: Sequence[str],
     ) -> None:
         self._task, self._inputs, self._arguments = task, inputs, arguments
-        self._like = leaves(inputs.start)[0]
-        self._live = LiveOracle(task.manifold, task.functions, arguments.values)
-        self._hessian = task.functions.hessian if task.uses_hessian else Hessian.UNUSED
-        self._preconditioned = task.functions.preconditioner is not None
-        self._notes = Notes(said)
+        self._concessions, self._said = concessions, list(said)
+        self._live = live_oracle(task, arguments, Concessions())
+        self._nets = Nets(task, self._live)
+        self._oracle = RecordedOracle(inputs.start, arguments.tensors)
+        self._recorder = self._oracle.recorder
+        self._is_eager = task.options.backend == "eager"
+        self._probe: Iterate | None = None
 
-    def build(self) -> Build:
-        if self._task.options.backend == "eager":
-            return self._eager()
-        tensors = self._arguments.tensors
-        oracle = RecordedOracle(
-            self._live, self._inputs.start, tensors, self._hessian, self._preconditioned
-        )
-        recorder = oracle.recorder
-        if oracle.hessian_error:
-            self._hessian = Hessian.DIFFERENCES
-            self._step_down(
-                f"Autodiff cannot give the Hessian ({oracle.hessian_error}). Pass hess=, or "
-                "hess='differences'.",
-                "the solver takes differences of the gradient",
-            )
-        if objection := recorder.objection or recorder.random_draw:
-            return self._eager_because(objection, "Your function")
-        captures = Captures(recorder, len(tensors), self._like.device)
-        compiled = self._compiled(oracle, captures)
-        if isinstance(compiled, Objection):
-            return self._eager_because(compiled, f"A method of {self._task.manifold}")
-        program, executable = compiled
-        ready = Build(executable, self._hessian, self._notes, program, captures, recorder.lines)
-        ready.report_step_downs(self._task.options.strict)
+    def build(self) -> Ready:
+        self._record()
+        key = Key(self._task.choices, self._oracle.structure)
+        # What is left to Python may differ in ways that no key shows.
+        is_keyed = self._task.choices is not None and EVALUATE in self._oracle.tapes
+        found = programs.findings.get(key) if is_keyed else None
+        is_new = found is None or self._concessions != Concessions()
+        if found is None or is_new:
+            with self._recorder.undoing_writes:
+                found = self._examine()
+        ready = self._ready(found, key)
+        if self._probe and ready.is_cost_recorded and not self._is_faithful(ready, self._probe):
+            concessions = dataclasses.replace(found.concessions, in_python=True)
+            found = dataclasses.replace(found, concessions=concessions)
+            ready = self._ready(found, key)
+        if is_keyed and is_new:
+            programs.findings.put(key, found)
         return ready
 
+    def _concede(self, **changes: object) -> None:
+        self._concessions = dataclasses.replace(self._concessions, **changes)  # type: ignore[arg-type]
+
+    def _record(self) -> None:
+        task, oracle, live = self._task, self._oracle, self._live
+        if task.takes_numpy:
+            oracle.leave_to_python(NUMPY, *self._names())
+            return
+        try:
+            if not self._is_eager:
+                oracle.record(live, task.hessian, task.preconditioned)
+            elif task.options.check:
+                live.evaluate(self._inputs.start)
+        except RuntimeError as error:
+            # As .numpy() does, the cost may have refused a tensor that requires grad.
+            if not (live.uses_autodiff and "requires grad" in str(error) and self._runs_plainly()):
+                raise
+            self._concede(differenced_gradient=True)
+        if oracle.hessian_error:
+            self._concede(differenced_hessian=missing_hessian(oracle.hessian_error))
+
+    def _runs_plainly(self) -> bool:
+        with contextlib.suppress(RuntimeError):
+            self._live.cost(self._inputs.start)
+            return True
+        return False
+
+    def _examine(self) -> Findings:
+        """Refuse a random cost, and concede each derivative that differences refute."""
+        task, live, nets, start = self._task, self._live, self._nets, self._inputs.start
+        if self._recorder.random_draw:
+            draws = [leaves(live.evaluate(start)) for _ in range(3)]
+            if not all(all(map(torch.equal, draws[0], other)) for other in draws[1:]):
+                raise random_cost(self._recorder.random_draw.line)
+            self._concede(in_python=True)
+        if self._concessions.differenced_gradient or not task.options.check:
+            return Findings(self._concessions, 0)
+        if (probe := nets.away_from(start)) is None:
+            return Findings(self._concessions, 0)
+        self._probe = probe
+        if nets.is_random(probe):
+            raise random_cost(code_line(task))
+        if nets.is_constant(probe, start):
+            warn_user(
+                f"The cost{at(code_line(task))} seems not to depend on x, so every point solves "
+                "it. Compute it from its first argument.",
+                RuntimeWarning,
+            )
+        elif nets.gradient_is_wrong(probe):
+            if live.uses_autodiff and not live.has_custom_backward(start):
+                self._concede(differenced_gradient=True)
+            else:
+                warn_user(WRONG_GRADIENT.format(live.gradient_source), RuntimeWarning)
+        elif not self._concessions.differenced_hessian:
+            # In float32, differences take the kinks of a network for curvature.
+            is_doubtful = task.hessian is not Hessian.OF_COST or self._may_evade_autograd()
+            compare = probe.cost.dtype == torch.float64 or is_doubtful
+            self._concede(differenced_hessian=nets.hessian_fault(probe, compare=compare))
+        return Findings(self._concessions, probe.cost.abs().item())
+
+    def _may_evade_autograd(self) -> bool:
+        return EVALUATE not in self._oracle.tapes or self._recorder.cut is not None
+
+    def _names(self) -> list[str]:
+        has_hessian = self._task.hessian not in (Hessian.UNUSED, Hessian.DIFFERENCES)
+        return [EVALUATE, *[HESSIAN] * has_hessian, *[PRECONDITION] * self._task.preconditioned]
+
+    def _apply(self, concessions: Concessions) -> Hessian:
+        """Take from the oracle what has been conceded."""
+        task, oracle, hessian = self._task, self._oracle, self._task.hessian
+        if concessions.in_python:
+            reason = self._recorder.random_draw or UNFAITHFUL._replace(line=code_line(task))
+            oracle.leave_to_python(reason, *self._names())
+        if concessions.differenced_gradient:
+            earlier = self._recorder.first_objection
+            line = (earlier.line if earlier else self._recorder.cut) or code_line(task)
+            objection = Objection(*OUTSIDE_AUTOGRAD, line)
+            entries = sum(leaf.numel() for leaf in leaves(self._inputs.start))
+            if entries > MAX_DIFFERENCED_ENTRIES:
+                raise ValueError(
+                    f"The cost {objection.deed}{at(line)}, so autograd's gradient is wrong, and "
+                    f"{entries:,} entries are too many for differences (the limit is "
+                    f"{MAX_DIFFERENCED_ENTRIES:,}). {objection.remedy}"
+                )
+            untaped = [name for name in self._names() if name not in oracle.tapes]
+            oracle.leave_to_python(objection, EVALUATE, *untaped)
+        differenced = concessions.differenced_gradient and hessian in _DERIVED
+        if differenced or concessions.differenced_hessian:
+            oracle.drop_hessian()
+            hessian = Hessian.DIFFERENCES
+        oracle.forget_unless_taped()
+        return hessian
+
+    def _ready(self, found: Findings, recorded_key: Key) -> Ready:
+        task, oracle, concessions = self._task, self._oracle, found.concessions
+        hessian = self._apply(concessions)
+        asked_for_python = self._is_eager and not concessions.differenced_gradient
+        objections = {} if asked_for_python else dict(oracle.objections)
+        paths = slow_paths(concessions, objections, self._recorder.cut)
+        self._say(paths)
+        captures = Captures.of(
+            oracle.recorder, self._arguments, leaves(self._inputs.start)[0].device
+        )
+        compiled = None
+        if not self._is_eager:
+            is_as_recorded = concessions == Concessions() and not objections
+            key = recorded_key if is_as_recorded else Key(task.choices, oracle.structure, hessian)
+            outcome = self._compiled(key, hessian, captures, concessions)
+            if isinstance(outcome, Objection):
+                cause = f"A method of {task.manifold} {outcome.deed}{at(outcome.line)}."
+                paths.append((f"{cause} {outcome.remedy}", "the whole solve runs eagerly"))
+                self._say(paths)
+                objections = {"manifold": outcome}
+            else:
+                compiled = outcome
+        eager_loop = self._outer_loop(BoundOracle(), hessian)
+        ready = Ready(
+            executable=compiled.executable if compiled else Eager(eager_loop, self._inputs),
+            compiled=compiled,
+            captures=captures if compiled else None,
+            hessian=hessian,
+            concessions=concessions,
+            objections=objections,
+            runs_python=bool(objections) or not compiled,
+            is_cost_recorded=bool(compiled) and EVALUATE in oracle.tapes,
+            may_evade_autograd=self._live.uses_autodiff and self._may_evade_autograd(),
+            magnitude=found.magnitude,
+            lines=oracle.recorder.lines,
+            undoing_writes=self._recorder.undoing_writes,
+            notes=[cause for cause, _ in paths if cause],
+            said=self._said,
+        )
+        ready.report_step_downs(task.options.strict)
+        return ready
+
+    def _say(self, paths: list[tuple[str, str]]) -> None:
+        step_down(paths, self._said, strict=self._task.options.strict)
+        self._said += [cause for cause, _ in paths]
+
     def _compiled(
-        self, oracle: RecordedOracle, captures: Captures
-    ) -> tuple[Program, Executable] | Objection:
-        task, options, numbers = self._task, self._task.options, oracle.recorder.numbers
-        geometry = task.manifold._cache_key()
-        choices = type(task.method), options.backend, options.fuse, self._hessian
-        key = geometry, choices, oracle.structure
-        with _lock:
-            known = _programs.pop(key, None)
-            if known and all(
-                float(numbers[i]).hex() == n for i, n in known[0].baked_numbers.items()
-            ):
-                _programs[key] = known
-                counters["memory_hits"] += 1
-                return known
-        recorded = record_iteration(self._outer_loop(oracle), self._inputs)
+        self, key: Key, hessian: Hessian, captures: Captures, concessions: Concessions
+    ) -> Compiled | Objection:
+        task, oracle = self._task, self._oracle
+        if (known := programs.compiled.get(key)) and known.suits(oracle.recorder.numbers):
+            counters["memory_hits"] += 1
+            return known
+        recorded = record_iteration(self._outer_loop(oracle, hessian), self._inputs)
         if objection := recorded.recorder.objection:
             return objection
         program = optimize(translate(recorded, oracle.recorder))
         examples = [*leaves(self._inputs), *captures.inputs(self._arguments)]
-        executable = back_end(options.backend, program, examples, fuse=options.fuse)
+        with bound_to(live_oracle(task, self._arguments, concessions), self._inputs.start):
+            executable = back_end(task.options.backend, program, examples, fuse=task.options.fuse)
+        if executable.was_compiled:
+            programs.note_compilation(task, oracle, examples[0].dtype)
+        compiled = Compiled(key, program, executable)
         # What stopped a C compiler may be mended before the next call.
-        if geometry is not None and not (isinstance(executable, Replay) and executable.step_downs):
-            with _lock:
-                _programs[key] = program, executable
-                if len(_programs) > _MAX_PROGRAMS:
-                    _programs.popitem(last=False)
-        return program, executable
+        if task.choices and not (isinstance(executable, Replay) and executable.step_downs):
+            programs.compiled.put(key, compiled)
+        return compiled
 
-    def _outer_loop(self, oracle: Oracle) -> OuterLoop:
-        problem = Problem(self._task.manifold, oracle, self._hessian, self._preconditioned)
-        return OuterLoop(problem, self._task.method, self._like)
+    def _outer_loop(self, oracle: Oracle, hessian: Hessian) -> OuterLoop:
+        problem = Problem(self._task.manifold, oracle, hessian, self._task.preconditioned)
+        return OuterLoop(problem, self._task.method, leaves(self._inputs.start)[0])
 
-    def _eager(self, objection: Objection | None = None) -> Build:
-        executable = Eager(self._outer_loop(self._live), self._inputs)
-        return Build(executable, self._hessian, self._notes, objection=objection)
-
-    def _eager_because(self, objection: Objection, culprit: str) -> Build:
-        where = f" at {objection.line}" if objection.line else ""
-        self._step_down(
-            f"{culprit} {objection.deed}{where}, so the solve cannot be compiled. "
-            f"{objection.remedy}",
-            "it runs eagerly, with Python on each step",
+    def _is_faithful(self, ready: Ready, probe: Iterate) -> bool:
+        """Whether the program gives the cost and the gradient's norm that eager torch does."""
+        assert ready.captures is not None
+        no_steps = self._inputs.settings.clone()
+        no_steps[0] = 0
+        point = [leaf.contiguous() for leaf in leaves(probe.point)]
+        with bound_to(self._live, probe.point):
+            run = ready.executable.start(
+                [*point, no_steps, *ready.captures.inputs(self._arguments)]
+            )
+            try:
+                cost, gradient_norm, *_ = run.advance(0)[0]
+            finally:
+                run.close()
+        steepness = self._task.manifold.norm(probe.point, probe.euclidean_gradient).item()
+        return same_value(cost, probe.cost, steepness) and same_value(
+            gradient_norm, probe.gradient_norm, steepness
         )
-        return self._eager(objection)
 
-    def _step_down(self, cause: str, consequence: str) -> None:
-        self._notes.step_down(cause, consequence, strict=self._task.options.strict)
+
+def code_line(task: Task) -> Line | None:
+    code = task.cost_code
+    return Line(code.co_filename, code.co_firstlineno) if isinstance(code, CodeType) else None
+
+
+def random_cost(line: Line | None) -> ValueError:
+    return ValueError(
+        f"The cost{at(line)} is random: it gives different values at one point, and this solver "
+        "needs them to be equal. Draw the numbers once, outside it, and turn off dropout with "
+        "model.eval()."
+    )

@@ -9,11 +9,11 @@ from typing import Any, Protocol
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
 from ..problem.functions import Function, Functions
-from .build import Task
-from .compiled import CompiledSolve
+from .compiled import CompiledSolve, solve_once
 from .method import Method
 from .options import Options
 from .result import Result
+from .task import Task
 
 _SECOND_ORDER = {"hess", "riemannian_hessian", "preconditioner"}
 
@@ -65,7 +65,7 @@ def solver(*, uses_hessian: bool) -> Callable[[Callable[..., Method]], Solver]:
             x0: Tree | None = None,
             **options: Any,
         ) -> Result:
-            return CompiledSolve(make_task(M, cost, grad, **options), x0)._run_as_compiled()
+            return solve_once(make_task(M, cost, grad, **options), x0)
 
         signature = inspect.signature(solve)
         *positional, _ = signature.parameters.values()

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from ..compiler.device.residency import audit
+from ..compiler.tape import PYTHON
 from .blockers import Blocker, blockers_of, line_of
-from .build import Build
+from .ready import Ready
 
 _HOW_OFTEN = ("once per solve", "on each step", "on each inner step")
 
@@ -62,28 +63,30 @@ class Explanation:
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
 
-def explain(build: Build) -> Explanation:
-    summary = build.executable.summary()
+def explain(ready: Ready) -> Explanation:
+    summary = ready.executable.summary()
     callbacks = []
     for node, loop_depth in summary.torch_calls:
         shape = node.outputs[0].shape if node.outputs else None
         when = "on failure" if node.op == "check" else _HOW_OFTEN[min(loop_depth, 2)]
-        callbacks.append(TorchCall(node.name, shape, when, line_of(node.site, build.lines)))
-    if build.program is not None:
-        known = audit(build.program).values() if summary.blockers is None else summary.blockers
-        blockers = blockers_of(known, build.lines)
-    elif objection := build.objection:
-        line = str(objection.line) if objection.line else None
-        blockers = [Blocker("Python", objection.deed, objection.remedy, line)]
-    else:
+        callbacks.append(TorchCall(node.name, shape, when, line_of(node.site, ready.lines)))
+    blockers = [
+        Blocker("Python", deed, remedy, str(line) if line else None)
+        for deed, remedy, line in dict.fromkeys(ready.objections.values())
+    ]
+    if ready.compiled is not None:
+        known = summary.blockers
+        found = audit(ready.compiled.program).values() if known is None else known
+        blockers += blockers_of((h for h in found if h.op != PYTHON), ready.lines)
+    elif not blockers:
         blockers = [Blocker("Python", "drives each step", "Leave backend at 'auto'.", None)]
     return Explanation(
-        backend=build.executable.name,
-        hessian=build.hessian.value,
+        backend=ready.executable.name,
+        hessian=ready.hessian.value,
         kernels=summary.kernels,
         memory=summary.workspace_bytes,
         callbacks=tuple(callbacks),
         blockers=tuple(blockers),
-        notes=tuple(build.notes.causes),
+        notes=tuple(ready.notes),
         source=summary.source,
     )

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +18,14 @@ _MAX_COUNT = 2**53  # settings travel as float64
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    args: tuple[Any, ...] = ()
+    args: Sequence[Any] = ()
     max_iterations: int = 1000
     min_gradient_norm: float | None = None
     max_time: float | None = None
     backend: str = "auto"
     strict: bool = False
     fuse: bool = False
+    check: bool = True
     generator: torch.Generator | None = None
     dtype: torch.dtype | None = None
     device: torch.device | str | None = None
@@ -68,14 +69,21 @@ def count(name: str, value: Any, least: int = 1) -> int:
     return int(min(real(name, value, f"a whole number of at least {least}", holds), _MAX_COUNT))
 
 
-def starting_point(manifold: Manifold, x0: Tree | None, options: Options) -> Tree:
-    """`x0` as contiguous tensors of one dtype and device, or else a random point."""
+def starting_point(
+    manifold: Manifold, x0: Tree | None, options: Options, like: torch.Tensor | None = None
+) -> Tree:
+    """`x0` as contiguous tensors of one dtype and device, or else a random point.
+
+    What has no float dtype of its own, as integers and lists, follows the other parts, or `like`.
+    """
     if x0 is None:
         dtype = options.dtype or torch.float64
         if dtype not in PRECISION:
             raise TypeError(f"dtype must be torch.float64 or torch.float32, but is {dtype}.")
         x0 = manifold.random_point(generator=options.generator, dtype=dtype, device=options.device)
     start = map_leaves(_plain, manifold._conform(x0, "x0"))
+    if not isinstance(x0, torch.Tensor) or not x0.is_floating_point():
+        start = _with_common_type(start, x0, options, like)
     first, *others = leaves(start)
     if first.dtype not in PRECISION:
         raise TypeError(
@@ -97,6 +105,21 @@ def starting_point(manifold: Manifold, x0: Tree | None, options: Options) -> Tre
             "are for a random start: leave them out, and convert x0 with .to()."
         )
     return start
+
+
+def _with_common_type(start: Tree, x0: Tree, options: Options, like: torch.Tensor | None) -> Tree:
+    given = [leaf for leaf in leaves(x0) if isinstance(leaf, torch.Tensor)]
+    floats = [leaf.dtype for leaf in given if leaf.is_floating_point()]
+    fallback = like.dtype if like is not None else options.dtype or torch.float64
+    dtype = next(iter(floats), fallback)
+    device = given[0].device if given else like.device if like is not None else options.device
+
+    def converted(part: torch.Tensor, original: Any) -> torch.Tensor:
+        has_own = hasattr(original, "dtype") and (part.is_floating_point() or part.is_complex())
+        part = part if has_own or part.is_complex() else part.to(dtype)
+        return part if isinstance(original, torch.Tensor) else part.to(device)
+
+    return map_leaves(converted, start, x0)
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

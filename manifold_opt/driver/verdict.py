@@ -5,18 +5,29 @@ from ..manifolds import Manifold
 from .outer_loop import PATIENCE, Outcome, Outputs
 from .result import Status
 
+WRONG_GRADIENT = (
+    "{} disagrees with differences of the cost, and is the likely cause if the solve stalls or "
+    "ends at the wrong point. mo.check_gradient shows the error."
+)
 
-def require_on_manifold(manifold: Manifold, start: Tree) -> None:
+
+class OffManifold(Exception):
+    """The program's own test has found the start off the manifold."""
+
+
+def require_on_manifold(manifold: Manifold, start: Tree, *, is_off: bool = False) -> None:
     if not all(leaf.isfinite().all() for leaf in leaves(start)):
-        raise ValueError("x0 has entries that are NaN or infinite. Pass a finite start.")
-    if not manifold.contains(start):
+        raise ValueError("x0 has entries that are NaN or infinite. Pass a finite start.") from None
+    if is_off or not manifold.contains(start):
         raise ValueError(
             f"x0 is not on {manifold}. Pass M.project_point(x0), the nearest point that is, "
             "or leave x0 out for a random start."
-        )
+        ) from None
 
 
 def verdict(outcome: Outcome, outputs: Outputs, tolerance: float) -> tuple[Status, str]:
+    if outcome is Outcome.OFF_MANIFOLD:
+        raise OffManifold
     norm = outputs.gradient_norm.item()
     if outcome is Outcome.CONVERGED:
         return (

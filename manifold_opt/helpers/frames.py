@@ -1,15 +1,11 @@
 """Finding the user's line on the call stack."""
 
-import os
 import sys
 from types import FrameType
 from typing import NamedTuple
 
-import numpy
-import torch
-
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARY_FOLDERS = tuple(os.path.dirname(m.__file__ or "") + os.sep for m in (torch, numpy))
+_LIBRARIES = {"manifold_opt", "torch", "numpy", "scipy", "contextlib", "functools"}
+_is_users_file: dict[str, bool] = {}
 
 
 class Line(NamedTuple):
@@ -20,11 +16,24 @@ class Line(NamedTuple):
         return f"{self.file}:{self.number}"
 
 
-def _is_ours(frame: FrameType) -> bool:
-    # By module name, since the solvers' files may lie outside the package's folder.
-    return frame.f_code.co_filename.startswith(_OUR_FOLDER) or (
-        frame.f_globals.get("__package__") == "manifold_opt.solvers"
-    )
+def is_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    if (known := _is_users_file.get(file)) is None:
+        # By package, since the solvers' files may lie outside the package's folder.
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        known = _is_users_file[file] = package not in _LIBRARIES
+    return known
+
+
+def torch_caller() -> str | None:
+    """The function of torch's own Python, if any, that has made the call being handled."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_users(frame):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(("torch.distributions", "torch.nn.functional")):
+            return frame.f_code.co_name
+        frame = frame.f_back
+    return None
 
 
 def user_frame(stop: FrameType | None = None) -> tuple[FrameType | None, int]:
@@ -32,7 +41,7 @@ def user_frame(stop: FrameType | None = None) -> tuple[FrameType | None, int]:
     frame: FrameType | None = sys._getframe(1)
     level = 1
     while frame is not None and frame is not stop:
-        if not (frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS) or _is_ours(frame)):
+        if is_users(frame):
             return frame, level
         frame, level = frame.f_back, level + 1
     return None, level

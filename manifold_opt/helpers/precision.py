@@ -14,7 +14,7 @@ class Precision(NamedTuple):
 
 
 PRECISION = {
-    torch.float64: Precision(1e-6, 1e-6, 2**-14, 1e3),
+    torch.float64: Precision(1e-6, 1e-5, 2**-14, 1e3),
     torch.float32: Precision(1e-3, 1e-4, 2**-10, 16),
 }
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from ..helpers.conversion import as_tensor
 from ..helpers.precision import PRECISION
 from .manifold import Device, Manifold
 
@@ -88,17 +89,17 @@ class EmbeddedManifold(Manifold):
         return entries.sum(self._axes) if self._axes else entries
 
     def _conform(self, value: object, name: str) -> Tensor:
-        if not isinstance(value, Tensor):
+        if (tensor := as_tensor(value)) is None:
             raise TypeError(
                 f"{name} must be a tensor of shape {self.shape} for {self}, "
                 f"but is of type {type(value).__name__}."
             )
-        if value.shape != self.shape:
+        if tensor.shape != self.shape:
             raise ValueError(
-                f"{name} has shape {tuple(value.shape)}, but {self} needs shape {self.shape}. "
+                f"{name} has shape {tuple(tensor.shape)}, but {self} needs shape {self.shape}. "
                 "Reshape it, or change the manifold's sizes."
             )
-        return value
+        return tensor
 
     def _cache_key(self) -> Hashable | None:
         # A subclass from elsewhere may read any state at all.

@@ -99,7 +99,7 @@ class Manifold(ABC):
 
     @abstractmethod
     def contains(self, point: Tree) -> Tensor:
-        """Whether `point` is finite and on the manifold, to 1e-6 (1e-4 in float32)."""
+        """Whether `point` is finite and on the manifold, to 1e-5 (1e-4 in float32)."""
 
     @abstractmethod
     def project_point(self, point: Tree) -> Tree:

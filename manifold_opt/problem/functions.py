@@ -8,12 +8,18 @@ from typing import Any, Literal, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from ..compiler.torch_private import pull_back
+from ..compiler.torch_private import has_custom_backward, pull_back
+from ..helpers.conversion import as_tensor
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten
 from ..manifolds import Manifold
 
 Function: TypeAlias = Callable[..., Any]
 Operator: TypeAlias = Callable[[Tree], Tree]
+
+
+ARITY = dict.fromkeys(["cost", "grad", "riemannian_gradient"], 1)
+"""How many points and vectors each function takes before its `args`."""
+ARITY |= dict.fromkeys(["hess", "riemannian_hessian", "preconditioner"], 2)
 
 
 class Hessian(enum.Enum):
@@ -87,11 +93,12 @@ class LiveOracle:
         )
 
     def cost(self, point: Tree) -> Tensor:
-        value = self._functions.cost(_copy(point), *self._args)
-        if not isinstance(value, Tensor):
+        with torch.enable_grad():  # the cost may take derivatives itself
+            returned = self._functions.cost(_copy(point), *self._args)
+        if (value := as_tensor(float(returned) if type(returned) is int else returned)) is None:
             raise TypeError(
-                f"cost must return a real scalar tensor, but returned {type(value).__name__}. "
-                "Compute it with torch, and leave out .item() and float()."
+                f"cost must return a real scalar, but returned {type(returned).__name__}. "
+                "Return a tensor with one element."
             )
         if value.numel() != 1:
             raise ValueError(
@@ -102,6 +109,15 @@ class LiveOracle:
             remedy = "Take .real or .abs()." if value.is_complex() else "Compute it in floats."
             raise TypeError(f"cost must return a real scalar, but returned {value.dtype}. {remedy}")
         return value.reshape(()).to(leaves(point)[0])
+
+    @property
+    def gradient_source(self) -> str:
+        """What of the user's gives the gradient, as the subject of a sentence."""
+        return "A custom backward" if self.uses_autodiff else self._gradient_name
+
+    def has_custom_backward(self, point: Tree) -> bool:
+        with torch.enable_grad():
+            return has_custom_backward([self.cost(_variable(point))])
 
     def evaluate(self, point: Tree) -> tuple[Tensor, Tree]:
         with torch.enable_grad():

@@ -13,6 +13,8 @@ from .interface import Summary
 class Eager:
     name = "eager"
     step_downs = ()
+    was_compiled = False
+    held_bytes = 0
 
     def __init__(self, iteration: Iteration, example_inputs: Tree) -> None:
         self._iteration = iteration
@@ -26,22 +28,22 @@ class Eager:
 
 
 class _EagerRun:
-    # Autograd must work even if the caller is in inference mode.
-    @torch.inference_mode(False)
     def __init__(self, iteration: Iteration, inputs: Tree) -> None:
         self._iteration, self._inputs = iteration, map_leaves(torch.clone, inputs)
         self._state = iteration.init(self._inputs)
         self._rows = [iteration.log_row(self._state)]
 
-    @torch.inference_mode(False)
     def advance(self, steps: int) -> Tensor:
-        rows, self._rows = self._rows, []
         for _ in range(steps):
             if not self.running():
                 break
             self._state = self._iteration.step(self._inputs, self._state)
-            rows.append(self._iteration.log_row(self._state))
+            self._rows.append(self._iteration.log_row(self._state))
+        rows, self._rows = self._rows, []
         return torch.stack(rows) if rows else self._iteration.log_row(self._state)[None][:0]
+
+    def undelivered_rows(self) -> list[Tensor]:
+        return [row[None] for row in self._rows]
 
     def running(self) -> bool:
         return bool(self._iteration.running(self._state))

@@ -18,6 +18,9 @@ class Run(Protocol):
     def advance(self, steps: int) -> Tensor:
         """Take up to `steps` steps, and return their log rows, the first time after the start's."""
 
+    def undelivered_rows(self) -> list[Tensor]:
+        """After an interrupted advance: the rows of its steps. None of them if nothing began."""
+
     def running(self) -> bool: ...
 
     def outputs(self) -> Tree:
@@ -61,6 +64,13 @@ class Executable(Protocol):
     @property
     def step_downs(self) -> Sequence[StepDown]:
         """Why it is not the back end that was asked for. A start may add to this."""
+
+    @property
+    def was_compiled(self) -> bool:
+        """Whether making it ran a compiler."""
+
+    @property
+    def held_bytes(self) -> int: ...
 
     def start(self, inputs: Sequence[Tensor]) -> Run:
         """`inputs` are the program's parameters, less its constants, and are never written to."""

@@ -17,6 +17,8 @@ BlockRunner: TypeAlias = Callable[[Values, Sequence[Tensor]], list[Tensor]]
 
 class Replay:
     name = "replay"
+    was_compiled = False
+    held_bytes = 0
 
     def __init__(self, program: Program, step_downs: Sequence[StepDown] = ()) -> None:
         self.program, self.step_downs = program, step_downs
@@ -44,13 +46,16 @@ class _ReplayRun:
         self._rows = [self._state[self._program.log_row]]
 
     def advance(self, steps: int) -> Tensor:
-        rows, self._rows = self._rows, []
         for _ in range(steps):
             if not self._flag:
                 break
             self._flag, *self._state = self._replay.step(self._values, self._state)
-            rows.append(self._state[self._program.log_row])
+            self._rows.append(self._state[self._program.log_row])
+        rows, self._rows = self._rows, []
         return torch.stack(rows) if rows else self._state[self._program.log_row][None][:0]
+
+    def undelivered_rows(self) -> list[Tensor]:
+        return [row[None] for row in self._rows]
 
     def running(self) -> bool:
         return bool(self._flag)

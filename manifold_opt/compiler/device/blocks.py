@@ -67,6 +67,7 @@ class Blocks:
         self.checks: list[tuple[Node, list[Value]]] = []  # with the cells that keep its inputs
         self.halt, self.budget, rows = (Value((), torch.int64, program.device) for _ in range(3))
         running, go_on = (Value((), torch.bool, program.device) for _ in range(2))
+        self.rows = rows
         row = self.state[program.log_row]
         self.log = row.like((MAX_STEPS_PER_LAUNCH + 1, *row.shape))
         self.status = rows.like((3,))  # steps taken, whether it is running, halt

@@ -79,7 +79,7 @@ class _Instance:
         # Only while it runs: a cycle would keep the graphs' memory until the next collection.
         self._owner: DeviceProgram | None = None
         self._rows: list[Tensor] = []
-        self._running = True
+        self._running, self._is_advancing = True, False
 
     def begin(self, owner: DeviceProgram, inputs: Sequence[Tensor]) -> "_Instance":
         self._memory.load(inputs)
@@ -94,6 +94,7 @@ class _Instance:
         began = time.perf_counter()
         with owner.on_device():
             memory[blocks.budget].fill_(min(steps, owner.steps_per_launch))
+            self._is_advancing = True
             self._launch()
             taken, running, halt = memory[blocks.status].tolist()  # the one sync of an advance
         if halt:
@@ -101,8 +102,13 @@ class _Instance:
         if taken:
             affordable = SECONDS_PER_LAUNCH * taken / (time.perf_counter() - began)
             owner.steps_per_launch = int(max(1, min(affordable, MAX_STEPS_PER_LAUNCH)))
+        self._is_advancing = False
         rows, self._rows, self._running = self._rows, [], bool(running)
         return torch.cat([*rows, memory[blocks.log][:taken]])
+
+    def undelivered_rows(self) -> list[Tensor]:
+        taken = int(self._memory[self._blocks.rows]) if self._is_advancing else 0
+        return [*self._rows, self._memory[self._blocks.log][:taken].clone()]
 
     def _raise(self, halt: int) -> None:
         if halt != OVERRUN:

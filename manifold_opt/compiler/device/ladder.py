@@ -49,6 +49,14 @@ class Ladder:
             return "cuda_graph_masked"
         return "cuda_graph_split" if self._blockers else "cuda_graph"
 
+    @property
+    def was_compiled(self) -> bool:
+        return self._rung is not None
+
+    @property
+    def held_bytes(self) -> int:
+        return self._rung.buffer_bytes if self._rung else 0
+
     def start(self, inputs: Sequence[Tensor]) -> Run:
         if not self._trusted:
             self._settle(inputs)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ...helpers.trees import Tree, leaves, unflatten
-from ..backends.interface import Summary
+from ..backends.interface import StepDown, Summary
 from ..evaluate import as_parameter
 from ..program import Program, Value
 from .arrays import Array
 from .plan import Plan
 from .source import OUT_OF_FUEL, PAUSED, c_source
 from .steps import Callback
-from .toolchain import load_library
+from .toolchain import Library
 
 # Positions in `struct machine`.
 _NEXT, _ROWS_LOGGED, _RUNNING, _BASES = 0, 2, 3, 4
@@ -23,16 +23,16 @@ _NEXT, _ROWS_LOGGED, _RUNNING, _BASES = 0, 2, 3, 4
 
 class Native:
     name = "native"
-    step_downs = ()
 
     def __init__(self, program: Program) -> None:
         self.program = program
         self.plan = Plan(program)
         self._source = c_source(self.plan)
-        # CDLL releases the GIL, so threads solve side by side.
-        self.advance = load_library(self._source).advance
-        self.advance.argtypes = ctypes.c_void_p, ctypes.c_int64
-        self.advance.restype = ctypes.c_int64
+        self._library = Library(self._source)
+        self.advance, self.was_compiled = self._library.advance, self._library.was_compiled
+        trouble = self._library.cache_trouble
+        self.step_downs = [StepDown(trouble, "the solve is compiled anew")] if trouble else []
+        self.held_bytes = self.plan.workspace_bytes
         self.idle: list[_Workspace] = []
 
     def start(self, inputs: Sequence[Tensor]) -> "_Workspace":
@@ -40,7 +40,7 @@ class Native:
             workspace = self.idle.pop()
         except IndexError:
             workspace = _Workspace(self)
-        workspace.bind([*inputs, *self.program.constants])
+        workspace.bind(self, [*inputs, *self.program.constants])
         return workspace
 
     def summary(self) -> Summary:
@@ -52,7 +52,9 @@ class _Workspace:
     """The memory of one solve at a time."""
 
     def __init__(self, native: Native) -> None:
-        self._native, plan = native, native.plan
+        self._program, self._plan, plan = native.program, native.plan, native.plan
+        # Only while it runs: a cycle would keep the memory until the next collection.
+        self._native: Native | None = None
         with torch.inference_mode(False):
             self._memory = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device="cpu")
             self._views = {
@@ -71,25 +73,33 @@ class _Workspace:
         self._objects: dict[Array | Value, Any] = {}
 
     def _view(self, array: Array) -> Tensor:
-        first = self._native.plan.offsets[array.buffer] // array.dtype.itemsize
+        first = self._plan.offsets[array.buffer] // array.dtype.itemsize
         shape, strides, offset = array.window
         return self._memory.view(array.dtype).as_strided(shape, strides, first + offset)
 
-    def bind(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = parameters
-        self._machine[_NEXT] = 0
+    def bind(self, native: Native, parameters: Sequence[Tensor]) -> None:
+        self._native, self._parameters = native, parameters
+        self._machine[_NEXT] = self._machine[_ROWS_LOGGED] = 0
         self._machine[_BASES + 1 : _BASES + 1 + len(parameters)] = [
             tensor.data_ptr() if tensor.layout is torch.strided else 0 for tensor in parameters
         ]
 
     def advance(self, steps: int) -> Tensor:
+        assert self._native is not None
         advance, machine = self._native.advance, self._machine
         code = advance(machine, steps)
         while code != PAUSED:
             if code != OUT_OF_FUEL:
-                self._call(self._native.plan.callbacks[code])
+                self._call(self._plan.callbacks[code])
             code = advance(machine, -1)
-        return torch.from_numpy(self._log[: machine[_ROWS_LOGGED]].copy())
+        return self._drain()
+
+    def undelivered_rows(self) -> list[Tensor]:
+        return [self._drain()] if self._machine[_ROWS_LOGGED] else []
+
+    def _drain(self) -> Tensor:
+        rows, self._machine[_ROWS_LOGGED] = self._machine[_ROWS_LOGGED], 0
+        return torch.from_numpy(self._log[:rows].copy())
 
     def _call(self, callback: Callback) -> None:
         results = callback.function(*map(self._input, callback.inputs))
@@ -103,7 +113,7 @@ class _Workspace:
         if isinstance(source, Array) and source.buffer.parameter is None:
             return self._views[source]
         if source not in self._objects:
-            declared = self._native.program.body.parameters
+            declared = self._program.body.parameters
             position = (
                 declared.index(source) if isinstance(source, Value) else source.buffer.parameter
             )
@@ -120,9 +130,10 @@ class _Workspace:
 
     def outputs(self) -> Tree:
         copies = [torch.from_numpy(output.copy()) for output in self._outputs]
-        return unflatten(self._native.program.outputs, copies)
+        return unflatten(self._program.outputs, copies)
 
     def close(self) -> None:
-        self._parameters = ()
+        native, self._native, self._parameters = self._native, None, ()
         self._objects.clear()
-        self._native.idle.append(self)
+        assert native is not None
+        native.idle.append(self)

@@ -11,18 +11,18 @@ i64 advance(struct machine *m, i64 steps) {
   if (m->next == 0)
     for (unsigned long i = 0; i < sizeof operands / sizeof *operands; i++)
       m->addresses[i] = m->bases[operands[i].base] + operands[i].offset;
-  if (steps >= 0) m->steps_left = steps, m->rows_logged = 0;
+  if (steps >= 0) m->steps_left = steps;
   i64 fuel = FUEL;
   for (const struct instruction *next = program + m->next;;) {
     const struct instruction *now = next++;
+    if ((fuel -= now->work) < 0 && now->may_pause) {
+      m->next = now - program;
+      return OUT_OF_FUEL;
+    }
     void **p = m->addresses + now->operands;
     if (now->code == KERNEL) {
       kernels[now->argument](p);
-      if ((fuel -= now->work) > 0) continue;
-      m->next = next - program;
-      return OUT_OF_FUEL;
-    }
-    if (now->code == JUMP_UNLESS) {
+    } else if (now->code == JUMP_UNLESS) {
       if (!*(u8 *)p[0]) next = program + now->argument;
     } else if (now->code == JUMP) {
       next = program + now->argument;

@@ -1,6 +1,7 @@
 """Lays fused steps out as one list of instructions, and their buffers in one workspace."""
 
 import enum
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class Instruction:
     argument: int
     arrays: Sequence[Array] = ()
     work: int = 0
+    may_pause: bool = True  # False while the state is half old and half new
 
 
 class Plan:
@@ -43,7 +45,9 @@ class Plan:
         self._loops: list[tuple[int, int]] = []
         steps, self.state = lower(program)
         self._fused = {id(sequence): fuse(sequence) for sequence in sequences(steps)}
-        self._needed = {array.buffer for array in self.state}
+        self._state_buffers = {array.buffer for array in self.state}
+        self._first_update = sys.maxsize
+        self._needed = set(self._state_buffers)
         for fused in self._fused.values():
             self._needed.update(array.buffer for item in fused for array in _loads(item))
         *start, main = self._fused[id(steps)]
@@ -55,6 +59,7 @@ class Plan:
         self._add(Code.STEP, 0, [main.flag])
         self._add_steps(main.body, 1)
         self._loops.append((head, self._add(Code.JUMP, head)))
+        self._keep_state_whole(head)
         self.offsets, self.workspace_bytes = self._allocate()
 
     def _add(self, code: Code, argument: int, arrays: Sequence[Array] = (), work: int = 0) -> int:
@@ -80,6 +85,8 @@ class Plan:
                 self._loops.append((test, jump))
 
     def _add_work(self, step: Kernel | Callback | None, depth: int) -> None:
+        if depth and step and not self._state_buffers.isdisjoint(a.buffer for a in step.writes):
+            self._first_update = min(self._first_update, len(self.instructions))
         if isinstance(step, Kernel):
             number = self.kernels.setdefault(tuple(step.lines), len(self.kernels))
             self._add(Code.KERNEL, number, step.arrays, step.work)
@@ -87,6 +94,11 @@ class Plan:
             self._add(Code.CALL, len(self.callbacks), step.reads + step.writes)
             self.callbacks.append(step)
             self.torch_calls.append(TorchCall(step.node, depth))
+
+    def _keep_state_whole(self, head: int) -> None:
+        """So that Ctrl-C finds the last iterate, with its own cost and its row in the log."""
+        for instruction in (self.instructions[head], *self.instructions[self._first_update + 1 :]):
+            instruction.may_pause = False
 
     def _lifetimes(self) -> dict[Buffer, list[int]]:
         """The first and last instruction during which each buffer must hold its value."""

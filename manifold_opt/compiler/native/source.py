@@ -22,9 +22,9 @@ def c_source(plan: Plan) -> str:
     operands: list[str] = []
     instructions = []
     for instruction in plan.instructions:
-        work = min(instruction.work + _WORK_OF_A_CALL, _FUEL)
+        work = min(instruction.work + _WORK_OF_A_CALL, _FUEL // 2)
         fields = instruction.code.name, instruction.argument, len(operands), work
-        instructions.append("{{{}, {}, {}, {}}},".format(*fields))
+        instructions.append("{{{}, {}, {}, {}, {:d}}},".format(*fields, instruction.may_pause))
         for buffer, window in instruction.arrays if instruction.code is not Code.CALL else ():
             base = 0 if buffer.parameter is None else 1 + buffer.parameter
             offset = plan.offsets.get(buffer, 0) + window.offset * buffer.dtype.itemsize
@@ -36,7 +36,8 @@ def c_source(plan: Plan) -> str:
         f"enum {{ BASES = {1 + plan.parameter_count} }};",
         f"static void (*const kernels[])(void **) = {{{names}}};",
         f"static const struct {{ i64 base, offset; }} operands[] = {{{', '.join(operands)}}};",
-        "static const struct instruction { int code, argument, operands, work; } program[] = {",
+        "struct instruction { int code, argument, operands, work, may_pause; };",
+        "static const struct instruction program[] = {",
         *c.indent(instructions),
         "};",
         _header("machine.h"),

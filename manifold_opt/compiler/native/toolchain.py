@@ -1,15 +1,19 @@
-"""Builds C source into a shared library, and keeps that on disk."""
+"""Builds C source into a shared library, or takes that from the cache, and loads it."""
 
+import _ctypes
+import contextlib
 import ctypes
-import hashlib
 import os
 import platform
 import shlex
+import shutil
+import signal
 import subprocess
 import tempfile
+import weakref
 from pathlib import Path
 
-from ..cache import cache_folder, counters
+from .. import cache
 from .target import host
 
 # Never -ffast-math: it breaks tests for NaN, and flushes subnormals in the whole process.
@@ -19,51 +23,90 @@ _FLAGS = (
     *("-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-fno-strict-aliasing"),
     *("-shared", "-fPIC", "-pipe", "-w"),
 )
+_NAME_ONE = "Install gcc or clang, or name one in the environment variable CC."
 
 
 class ToolchainError(Exception):
     """The message is a sentence for the user."""
 
 
-def load_library(source: str) -> ctypes.CDLL:
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *host().flags]
-    identity = repr((platform.system(), platform.machine(), command, source))
-    path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.so"
-    try:
-        if path.exists():
-            counters["disk_hits"] += 1
-        else:
-            _build(command, source, path)
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        raise ToolchainError(
-            f"The cache in {path.parent} cannot be used ({error}). "
-            "Set MANIFOLD_OPT_CACHE to a folder that you can write to."
-        ) from error
+class Library:
+    """The function `advance` of `source`. It is unloaded with this object."""
 
-
-def _build(command: list[str], source: str, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        built = Path(scratch) / path.name
+    def __init__(self, source: str) -> None:
+        self.cache_trouble: str | None = None
+        self.was_compiled = False
+        if os.name != "posix":
+            raise ToolchainError("The native back end needs Linux or macOS. On Windows, use WSL.")
         try:
-            run = subprocess.run(
-                [*command, "-x", "c", "-", "-o", str(built), "-lm"],
-                input=source,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
-        except OSError as error:
+            loaded = _load(self._binary(source))
+        except (OSError, ValueError) as error:
             raise ToolchainError(
-                f"The C compiler {command[0]!r} cannot be run ({error.strerror}). "
-                "Install gcc or clang, or name one in the environment variable CC."
+                f"No library could be built and loaded ({error}). Check CC, and that TMPDIR names "
+                "a folder with room, in which programs may run."
             ) from error
-        counters["compilations"] += 1
-        if run.returncode != 0:
+        weakref.finalize(self, _ctypes.dlclose, loaded._handle).atexit = False
+        # CDLL releases the GIL, so threads solve side by side. Indexing makes no reference cycle.
+        self.advance = loaded["advance"]
+        self.advance.argtypes = ctypes.c_void_p, ctypes.c_int64
+        self.advance.restype = ctypes.c_int64
+
+    def _binary(self, source: str) -> bytes:
+        command = [*shlex.split(os.environ.get("CC", "").strip() or "cc"), *_FLAGS, *host().flags]
+        # The source holds all that this package and torch contribute, and the flags name the CPU.
+        system = platform.system(), platform.machine(), platform.libc_ver()
+        program, compiler = repr((system, command[1:], source)), _identity(command[0])
+        try:
+            if binary := cache.fetch(program, compiler):
+                return binary
+        except cache.CacheError as error:
+            self.cache_trouble = str(error)
+        binary, self.was_compiled = _compile(command, source), True
+        try:
+            cache.store(program, compiler or command[0], binary)
+        except cache.CacheError as error:
+            self.cache_trouble = str(error)
+        return binary
+
+
+def _identity(compiler: str) -> str | None:
+    """Changes when the compiler is replaced, and is found without running it."""
+    if (found := shutil.which(compiler)) is None:
+        return None
+    path = Path(found).resolve()
+    return repr((path, path.stat().st_size, path.stat().st_mtime_ns))
+
+
+def _compile(command: list[str], source: str) -> bytes:
+    if shutil.which(command[0]) is None:
+        raise ToolchainError(f"The C compiler {command[0]!r} cannot be found. {_NAME_ONE}")
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch) / "library.so"
+        with subprocess.Popen(
+            [*command, "-x", "c", "-", "-o", str(built), "-lm"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=0,
+        ) as process:
+            try:
+                output, _ = process.communicate(source.encode())
+            except BaseException:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # the compiler has children of its own
+                raise
+        cache.counters["compilations"] += 1
+        if process.returncode != 0 or not built.exists():
             raise ToolchainError(
-                f"The C compiler {command[0]!r} failed with status {run.returncode}: "
-                f"{run.stderr.strip()[:500]!r}. Name a working gcc or clang in the environment "
-                "variable CC."
+                f"The C compiler {command[0]!r} failed with status {process.returncode}: "
+                f"{output.decode(errors='replace').strip()[:500]!r}. {_NAME_ONE}"
             )
-        built.replace(path)  # atomic, so that another process never loads half a file
+        return built.read_bytes()
+
+
+def _load(binary: bytes) -> ctypes.CDLL:
+    """From a private copy, which nobody can change or cut short while it is mapped."""
+    with tempfile.NamedTemporaryFile(prefix="manifold_opt_", suffix=".so") as file:
+        file.write(binary)
+        file.flush()
+        return ctypes.CDLL(file.name)

@@ -1,0 +1,86 @@
+"""A cheap summary of what some torch code does, to tell that it need not be recorded again.
+
+It lists the code's calls of torch, above autograd. Those decide the derivatives too, unless the
+code brings derivatives of its own, and then there is no fingerprint.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..helpers.trees import Tree, leaves
+from .torch_private import has_custom_backward
+
+_PLAIN = {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout}
+_PLAIN |= {torch.memory_format, torch.Size}
+
+
+class Fingerprint(NamedTuple):
+    key: Hashable
+    captured: list[Tensor]  # in the order of their first use
+
+
+def fingerprint(function: Callable[[], Tree], inputs: Sequence[Tensor]) -> Fingerprint | None:
+    """Runs `function`, which uses `inputs`."""
+    tracer = _Tracer(inputs)
+    with tracer:
+        result = leaves(function())
+    outputs = tracer.encode(result)
+    if not tracer.is_complete or has_custom_backward([t for t in result if isinstance(t, Tensor)]):
+        return None
+    layouts = tuple(map(layout_of, (*inputs, *tracer.captured)))
+    modes = torch.get_default_dtype(), torch.is_autocast_enabled(inputs[0].device.type)
+    return Fingerprint((tuple(tracer.calls), outputs, layouts, modes), tracer.captured)
+
+
+def layout_of(tensor: Tensor) -> Hashable:
+    """All of a tensor that a recording depends on, but for its values."""
+    common = type(tensor), tensor.shape, tensor.dtype, tensor.device
+    if tensor.layout is not torch.strided:
+        return *common, tensor.layout
+    return *common, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.calls: list[Hashable] = []
+        self.captured: list[Tensor] = []
+        self.is_complete = True
+        self._alive = list(inputs)  # so that no id is used twice
+        self._names: dict[int, Hashable] = {id(t): ("input", i) for i, t in enumerate(inputs)}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        options = self.encode([*kwargs.items()]) if kwargs else None
+        self.calls.append((func, torch.is_grad_enabled(), self.encode(args), options))
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        for position, item in enumerate(result if isinstance(result, (tuple, list)) else [result]):
+            if isinstance(item, Tensor) and id(item) not in self._names:
+                if func.__name__ == "__get__" and func.__self__.__name__ in ("grad", "_base"):
+                    self.is_complete = False  # a tensor from elsewhere, and no result
+                self._names[id(item)] = "result", len(self.calls), position
+                self._alive.append(item)
+        return result
+
+    def encode(self, arg: Any) -> Any:
+        if isinstance(arg, Tensor):
+            if (name := self._names.get(id(arg))) is None:
+                name = self._names[id(arg)] = "captured", len(self.captured)
+                self.captured.append(arg)
+            return name
+        kind = type(arg)
+        if kind in _PLAIN:
+            return arg
+        if kind is tuple or kind is list:
+            return kind, *[self.encode(item) for item in arg]
+        if kind is slice:
+            return kind, self.encode(arg.start), self.encode(arg.stop), self.encode(arg.step)
+        if isinstance(arg, (bool, float, complex)):
+            return kind, repr(arg)
+        self.is_complete = False
+        return None

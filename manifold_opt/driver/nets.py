@@ -1,0 +1,98 @@
+"""Safety nets: comparisons of what was recorded or derived with the user's own functions."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..compiler.reads import ReadWatcher
+from ..helpers.precision import cost_noise
+from ..helpers.trees import Tree, largest_entry, leaves, scale
+from ..problem import Iterate, Problem
+from ..problem.differences import gradient_is_wrong, hessian_is_wrong
+from ..problem.functions import Hessian, LiveOracle
+from .task import Task
+
+# A frozen branch or value is a gross fault, while a cost may well be float32 inside.
+_SAME_VALUE = {torch.float64: 1e-5, torch.float32: 1e-3}
+
+
+def same_value(a: Tensor, b: Tensor, magnitude: float) -> bool:
+    x, y = a.item(), b.item()
+    if x == y or (x != x and y != y):
+        return True
+    return abs(x - y) <= _SAME_VALUE[a.dtype] * max(abs(x), magnitude) + cost_noise(a).item()
+
+
+class Nets:
+    def __init__(self, task: Task, live: LiveOracle) -> None:
+        self._M, self._live = task.manifold, live
+        self._problem = Problem(task.manifold, live, task.hessian, preconditioned=False)
+        self._has_exact_hessian = task.hessian not in (Hessian.UNUSED, Hessian.DIFFERENCES)
+
+    @functools.cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(0)  # the user's streams must not move
+
+    def evaluate(self, point: Tree) -> Iterate:
+        return self._problem.evaluate(point)
+
+    def away_from(self, start: Tree) -> Iterate | None:
+        """A point as far off as the cost allows: at the start, branches and kinks tell nothing."""
+        for point in self._points_around(start):
+            try:
+                if (iterate := self.evaluate(point)).is_finite:
+                    return iterate
+            except Exception:  # the solver may never go there
+                continue
+        return None
+
+    def is_random(self, at: Iterate) -> bool:
+        again = self.evaluate(at.point)
+        return not (
+            same_value(at.cost, again.cost, 0)
+            and same_value(at.gradient_norm, again.gradient_norm, at.cost.abs().item())
+        )
+
+    def is_constant(self, at: Iterate, start: Tree) -> bool:
+        is_flat = self._M.dim and at.point is not start and not largest_entry(at.euclidean_gradient)
+        return bool(is_flat and self._live.cost(start) == at.cost)
+
+    def gradient_is_wrong(self, at: Iterate) -> bool:
+        def cost(point: Tree) -> Tensor:
+            return self._live.cost(point).detach()
+
+        return bool(at.is_finite) and gradient_is_wrong(
+            self._problem, cost, at, self._direction(at)
+        )
+
+    def hessian_fault(self, at: Iterate, *, compare: bool) -> str | None:
+        if not (self._has_exact_hessian and at.is_finite):
+            return None
+        direction = self._direction(at)
+        try:
+            with ReadWatcher():  # with the substitutes that a recording has
+                product = self._problem.hessian(at)(direction)
+        except RuntimeError as error:
+            return missing_hessian(error)
+        if not all(leaf.isfinite().all() for leaf in leaves(product)):
+            return "is not finite where the gradient is, as that of a norm or a root at 0"
+        if compare and hessian_is_wrong(self._problem, product, at, direction):
+            return "disagrees with differences of the gradient"
+        return None
+
+    def _direction(self, at: Iterate) -> Tree:
+        return self._M.random_tangent_vector(at.point, generator=self._generator)
+
+    def _points_around(self, start: Tree) -> Iterator[Tree]:
+        M = self._M
+        size = M.typical_dist * (1 if M._bounded else max(largest_entry(start).item(), 0.1))
+        for share in (0.5, 0.05, 1e-3):
+            direction = M.random_tangent_vector(start, generator=self._generator)
+            yield M.retraction(start, scale(share * size, direction))
+        yield start
+
+
+def missing_hessian(error: RuntimeError) -> str:
+    return f"cannot be had from autograd ({str(error).strip().splitlines()[0].rstrip('.')})"

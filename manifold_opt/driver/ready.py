@@ -1,0 +1,47 @@
+"""A solve that can run."""
+
+import contextlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+from ..compiler.backends.interface import Executable
+from ..compiler.recorder import Objection
+from ..helpers.frames import Line
+from ..helpers.slow_path import step_down
+from ..problem.functions import Hessian
+from .arguments import Captures
+from .blockers import blockers_of
+from .concessions import Concessions
+from .programs import Compiled
+
+
+@dataclass(kw_only=True)
+class Ready:
+    executable: Executable
+    compiled: Compiled | None  # None on the eager back end
+    captures: Captures | None  # None if nothing of the user's was recorded
+    hessian: Hessian
+    concessions: Concessions = field(default_factory=Concessions)
+    objections: dict[str, Objection] = field(default_factory=dict)
+    runs_python: bool = False
+    is_cost_recorded: bool = True
+    may_evade_autograd: bool = False
+    magnitude: float = 0
+    lines: Sequence[Line | None] = ()
+    undoing_writes: AbstractContextManager[object] = field(default_factory=contextlib.nullcontext)
+    notes: list[str] = field(default_factory=list)
+    said: Sequence[str] = ()
+    _reported: int = 0
+
+    def report_step_downs(self, strict: bool) -> None:
+        """Those of the back end, which may add one on any start."""
+        if len(self.executable.step_downs) == self._reported:
+            return
+        paths = [
+            (" ".join([cause, *map(str, blockers_of(hindrances, self.lines))]), consequence)
+            for cause, consequence, hindrances in self.executable.step_downs[self._reported :]
+        ]
+        step_down(paths, self.said, strict=strict)
+        self.notes += [cause for cause, _ in paths]
+        self._reported += len(paths)

@@ -1,0 +1,48 @@
+"""The safety nets at the point that a solve has returned."""
+
+import dataclasses
+
+from ..problem.functions import Hessian, LiveOracle
+from .build import code_line, random_cost
+from .concessions import Concessions
+from .nets import Nets, same_value
+from .ready import Ready
+from .result import Result, Status
+from .task import Task
+from .verdict import WRONG_GRADIENT
+
+
+def second_look(
+    task: Task, ready: Ready, live: LiveOracle, result: Result, *, is_plain_call: bool
+) -> Result | Concessions:
+    """The result, perhaps with a diagnosis, or what to concede before solving again.
+
+    A compiled solve has fixed the Python values that its functions capture, so unless it calls
+    them anyway they are consulted only about a stall.
+    """
+    conceded, stalled = ready.concessions, result.status is Status.STALLED
+    if result.status is Status.NONFINITE or conceded.differenced_gradient:
+        return result
+    nets = Nets(task, live)
+    if is_plain_call and ready.is_cost_recorded:
+        magnitude = max(ready.magnitude, abs(result.history.cost[0].item()))
+        if not same_value(result.cost, live.cost(result.point), magnitude):
+            if nets.is_random(nets.evaluate(result.point)):
+                raise random_cost(code_line(task))
+            return dataclasses.replace(conceded, in_python=True)
+    may_call = is_plain_call or not ready.is_cost_recorded
+    if not (stalled or (result.converged and may_call and ready.may_evade_autograd)):
+        return result
+    end = nets.evaluate(result.point)
+    if nets.gradient_is_wrong(end):
+        if live.uses_autodiff and not live.has_custom_backward(end.point):
+            if ready.may_evade_autograd:
+                return dataclasses.replace(conceded, differenced_gradient=True)
+        elif stalled:
+            diagnosis = WRONG_GRADIENT.format(live.gradient_source)
+            return dataclasses.replace(result, message=f"{result.message} {diagnosis}")
+    elif stalled and ready.hessian is not Hessian.DIFFERENCES:
+        # A kink, where solves do stall, would make any Hessian look wrong.
+        fault = nets.hessian_fault(end, compare=False)
+        return dataclasses.replace(conceded, differenced_hessian=fault) if fault else result
+    return result

@@ -1,0 +1,67 @@
+"""The user's functions as a cached program calls them: those of whichever solve is running."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..helpers.trees import Tree, leaves, unflatten
+from .functions import Operator, Oracle
+
+
+@dataclass
+class _Binding:
+    oracle: Oracle
+    like: Tree  # a point, for its structure
+    hessian: Operator | None = None
+
+
+_binding: ContextVar[_Binding] = ContextVar("binding")
+
+
+@contextlib.contextmanager
+def bound_to(oracle: Oracle, like: Tree) -> Iterator[None]:
+    token = _binding.set(_Binding(oracle, like))
+    try:
+        with torch.inference_mode(False):  # autograd must work, whatever the caller's mode
+            yield
+    finally:
+        _binding.reset(token)
+
+
+class BoundOracle:
+    def evaluate(self, point: Tree) -> tuple[Tensor, Tree]:
+        return _binding.get().oracle.evaluate(point)
+
+    def hessian_at(self, point: Tree) -> Operator:
+        return _binding.get().oracle.hessian_at(point)
+
+    def precondition(self, point: Tree, vector: Tree) -> Tree:
+        return _binding.get().oracle.precondition(point, vector)
+
+
+# The same on flat lists of tensors, as nodes of a program.
+def evaluate(*point: Tensor) -> list[Tensor]:
+    binding = _binding.get()
+    return leaves(binding.oracle.evaluate(unflatten(binding.like, point)))
+
+
+def linearize(*point: Tensor) -> list[Tensor]:
+    """Gives a token. It depends only on the point, so this call is hoisted out of CG's loop."""
+    binding = _binding.get()
+    binding.hessian = binding.oracle.hessian_at(unflatten(binding.like, map(torch.clone, point)))
+    return [point[0].new_zeros(())]
+
+
+def hessian_product(_token: Tensor, *vector: Tensor) -> list[Tensor]:
+    binding = _binding.get()
+    assert binding.hessian is not None
+    return leaves(binding.hessian(unflatten(binding.like, vector)))
+
+
+def precondition(*point_and_vector: Tensor) -> list[Tensor]:
+    binding = _binding.get()
+    return leaves(binding.oracle.precondition(*unflatten([binding.like] * 2, point_and_vector)))

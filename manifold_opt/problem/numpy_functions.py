@@ -1,0 +1,27 @@
+"""Functions that are written for NumPy arrays."""
+
+import dataclasses
+from typing import Any
+
+from ..helpers.trees import Tree, map_leaves
+from .functions import ARITY, Function, Functions, Hessian
+
+
+def to_numpy(tree: Tree) -> Tree:
+    return map_leaves(lambda leaf: leaf.numpy(force=True), tree)
+
+
+def taking_tensors(functions: Functions) -> Functions:
+    """Their results need no wrapper, since any function may return arrays."""
+
+    def wrap(function: Function, count: int) -> Function:
+        return lambda *args: function(*to_numpy(args[:count]), *args[count:])
+
+    wrapped: dict[str, Any] = {
+        name: wrap(function, ARITY[name])
+        for name, function in vars(functions).items()
+        if callable(function)
+    }
+    if functions.hessian is Hessian.OF_GRADIENT:
+        wrapped["hess"] = "differences"
+    return dataclasses.replace(functions, **wrapped)
