@@ -4,7 +4,7 @@ Splitting an operator lets its pieces fuse, and lets those that depend only on t
 the inner loop.
 """
 
-from . import activations, arithmetic, products, reductions, structure
+from . import activations, arithmetic, losses, products, reductions, structure
 from .table import RULES
 
-__all__ = ["RULES", "activations", "arithmetic", "products", "reductions", "structure"]
+__all__ = ["RULES", "activations", "arithmetic", "losses", "products", "reductions", "structure"]

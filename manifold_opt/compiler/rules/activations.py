@@ -1,12 +1,12 @@
-"""Activations and losses, and the operators that autograd uses for their derivatives."""
+"""Activations, and the operators that autograd uses for their derivatives."""
 
 import math
 
 from .arithmetic import clamp
+from .structure import concatenate
 from .table import formula
 from .term import Operand, Term
 
-_NO_REDUCTION, _MEAN = 0, 1  # torch's codes; the third is the sum
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
@@ -86,6 +86,69 @@ def elu_backward(
     return grad * (input_scale * slope).where(x <= 0, scale)
 
 
+@formula("celu")
+def celu(x: Term, alpha: Operand = 1) -> Term:
+    return elu(x, alpha, 1, 1 / x.coerce(alpha))
+
+
+@formula("_prelu_kernel")
+def prelu(x: Term, slope: Term) -> Term:
+    return leaky_relu(x, slope)
+
+
+@formula("_prelu_kernel_backward")
+def prelu_backward(grad: Term, x: Term, slope: Term) -> tuple[Term, Term]:
+    return leaky_relu_backward(grad, x, slope, False), x.coerce(0).where(x > 0, x * grad)
+
+
+@formula("hardsigmoid")
+def hardsigmoid(x: Term) -> Term:
+    return hardtanh(x + 3, 0, 6) / 6
+
+
+@formula("hardswish")
+def hardswish(x: Term) -> Term:
+    return x * hardsigmoid(x)
+
+
+@formula("hardswish_backward")
+def hardswish_backward(grad: Term, x: Term) -> Term:
+    return x.coerce(0).where(x <= -3, grad * (x / 3 + 0.5).where(x < 3, 1))
+
+
+@formula("hardshrink")
+def hardshrink(x: Term, limit: Operand = 0.5) -> Term:
+    return shrink_backward(x, x, limit)
+
+
+@formula("softshrink")
+def softshrink(x: Term, limit: Operand = 0.5) -> Term:
+    return x - hardtanh(x, -x.coerce(limit), limit)
+
+
+@formula("hardshrink_backward", "softshrink_backward")
+def shrink_backward(grad: Term, x: Term, limit: Operand) -> Term:
+    return x.coerce(0).where(abs(x) <= limit, grad)
+
+
+def _halves(x: Term, dim: int) -> tuple[Term, Term]:
+    half = x.shape[dim] // 2
+    return x.view(x.window.narrow(dim, 0, half)), x.view(x.window.narrow(dim, half, half))
+
+
+@formula("glu")
+def glu(x: Term, dim: int = -1) -> Term:
+    signal, gate = _halves(x, dim)
+    return signal * sigmoid(gate)
+
+
+@formula("glu_backward")
+def glu_backward(grad: Term, x: Term, dim: int) -> Term:
+    signal, gate = _halves(x, dim)
+    s = sigmoid(gate)
+    return concatenate(x, [grad * s, grad * ((1 - s) * s * signal)], dim)
+
+
 @formula("softplus")
 def softplus(x: Term, beta: Operand = 1, limit: Operand = 20) -> Term:
     return x.where(x * beta > limit, (x * beta).apply("exp").apply("log1p") / beta)
@@ -96,13 +159,13 @@ def softplus_backward(grad: Term, x: Term, beta: Term, limit: Term) -> Term:
     return grad * x.coerce(1).where(x * beta > limit, sigmoid(x * beta))
 
 
-def _log_sigmoid(x: Term) -> Term:
+def log_sigmoid(x: Term) -> Term:
     return x.apply("minimum", 0) - (-abs(x)).apply("exp").apply("log1p")
 
 
 @formula("log_sigmoid_forward")
-def log_sigmoid(x: Term) -> tuple[Term, Term]:
-    return _log_sigmoid(x), (-abs(x)).apply("exp")
+def log_sigmoid_forward(x: Term) -> tuple[Term, Term]:
+    return log_sigmoid(x), (-abs(x)).apply("exp")
 
 
 @formula("log_sigmoid_backward")
@@ -113,6 +176,12 @@ def log_sigmoid_backward(grad: Term, x: Term, _buffer: Term) -> Term:
 @formula("mish")
 def mish(x: Term) -> Term:
     return x * x.apply("exp").apply("log1p").apply("tanh")
+
+
+@formula("mish_backward")
+def mish_backward(grad: Term, x: Term) -> Term:
+    gate = x.apply("exp").apply("log1p").apply("tanh")
+    return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
 
 
 def _gelu_gate(x: Term, approximate: str) -> Term:
@@ -135,60 +204,3 @@ def gelu_backward(grad: Term, x: Term, approximate: str = "none") -> Term:
     else:
         slope = (-0.5 * (x * x)).apply("exp")
     return grad * (0.5 * (1 + gate + _GELU_SCALE * x * slope))
-
-
-def _reduced(losses: Term, reduction: int) -> Term:
-    if reduction == _NO_REDUCTION:
-        return losses
-    return losses.reduce("sum", None) / (losses.count(None) if reduction == _MEAN else 1)
-
-
-def _share(grad: Term, x: Term, reduction: int) -> Term:
-    return grad / x.count(None) if reduction == _MEAN else grad
-
-
-@formula("mse_loss")
-def mse_loss(x: Term, target: Term, reduction: int = _MEAN) -> Term:
-    error = x - target
-    return _reduced(error * error, reduction)
-
-
-@formula("mse_loss_backward")
-def mse_loss_backward(grad: Term, x: Term, target: Term, reduction: int) -> Term:
-    return 2 * _share(grad, x, reduction) * (x - target)
-
-
-@formula("huber_loss")
-def huber_loss(x: Term, target: Term, reduction: int = _MEAN, delta: Operand = 1.0) -> Term:
-    error, delta = abs(x - target), x.coerce(delta)
-    losses = (0.5 * error * error).where(error < delta, delta * (error - 0.5 * delta))
-    return _reduced(losses, reduction)
-
-
-@formula("huber_loss_backward")
-def huber_loss_backward(grad: Term, x: Term, target: Term, reduction: int, delta: Term) -> Term:
-    return _share(grad, x, reduction) * clamp(x - target, -delta, delta)
-
-
-@formula("smooth_l1_loss")
-def smooth_l1_loss(x: Term, target: Term, reduction: int = _MEAN, beta: Operand = 1.0) -> Term:
-    error, beta = abs(x - target), x.coerce(beta)
-    return _reduced((0.5 * error * error / beta).where(error < beta, error - 0.5 * beta), reduction)
-
-
-@formula("smooth_l1_loss_backward")
-def smooth_l1_loss_backward(grad: Term, x: Term, target: Term, reduction: int, beta: Term) -> Term:
-    one = x.coerce(1)
-    return _share(grad, x, reduction) * clamp((x - target) / beta, -one, one)
-
-
-@formula("binary_cross_entropy_with_logits")
-def logistic_loss(
-    x: Term,
-    target: Term,
-    weight: Term | None = None,
-    positive_weight: Term | None = None,
-    reduction: int = _MEAN,
-) -> Term:
-    log_weight = 1 if positive_weight is None else (positive_weight - 1) * target + 1
-    return _reduced(((1 - target) * x - _log_sigmoid(x) * log_weight) * (weight or 1), reduction)

@@ -17,7 +17,7 @@ def _primitive(op: str) -> Callable[..., Term | None]:
     return apply
 
 
-for _op in REAL_FUNCTIONS - {"pow"}:
+for _op in REAL_FUNCTIONS - {"pow", "div"}:
     formula(_op)(_primitive(_op))
 for _op in ("neg", "abs"):
     formula(_op, accepts="numbers")(_primitive(_op))
@@ -49,6 +49,24 @@ def subtract_from(a: Term, b: Term, alpha: Operand = 1) -> Term:
 @formula("mul", accepts="numbers")
 def multiply(a: Term, b: Term) -> Term:
     return a * b
+
+
+@formula("div")
+def divide(a: Term, b: Term, rounding_mode: str | None = None) -> Term:
+    if rounding_mode == "floor":
+        return floor_divide(a, b)
+    return (a / b).apply("trunc") if rounding_mode else a / b
+
+
+@formula("floor_divide")
+def floor_divide(a: Term, b: Term) -> Term:
+    # Not the floor of a / b, which may have been rounded up to a whole number.
+    rest = a.apply("fmod", b)
+    return (((a - rest) / b).apply("round") - _wraps(rest, b)).where(b.ne(0), a / b)
+
+
+def _wraps(rest: Term, divisor: Term) -> Term:
+    return rest.ne(0) & (rest < 0).apply("logical_xor", divisor < 0)
 
 
 @formula("addcmul")
@@ -109,7 +127,17 @@ def fraction(x: Term) -> Term:
 @formula("remainder")
 def remainder(a: Term, b: Term) -> Term:
     rest = a.apply("fmod", b)
-    return (rest + b).where(rest.ne(0) & (rest < 0).apply("logical_xor", b < 0), rest)
+    return (rest + b).where(_wraps(rest, b), rest)
+
+
+@formula("deg2rad")
+def radians(x: Term) -> Term:
+    return x * math.radians(1)
+
+
+@formula("rad2deg")
+def degrees(x: Term) -> Term:
+    return x * math.degrees(1)
 
 
 @formula("sinc")
@@ -118,14 +146,42 @@ def sinc(x: Term) -> Term:
 
 
 @formula("logaddexp")
-def log_add_exp(a: Term, b: Term) -> Term:
-    total = a.apply("maximum", b) + (-abs(a - b)).apply("exp").apply("log1p")
+def log_add_exp(a: Term, b: Term, exp: str = "exp", scale: float = 1) -> Term:
+    total = a.apply("maximum", b) + (-abs(a - b)).apply(exp).apply("log1p") * scale
     return a.where(a.eq(b) & abs(a).eq(math.inf), total)
 
 
+@formula("logaddexp2")
+def log_add_exp2(a: Term, b: Term) -> Term:
+    return log_add_exp(a, b, "exp2", math.log2(math.e))
+
+
 @formula("xlogy")
-def x_log_y(x: Term, y: Term) -> Term:
-    return (x * y.apply("log")).where(x.ne(0) | y.ne(y), 0)
+def x_log_y(x: Term, y: Term, log: str = "log") -> Term:
+    return (x * y.apply(log)).where(x.ne(0) | y.ne(y), 0)
+
+
+@formula("special_xlog1py")
+def x_log1p_y(x: Term, y: Term) -> Term:
+    return x_log_y(x, y, "log1p")
+
+
+@formula("special_entr")
+def entropy(x: Term) -> Term:
+    return x.coerce(-math.inf).where(x < 0, x_log_y(-x, x))
+
+
+@formula("logit")
+def logit(x: Term, margin: Term | None = None) -> Term:
+    x = x if margin is None else maximum(minimum(x, 1 - margin), margin).where(margin >= 0, x)
+    return (x / (1 - x)).apply("log")
+
+
+@formula("logit_backward")
+def logit_backward(grad: Term, x: Term, margin: Term | None = None) -> Term:
+    margin = margin or x.coerce(-1)  # a negative one means none
+    low, outside = margin.apply("maximum", 0), x.coerce(math.nan).where(margin < 0, 0)
+    return outside.where((x < low) | (x > 1 - low), grad / (x * (1 - x)))
 
 
 @formula("maximum", "clamp_min", accepts="numbers")
@@ -136,6 +192,21 @@ def maximum(a: Term, b: Term) -> Term:
 @formula("minimum", "clamp_max", accepts="numbers")
 def minimum(a: Term, b: Term) -> Term:
     return a & b if a.dtype == torch.bool else a.apply("minimum", b)
+
+
+@formula("fmax")
+def maximum_without_nan(a: Term, b: Term) -> Term:
+    return a.where((a > b) | b.ne(b), b)
+
+
+@formula("fmin")
+def minimum_without_nan(a: Term, b: Term) -> Term:
+    return a.where((a < b) | b.ne(b), b)
+
+
+@formula("heaviside")
+def step(x: Term, at_zero: Term) -> Term:
+    return at_zero.where(x.eq(0), x > 0)
 
 
 @formula("clamp", accepts="numbers")
@@ -161,6 +232,21 @@ def is_nan(out: Term, x: Term) -> Term:
 @rule("isinf")
 def is_infinite(out: Term, x: Term) -> Term | None:
     return abs(x).eq(math.inf) if x.dtype.is_floating_point else None
+
+
+@rule("isposinf")
+def is_plus_infinity(out: Term, x: Term) -> Term | None:
+    return x.eq(math.inf) if x.dtype.is_floating_point else None
+
+
+@rule("isneginf")
+def is_minus_infinity(out: Term, x: Term) -> Term | None:
+    return x.eq(-math.inf) if x.dtype.is_floating_point else None
+
+
+@rule("signbit")
+def sign_bit(out: Term, x: Term) -> Term | None:
+    return x.coerce(1).apply("copysign", x) < 0 if x.dtype.is_floating_point else None
 
 
 @rule("where")

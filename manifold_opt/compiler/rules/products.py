@@ -1,12 +1,23 @@
 """Matrix products, dense and sparse."""
 
 import warnings
+from collections.abc import Callable
 
 import torch
 
 from ..program import Call, Node, Operand, Value
-from .table import rule
-from .term import Scalar, Term, literal
+from .structure import roll
+from .table import formula, rule
+from .term import Operand as Factor
+from .term import Scalar, Term
+
+# The views of a sparse matrix, and whether their arguments make them its transpose.
+_SWAPS_AXES: dict[str, Callable[..., bool]] = {
+    "detach": lambda: False,
+    "t": lambda: True,
+    "transpose": lambda a, b: a % 2 != b % 2,
+    "permute": lambda axes: axes[0] % 2 == 1,
+}
 
 
 def _as_csr(matrix: torch.Tensor, transpose: bool) -> torch.Tensor:
@@ -18,8 +29,9 @@ def _as_csr(matrix: torch.Tensor, transpose: bool) -> torch.Tensor:
 
 def _sparse_times_dense(sparse: Term, dense: Term, *, transpose: bool) -> Term:
     builder, matrix = sparse.builder, sparse.value
-    while (call := matrix.made_by("call")) and call.name in ("t", "detach"):
-        matrix, transpose = call.inputs[0], transpose != (call.name == "t")
+    while (call := matrix.made_by("call")) and call.name in _SWAPS_AXES:
+        swaps = _SWAPS_AXES[call.name](*call.attribute.args[1:])
+        matrix, transpose = call.inputs[0], transpose != swaps
     shape = matrix.shape[::-1] if transpose else matrix.shape
     csr = Value(shape, matrix.dtype, matrix.device, torch.sparse_csr)
     builder.add(
@@ -45,10 +57,28 @@ def product(out: Term, a: Term, b: Term) -> Term | None:
 
 @rule("addmm", "baddbmm", "addmv", "_sparse_addmm", accepts="sparse")
 def add_product(
-    out: Term, x: Term, a: Term, b: Term, beta: Scalar | float = 1, alpha: Scalar | float = 1
+    out: Term, x: Term, a: Term, b: Term, beta: Factor = 1, alpha: Factor = 1
 ) -> Term | None:
     if x.value.layout is not torch.strided or (term := product(out, a, b)) is None:
         return None
-    term = term.reshape(*out.shape) * alpha
-    # With beta = 0 torch ignores x, even a NaN in it.
-    return term if literal(beta) == 0 else term + x * beta
+    return _plus_multiple(term.reshape(*out.shape) * alpha, x, beta)
+
+
+@formula("addr")
+def add_outer_product(x: Term, a: Term, b: Term, beta: Factor = 1, alpha: Factor = 1) -> Term:
+    return _plus_multiple(a.reshape(*a.shape, 1) * alpha * b, x, beta)
+
+
+def _plus_multiple(term: Term, x: Term, beta: Factor) -> Term:
+    """With beta = 0 torch ignores x, even a NaN in it."""
+    if isinstance(beta, (Term, Scalar)):
+        return term.where(term.coerce(beta).eq(0), term + x * beta)
+    return term + x * beta if beta else term
+
+
+@formula("linalg_cross")
+def cross_product(a: Term, b: Term, dim: int = -1) -> Term:
+    def turned(x: Term, by: int) -> Term:
+        return roll(x, x, [-by], [dim])
+
+    return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1)

@@ -1,5 +1,6 @@
 """Reductions, and what is built from them."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -12,19 +13,30 @@ from .term import Scalar, Term, literal
 
 Dim: TypeAlias = int | Sequence[int] | None
 
+_ON_MASKS = {"sum": "any", "amax": "any", "any": "any", "prod": "all", "amin": "all", "all": "all"}
 
-def _plain(op: str) -> Callable[..., Term | None]:
-    def reduce(x: Term, dim: Dim = None, *_: Any, **__: Any) -> Term | None:
-        is_logic = op in ("any", "all")
-        if is_logic and dim == ():  # for these two alone, () means no axis
+
+def _plain(op: str) -> Callable[..., Term]:
+    def reduce(x: Term, dim: Dim = None, *_: Any, **__: Any) -> Term:
+        if op in ("any", "all") and dim == ():  # for these two alone, () means no axis
             return x
-        return x.reduce(op, dim) if is_logic == (x.dtype == torch.bool) else None
+        return x.reduce(_ON_MASKS[op] if x.dtype == torch.bool else op, dim)
 
     return reduce
 
 
-for _op in ("sum", "prod", "amax", "amin", "any", "all"):
+for _op in _ON_MASKS:
     formula(_op, accepts="numbers")(_plain(_op))
+
+
+@formula("aminmax", accepts="numbers")
+def both_extremes(x: Term, dim: Dim = None, **_: Any) -> tuple[Term, Term]:
+    return _plain("amin")(x, dim), _plain("amax")(x, dim)
+
+
+@rule("count_nonzero")
+def count_nonzero(out: Term, x: Term, dim: Dim = None) -> Term:
+    return out.coerce(x.to(torch.bool)).reduce("sum", dim)
 
 
 @formula("mean")
@@ -59,25 +71,79 @@ def deviation(x: Term, dim: Dim = None, **options: Any) -> Term:
     return variance(x, dim, **options).apply("sqrt")
 
 
-@rule("linalg_vector_norm", accepts="floats")
+@formula("var_mean")
+def variance_and_mean(x: Term, dim: Dim = None, **options: Any) -> tuple[Term, Term]:
+    return variance(x, dim, **options), mean(x, dim)
+
+
+@formula("std_mean")
+def deviation_and_mean(x: Term, dim: Dim = None, **options: Any) -> tuple[Term, Term]:
+    return deviation(x, dim, **options), mean(x, dim)
+
+
+@formula("native_layer_norm")
+def layer_norm(
+    x: Term, shape: Sequence[int], weight: Term | None, bias: Term | None, epsilon: Term
+) -> tuple[Term, Term, Term]:
+    dim = range(-len(shape), 0)
+    centre = mean(x, dim)
+    centred = x - centre
+    scale = 1 / (mean(centred * centred, dim) + epsilon).apply("sqrt")
+    return centred * scale * (weight or 1) + (bias or 0), centre, scale
+
+
+@formula("native_layer_norm_backward")
+def layer_norm_backward(
+    grad: Term,
+    x: Term,
+    shape: Sequence[int],
+    centre: Term,
+    scale: Term,
+    weight: Term | None,
+    _bias: Term | None,
+    wanted: Sequence[bool],
+) -> list[Term]:
+    dim, batch = range(-len(shape), 0), range(len(x.shape) - len(shape))
+    unit, weighted = (x - centre) * scale, grad * (weight or 1)
+    gradients = (
+        (weighted - mean(weighted, dim) - unit * mean(weighted * unit, dim)) * scale,
+        (grad * unit).reduce("sum", batch),
+        grad.reduce("sum", batch),
+    )
+    return list(itertools.compress(gradients, wanted))
+
+
+_SPECIAL_NORMS: dict[float, Callable[[Term, Dim], Term]] = {
+    0: lambda x, dim: x.coerce(x.ne(0)).reduce("sum", dim),
+    1: lambda x, dim: abs(x).reduce("sum", dim),
+    2: lambda x, dim: (x * x).reduce("sum", dim).apply("sqrt"),
+    math.inf: lambda x, dim: abs(x).reduce("amax", dim),
+    -math.inf: lambda x, dim: abs(x).reduce("amin", dim),
+}
+
+
+@rule("linalg_vector_norm", "norm", accepts="floats")
 def norm(
-    out: Term, x: Term, order: Scalar | float = 2, dim: Dim = None, *_: Any, **__: Any
+    out: Term, x: Term, order: Scalar | float | None = 2, dim: Dim = None, *_: Any, **__: Any
 ) -> Term:
-    x = out.coerce(x)
-    recorded = order.recorded if isinstance(order, Scalar) else order
-    if recorded not in (0, 1, 2, math.inf, -math.inf):
-        return abs(x).apply("pow", order).reduce("sum", dim).apply("pow", 1 / x.coerce(order))
-    if literal(order) == 2:
-        return (x * x).reduce("sum", dim).apply("sqrt")
-    if math.isinf(recorded):
-        return abs(x).reduce("amax" if recorded > 0 else "amin", dim)
-    return (abs(x) if recorded == 1 else x.coerce(x.ne(0))).reduce("sum", dim)
+    x, order = out.coerce(x), 2 if order is None else order
+    if not isinstance(order, Scalar) or order.recorded in _SPECIAL_NORMS:
+        return _SPECIAL_NORMS[literal(order)](x, dim)
+    p = x.coerce(order)
+    result = abs(x).apply("pow", p).reduce("sum", dim).apply("pow", 1 / p)
+    # The order is an input, so a later run may bring one at which this formula fails.
+    for limit in (0, math.inf, -math.inf):
+        result = result.where(p.ne(limit), _SPECIAL_NORMS[limit](x, dim))
+    return result
+
+
+@rule("dist", accepts="floats")
+def distance(out: Term, a: Term, b: Term, order: Scalar | float = 2) -> Term:
+    return norm(out, out.coerce(a) - b, order)
 
 
 @formula("logsumexp")
-def log_sum_exp(x: Term, dim: Dim, *_: Any) -> Term | None:
-    if not x.count(None):
-        return None
+def log_sum_exp(x: Term, dim: Dim, *_: Any) -> Term:
     peak = x.reduce("amax", dim)
     peak = peak.where(abs(peak).ne(math.inf), 0)
     return (x - peak).apply("exp").reduce("sum", dim).apply("log") + peak

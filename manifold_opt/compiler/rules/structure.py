@@ -108,6 +108,45 @@ def diagonal_matrix(out: Term, x: Term, offset: int = 0, a: int = -2, b: int = -
     return _padded(out, x, out.window.diagonal(offset, a, b))
 
 
+@rule("diagonal_copy")
+def diagonal(out: Term, x: Term, offset: int = 0, a: int = 0, b: int = 1) -> Term:
+    return x.view(x.window.diagonal(offset, a, b))
+
+
+@rule("slice_scatter")
+def with_slice(
+    out: Term,
+    x: Term,
+    piece: Term,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Term:
+    start = slice(start, end, step).indices(x.shape[dim])[0]
+    return x.put([(piece, x.window.narrow(dim, start, piece.shape[dim], step))])
+
+
+@rule("select_scatter")
+def with_selection(out: Term, x: Term, piece: Term, dim: int, index: int) -> Term:
+    return x.put([(piece, x.window.narrow(dim, index % x.shape[dim], 1))])
+
+
+@rule("diagonal_scatter")
+def with_diagonal(out: Term, x: Term, piece: Term, offset: int = 0, a: int = 0, b: int = 1) -> Term:
+    return x.put([(piece, x.window.diagonal(offset, a, b))])
+
+
+@rule("block_diag")
+def block_diagonal(out: Term, blocks: Sequence[Term]) -> Term:
+    pieces, top, left = [], 0, 0
+    for block in blocks:
+        rows, columns = (1, 1, *block.shape)[-2:]
+        pieces.append((block, out.window.narrow(0, top, rows).narrow(1, left, columns)))
+        top, left = top + rows, left + columns
+    return out.filled(0).put(pieces)
+
+
 @rule("unfold_backward")
 def unfold_backward(out: Term, grad: Term, _shape: Any, dim: int, size: int, step: int) -> Any:
     if not out.shape:
