@@ -35,7 +35,8 @@ class ReadWatcher(TorchFunctionMode):
     """Runs the substitutes, and reports tensors that leave torch or autograd.
 
     `escape(tensor, shares_memory)` is called before its values leave torch, and `cut(tensor)` when
-    it is used in a way that autograd does not follow, and `moved()` when a tensor is given other memory.
+    it is used in a way that autograd does not follow. `moved()` is called
+    when a tensor is given other memory.
     """
 
     def __init__(

@@ -51,8 +51,8 @@ class Arguments:
         for index, (new, old) in enumerate(zip(self._outline, compiled._outline, strict=True)):
             if old is True and isinstance(new, tuple):
                 raise TypeError(
-                    f"args[{index}] is a {new[0].__name__}, but the solve was compiled for a tensor. "
-                    "Pass each argument by itself, as in solve(x0, A, B)."
+                    f"args[{index}] is a {new[0].__name__}, but the solve was compiled for a "
+                    "tensor. Pass each argument by itself, as in solve(x0, A, B)."
                 )
         for new, old in zip(self.tensors, compiled.tensors, strict=False):
             if new.shape != old.shape or new.dtype != old.dtype or new.device != old.device:
