@@ -16,8 +16,10 @@ def main() -> None:
     prepare = contestant.load()
     imported_bytes = peak_bytes()
 
+    w.synchronize()
     began = time.perf_counter()
     answer = prepare(w, job["max_iterations"])(0)
+    w.synchronize()
     seconds = time.perf_counter() - began
 
     figures = {"seconds": seconds, "imported_bytes": imported_bytes, "peak_bytes": peak_bytes()}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 _PACKAGES = ("manifold_opt", "torch", "numpy", "scipy", "jax", "jaxlib", "pymanopt", "optimistix")
+_GPU_PACKAGES = ("cuda-bindings", "triton")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -22,9 +23,10 @@ def pin(threads: int) -> None:
         os.sched_setaffinity(0, cores[-threads:])  # The first cores serve the most interrupts.
 
 
-def describe() -> dict[str, Any]:
+def describe(device: str) -> dict[str, Any]:
+    on_gpu = device != "cpu"
     versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
+    for package in _PACKAGES + _GPU_PACKAGES * on_gpu:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     with suppress(OSError, subprocess.CalledProcessError):
@@ -32,12 +34,24 @@ def describe() -> dict[str, Any]:
     prefixes = ("OMP_", "MKL_", "OPENBLAS_", "XLA_")
     return {
         "processor": _processor(),
+        "card": _card(device) if on_gpu else None,
         "platform": platform.platform(),
         "cores": os.cpu_count(),
         "pinned_to": sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
         "environment": {k: v for k, v in sorted(os.environ.items()) if k.startswith(prefixes)},
         "versions": versions,
     }
+
+
+def _card(device: str) -> str:
+    import torch  # Not before the process is pinned.
+
+    driver = "unknown"
+    with suppress(OSError, subprocess.SubprocessError, IndexError):
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        driver = subprocess.check_output(query, text=True, timeout=10).split()[0]
+    name = torch.cuda.get_device_name(torch.device(device))
+    return f"{name}, driver {driver}, torch built for CUDA {torch.version.cuda}"
 
 
 def _processor() -> str:

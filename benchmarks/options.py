@@ -1,12 +1,14 @@
 """The command line."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from .contestants import CONTESTANTS
 
 SMALL = ("rayleigh", "brockett", "swish-net")
+WORKLOADS = (*SMALL, "eigenspace", "maxcut")
 GRAPHS = ("G1", "G11", "G14", "G43", "G55")
 
 
@@ -31,11 +33,19 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
 
         parser.add_argument(flag, type=integer, default=default, metavar="N", help=text)
 
-    choose("--workloads", (*SMALL, "maxcut"), (*SMALL, "maxcut"), "what to solve")
+    choose("--workloads", WORKLOADS, WORKLOADS, "what to solve")
     choose("--contestants", list(CONTESTANTS), list(CONTESTANTS), "who solves it")
     choose("--graphs", GRAPHS, ("G1", "G14", "G43"), "maxcut's graphs, under MANIFOLD_OPT_DATA")
     count("--size", 100, "rows of rayleigh's and brockett's matrix", least=2)
     count("--columns", 5, "columns of brockett's point")
+    parser.add_argument(
+        "--eigenspace-sizes",
+        nargs="+",
+        type=int,
+        default=argparse.SUPPRESS,
+        metavar="N",
+        help="rows of eigenspace's matrix (default: 2000, and on a GPU also 20000)",
+    )
     count("--width", 8, "swish-net's hidden width")
     count("--samples", 100, "swish-net's data points", least=2)
     count("--starts", 5, "swish-net's starts")
@@ -44,9 +54,15 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     count("--repeats", 5, "rounds of repeated solves; 0 skips them", least=0)
     count("--first-repeats", 3, "rounds of first answers in new processes; 0 skips them", least=0)
     count("--threads", 1, "cores to pin the process to, and threads for every library")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write all figures there too")
 
     options = parser.parse_args(arguments)
     if "brockett" in options.workloads and options.columns > options.size:
         parser.error("--columns cannot exceed --size")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", options.device):
+        parser.error("--device must be cpu, cuda or cuda:N")
+    sizes = [2000] if options.device == "cpu" else [2000, 20_000]
+    if min(vars(options).setdefault("eigenspace_sizes", sizes)) <= 16:
+        parser.error("--eigenspace-sizes must exceed the subspace's 16 dimensions")
     return options

@@ -1,12 +1,15 @@
 """Times repeated solves, with the contestants interleaved so that drift hits all alike."""
 
 import math
-import time
 import timeit
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Any
+
+import torch
 
 from .contestants import CONTESTANTS
 from .contestants.base import Solve
@@ -27,6 +30,10 @@ class Timing:
     iterations: float | None = None
     hessian_products: float | None = None
     fault: str | None = None  # Why the row does not count.
+    # One entry a round: a bare product for each cost evaluation and each Hessian product.
+    floor_seconds: list[float] = field(default_factory=list)
+    backend: str | None = None
+    slow_paths: tuple[str, ...] = ()
 
 
 def measure(w: Workload, names: list[str], repeats: int, max_iterations: int) -> list[Timing]:
@@ -36,28 +43,54 @@ def measure(w: Workload, names: list[str], repeats: int, max_iterations: int) ->
         try:
             solve = CONTESTANTS[row.contestant].load()(w, max_iterations)
             solve(0)  # Compiles.
-            began = time.perf_counter()
-            solve(0)
-            loops = math.ceil(SAMPLE_SECONDS / (time.perf_counter() - began) / len(w.starts))
+            loops = math.ceil(SAMPLE_SECONDS / _seconds(w, partial(solve, 0), 1) / len(w.starts))
             running.append((row, solve, loops))
         except Exception as error:  # One broken contestant should not cost the whole run.
             traceback.print_exc()
             row.fault = f"raised {error!r}"
 
     for _ in range(repeats):
+        product_seconds = _bare_product(w)
         for row, solve, loops in running:
             if row.fault is None:
-                _sample(w, row, solve, loops)
+                _sample(w, row, solve, loops, product_seconds)
     return rows
 
 
-def _sample(w: Workload, row: Timing, solve: Solve, loops: int) -> None:
+def _seconds(w: Workload, function: Callable[[], object], loops: int) -> float:
+    """The mean time of a call, with the device idle at either end."""
+
+    def run() -> None:
+        for _ in range(loops):
+            function()
+        w.synchronize()
+
+    return timeit.timeit(run, setup=w.synchronize, number=1) / loops
+
+
+def _bare_product(w: Workload) -> float | None:
+    if w.floor_columns is None:
+        return None
+    matrix = w.args[0]
+    operand = torch.randn(matrix.shape[1], w.floor_columns, dtype=matrix.dtype, device=w.device)
+    product = partial(torch.mm, matrix, operand)
+    product()
+    return _seconds(w, product, math.ceil(SAMPLE_SECONDS / _seconds(w, product, 1)))
+
+
+def _sample(
+    w: Workload, row: Timing, solve: Solve, loops: int, product_seconds: float | None
+) -> None:
     answers: list[Any] = []
 
     def solve_all() -> None:
         answers[:] = map(solve, range(len(w.starts)))
 
-    row.seconds.append(timeit.timeit(solve_all, number=loops) / loops / len(answers))
+    row.seconds.append(_seconds(w, solve_all, loops) / len(answers))
     row.iterations = fmean(int(answer.iterations) for answer in answers)
     row.hessian_products = fmean(int(answer.hessian_products) for answer in answers)
+    if product_seconds is not None:
+        # Trust regions evaluates the cost at the start, and once on each step.
+        row.floor_seconds.append((1 + row.iterations + row.hessian_products) * product_seconds)
+    row.backend, row.slow_paths = answers[0].backend, answers[0].slow_paths
     row.fault = next(filter(None, (w.fault(answer.point) for answer in answers)), None)

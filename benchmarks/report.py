@@ -1,11 +1,10 @@
 """Turns the measurements into tables."""
 
+import json
 from statistics import geometric_mean, median, quantiles
 from typing import Any
 
-from tabulate import tabulate
-
-from .contestants import CONTESTANTS
+from .contestants import BASELINE, CONTESTANTS
 from .first_answer import FirstAnswer
 from .options import SMALL
 from .repeated import Timing
@@ -17,7 +16,7 @@ def repeated_table(rows: list[Timing]) -> str:
     reference = _medians(rows, REFERENCE)
     lines = []
     for row in rows:
-        figures: list[Any] = [None] * 6
+        figures: list[Any] = [None] * 7
         if row.fault is None:
             seconds, products = median(row.seconds), row.hessian_products
             figures = [
@@ -27,11 +26,30 @@ def repeated_table(rows: list[Timing]) -> str:
                 f"{products:.0f}",
                 _digits(1e6 * seconds / products) if products else None,
                 _digits(seconds / reference[row.label]) if row.label in reference else None,
+                _digits(seconds / median(row.floor_seconds)) if row.floor_seconds else None,
             ]
-        lines.append([row.label, row.contestant, *figures, row.fault or "right"])
+        lines.append([row.label, row.contestant, *figures, _backend(row), row.fault or "right"])
     headers = ["ms", "spread", "iterations", "Hessian products", "µs/product", f"÷ {REFERENCE}"]
+    headers += ["÷ floor", "back end"]
     title = "Repeated solves: medians, with the interquartile range as the spread"
     return _table(title, ["workload", "contestant", *headers, "answer"], lines)
+
+
+def against_baseline(rows: list[Timing]) -> list[str]:
+    """A sentence for each row, which reads the same with or without tabulate."""
+    baseline, lines = _medians(rows, BASELINE), []
+    for row in rows:
+        facts = [row.fault or ""]
+        if row.fault is None:
+            seconds = median(row.seconds)
+            facts = [f"{_digits(1e3 * seconds)} ms on {_backend(row)}"]
+            facts.append(f"{row.iterations:.0f} steps, {row.hessian_products:.0f} Hessian products")
+            if row.contestant != BASELINE and row.label in baseline:
+                facts.append(f"{_digits(baseline[row.label] / seconds)}× the baseline's speed")
+            if row.floor_seconds:
+                facts.append(f"{_digits(seconds / median(row.floor_seconds))}× the floor's time")
+        lines.append(f"{row.label}, {row.contestant}: {'; '.join([*facts, *row.slow_paths])}")
+    return lines
 
 
 def speed_ups(rows: list[Timing]) -> list[dict[str, Any]]:
@@ -80,7 +98,8 @@ def first_answer_table(rows: list[FirstAnswer]) -> str:
                 _megabytes(max(run["imported_bytes"] for run in row.cold)),
             ]
         lines.append([row.label, row.contestant, *figures, row.fault or "right"])
-    headers = ["cold s", "spread", "warm s", "spread", "warm compilations", "peak MB", "imports MB"]
+    headers = ["cold s", "cold spread", "warm s", "warm spread", "warm compilations"]
+    headers += ["peak MB", "imports MB"]
     title = (
         "First answer in a new process, imports done, with an empty (cold) and a warm cache\n"
         "The peak is a cold run's, with its compilers and its imports, which always include torch"
@@ -90,6 +109,10 @@ def first_answer_table(rows: list[FirstAnswer]) -> str:
 
 def _medians(rows: list[Timing], contestant: str) -> dict[str, float]:
     return {r.label: median(r.seconds) for r in rows if r.contestant == contestant and not r.fault}
+
+
+def _backend(row: Timing) -> str | None:
+    return f"{row.backend} (stepped down)" if row.slow_paths else row.backend
 
 
 def _spread(samples: list[float]) -> str | None:
@@ -108,7 +131,13 @@ def _megabytes(size: int) -> str | None:
 
 
 def _table(title: str, headers: list[str], lines: list[list[Any]]) -> str:
-    alignment = ["left" if i < 2 or h == "answer" else "right" for i, h in enumerate(headers)]
+    try:
+        from tabulate import tabulate
+    except ImportError:  # A machine with a GPU may be one where nothing can be installed.
+        records = (dict(zip(headers, line, strict=True)) for line in lines)
+        return "\n".join(["", title, "", *(json.dumps(r, ensure_ascii=False) for r in records)])
+    words = ("back end", "answer")
+    alignment = ["left" if i < 2 or h in words else "right" for i, h in enumerate(headers)]
     table = tabulate(
         lines, headers, "github", missingval="-", disable_numparse=True, colalign=alignment
     )

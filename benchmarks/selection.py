@@ -7,13 +7,13 @@ from . import workloads
 from .contestants import CONTESTANTS
 from .workloads import MissingData, Workload
 
-# A builder in `workloads` with its keywords, so that another process can build the same problem.
-Recipe = tuple[str, dict[str, Any]]
+# A builder in `workloads` with its keywords and a device, from which another process can build too.
+Recipe = tuple[str, dict[str, Any], str]
 
 
 def build(recipe: Recipe) -> Workload:
-    builder, keywords = recipe
-    return getattr(workloads, builder)(**keywords)
+    builder, keywords, device = recipe
+    return getattr(workloads, builder)(**keywords).to(device)
 
 
 def select_workloads(o: Namespace, skipped: list[str]) -> list[tuple[Recipe, Workload]]:
@@ -21,12 +21,17 @@ def select_workloads(o: Namespace, skipped: list[str]) -> list[tuple[Recipe, Wor
         "rayleigh": [("rayleigh", {"size": o.size})],
         "brockett": [("brockett", {"size": o.size, "columns": o.columns})],
         "swish-net": [("swish_net", {"width": o.width, "samples": o.samples, "starts": o.starts})],
+        "eigenspace": [
+            ("eigenspace", {"size": size, "by_hand": by_hand, "device": o.device})
+            for size in dict.fromkeys(o.eigenspace_sizes)
+            for by_hand in (True, False)
+        ],
         "maxcut": [("maxcut", {"graph": graph}) for graph in dict.fromkeys(o.graphs)],
     }
     selected = []
     for name in dict.fromkeys(o.workloads):
         for builder, keywords in recipes[name]:
-            recipe = builder, {**keywords, "seed": o.seed}
+            recipe = builder, {**keywords, "seed": o.seed}, o.device
             try:
                 selected.append((recipe, build(recipe)))
             except MissingData as error:
@@ -37,7 +42,10 @@ def select_workloads(o: Namespace, skipped: list[str]) -> list[tuple[Recipe, Wor
 def select_contestants(o: Namespace, skipped: list[str]) -> list[str]:
     selected = []
     for name in dict.fromkeys(o.contestants):
-        if missing := CONTESTANTS[name].missing():
+        devices = CONTESTANTS[name].devices
+        if o.device.partition(":")[0] not in devices:
+            skipped.append(f"{name}: it is set up for {' and '.join(devices)} only")
+        elif missing := CONTESTANTS[name].missing():
             skipped.append(f"{name}: {', '.join(missing)} is not installed")
         else:
             selected.append(name)

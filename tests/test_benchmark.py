@@ -4,18 +4,20 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks import workloads
+from benchmarks import gpu, options, repeated, report, selection, workloads
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.memory import Family, peak_bytes
+from benchmarks.repeated import Timing
 from benchmarks.workloads import Workload, gset
 
-NAMES = ["rayleigh", "brockett", "swish-net", "maxcut"]
+NAMES = ["rayleigh", "brockett", "swish-net", "eigenspace", "maxcut"]
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +29,7 @@ def tiny(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Workload]:
         "rayleigh": workloads.rayleigh(size=7),
         "brockett": workloads.brockett(size=7, columns=3),
         "swish-net": workloads.swish_net(width=3, samples=12, starts=1, tolerance=1e-3),
+        "eigenspace": workloads.eigenspace(size=9, columns=3),
         "maxcut": gset.maxcut_of(gset.read_laplacian(path), 21.0, "cycle"),
     }
 
@@ -80,11 +83,60 @@ def test_check_rejects_wrong_answers(tiny: dict[str, Workload]) -> None:
     assert "float32" in str(w.fault(best.float()))
 
 
-def test_speed_ups_count_only_right_answers() -> None:
-    pytest.importorskip("tabulate")
-    from benchmarks.repeated import Timing
-    from benchmarks.report import speed_up_table, speed_ups
+def test_eigenspace_has_the_optimum_and_the_derivatives_that_it_states() -> None:
+    w = workloads.eigenspace(size=200, by_hand=True)
+    (A,), (X,) = w.args, w.starts
+    torch.testing.assert_close(A, A.T)
+    assert A.count_nonzero() == A.numel()
+    values, vectors = torch.linalg.eigh(A)
+    assert w.fault(vectors[:, -16:]) is None
+    assert "cost" in str(w.fault(vectors[:, -17:-1]))
+    gaussian = torch.linalg.eigvalsh(workloads.rayleigh(size=200).args[0])
+    torch.testing.assert_close(values, gaussian, atol=1, rtol=0)  # Of a range of 40.
 
+    V, gradient = X.flip(0), torch.func.grad(lambda X: w.cost(X, A))
+    torch.testing.assert_close(w.derivatives["grad"](X, A), gradient(X))
+    torch.testing.assert_close(w.derivatives["hess"](X, V, A), gradient(X + V) - gradient(X))
+
+
+def test_floor_is_a_product_for_each_evaluation(monkeypatch: pytest.MonkeyPatch) -> None:
+    def two_seconds(w: Workload, function: Callable[[], object], loops: int) -> float:
+        function()
+        return 2
+
+    monkeypatch.setattr(repeated, "_seconds", two_seconds)
+    w, products = workloads.eigenspace(size=9, columns=3, by_hand=True), []
+    for name, function in w.derivatives.items():
+        w.derivatives[name] = lambda *args, f=function: products.append(f) or f(*args)
+    CONTESTANTS["eager"].load()(w, 100)(0)
+    expected = 2 * len(products)
+    (row,) = repeated.measure(w, ["eager", "pymanopt-torch"], 1, 100)
+    assert (row.fault, row.backend, row.floor_seconds) == (None, "eager", [expected])
+
+
+def test_device_decides_the_contestants_and_the_sizes() -> None:
+    on_cpu, on_gpu, skipped = options.parse([]), options.parse(["--device=cuda:1"]), []
+    assert selection.select_contestants(on_gpu, skipped) == ["mo", "mo-plain", "mo-fused", "eager"]
+    assert "jax: it is set up for cpu only" in skipped
+    assert "mo-fused" not in selection.select_contestants(on_cpu, skipped)
+    assert (on_cpu.eigenspace_sizes, on_gpu.eigenspace_sizes) == ([2000], [2000, 20_000])
+
+
+def test_figures_need_no_tabulate(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setitem(sys.modules, "tabulate", None)
+    rows = [
+        Timing("w", "w", "mo", [3], 4, 5, None, [2], "cuda_graph", ("Fusion failed.",)),
+        Timing("w", "w", "eager", [18], 4, 5, backend="eager"),
+        Timing("w", "w", "mo-fused", fault="raised"),
+    ]
+    record = json.loads(report.repeated_table(rows).splitlines()[-3])
+    assert (record["ms"], record["÷ floor"]) == ("3000", "1.50")
+    ours, _, broken = report.against_baseline(rows)
+    assert "(stepped down)" in ours and "6.00× the baseline's speed; 1.50× the floor's" in ours
+    assert broken == "w, mo-fused: raised"
+
+
+def test_speed_ups_count_only_right_answers() -> None:
     times = {"mo": (1, 2, 1), "jax": (2, 16, 100), "pymanopt-numpy": (5, 5, 5)}
     rows = [
         Timing(name, name, contestant, [seconds])
@@ -92,9 +144,9 @@ def test_speed_ups_count_only_right_answers() -> None:
         for name, seconds in zip(("rayleigh", "brockett", "maxcut"), entries, strict=True)
     ]
     rows[-2].fault = "wrong"
-    (pair,) = speed_ups(rows)
+    (pair,) = report.speed_ups(rows)
     assert (pair["peer"], pair["speed_up"]) == ("jax", pytest.approx(4))
-    assert "4.00×" in speed_up_table([pair])
+    assert "4.00×" in report.speed_up_table([pair])
 
 
 @pytest.mark.skipif(not peak_bytes(), reason="needs Linux's /proc")
@@ -112,7 +164,6 @@ def test_peak_memory_includes_children() -> None:
 
 
 def test_script_runs(tmp_path: Path) -> None:
-    pytest.importorskip("tabulate")
     names = ["mo", "mo-plain", "pymanopt-numpy"]
     output = tmp_path / "figures.json"
     flags = ["--workloads", "rayleigh", "maxcut", "--size=7", "--repeats=2", "--first-repeats=1"]
@@ -135,3 +186,49 @@ def test_script_runs(tmp_path: Path) -> None:
         (row,) = figures["first_answers"]
         assert row["cold"][0]["compilations"] > 0 and row["warm"][0]["compilations"] == 0
     assert "torch" in figures["machine"]["versions"]
+
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="the GPU's script is for Linux")
+
+
+@linux
+def test_gpu_script_says_when_there_is_none(tmp_path: Path) -> None:
+    done = subprocess.run(
+        [gpu.ROOT / "scripts/gpu", "out"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHON": sys.executable, "PYTHONPATH": "", "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "No GPU" in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@linux
+def test_gpu_report_outlasts_stages_that_crash_or_hang(tmp_path: Path) -> None:
+    _, counts, small, *_ = gpu.plan(tmp_path, "cpu")
+    tests = tmp_path / "test_mixed.py"
+    tests.write_text(
+        "import os\ndef test_a(): pass\ndef test_b(): assert 0\ndef test_c(): os._exit(9)"
+    )
+    smaller = ["--workloads=eigenspace", "--eigenspace-sizes=20", "--repeats=1", "--threads=1"]
+    stages = [
+        gpu.Stage("hang", 0, ["-c", "import signal; signal.pause()"], str.split),
+        gpu.Stage("tests", 600, ["-m", "pytest", "-v", str(tests)], gpu.outcomes),
+        counts._replace(deadline=600),
+        small._replace(deadline=600, arguments=[*small.arguments, *smaller]),
+    ]
+    assert not gpu.run(stages, tmp_path, "cpu")
+    page = (tmp_path / "report.md").read_text(encoding="utf-8")
+    for words in [
+        f"torch {torch.__version__.partition('+')[0]}",
+        "hang: ran out of time",
+        "tests: failed with status 9",
+        "1 passed, 1 failed, 1 unfinished\n- failed: test_b\n- unfinished: test_c",
+        "on eager: 8 steps",
+        "small: succeeded",
+        "eigenspace 20 by hand, mo: ",
+        "the baseline's speed",
+        "the floor's time",
+    ]:
+        assert words in page

@@ -17,11 +17,15 @@ class Contestant(NamedTuple):
     ours: bool = False
     euclidean_only: bool = False
     first_answer: bool = False  # Whether to time it from a fresh process too.
+    by_hand: bool = False  # Whether it can use hand-written derivatives.
+    devices: tuple[str, ...] = ("cpu",)
 
     def missing(self) -> list[str]:
         return [package for package in self.packages if find_spec(package) is None]
 
     def accepts(self, workload: "Workload") -> bool:
+        if workload.derivatives and not self.by_hand:
+            return False
         return workload.manifold == "Euclidean" or not self.euclidean_only
 
     def load(self) -> Callable[["Workload", int], Solve]:
@@ -29,12 +33,20 @@ class Contestant(NamedTuple):
         return getattr(importlib.import_module(f".{module}", __name__), function)
 
 
+BASELINE = "eager"
+
+_OURS = Contestant(
+    "ours.compiled", ("manifold_opt",), ours=True, by_hand=True, devices=("cpu", "cuda")
+)
+
 CONTESTANTS = {
-    "mo": Contestant("ours.compiled", ("manifold_opt",), ours=True, first_answer=True),
-    "mo-plain": Contestant("ours.plain", ("manifold_opt",), ours=True),
+    "mo": _OURS._replace(first_answer=True),
+    "mo-plain": _OURS._replace(entry="ours.plain"),
+    "mo-fused": _OURS._replace(entry="ours.fused", devices=("cuda",)),
+    BASELINE: _OURS._replace(entry="ours.eager", ours=False),
     "jax": Contestant("with_jax.whole_solve", ("jax",), first_answer=True),
     "pymanopt-torch": Contestant("with_pymanopt.autodiff", ("pymanopt",)),
-    "pymanopt-numpy": Contestant("with_pymanopt.by_hand", ("pymanopt",)),
+    "pymanopt-numpy": Contestant("with_pymanopt.by_hand", ("pymanopt",), by_hand=True),
     "scipy": Contestant("with_scipy.trust_ncg", ("scipy",), euclidean_only=True),
     "optimistix": Contestant("with_optimistix.bfgs", ("optimistix",), euclidean_only=True),
 }

@@ -10,6 +10,8 @@ class Answer(NamedTuple):
     point: Any
     iterations: Any
     hessian_products: Any
+    backend: str | None = None
+    slow_paths: tuple[str, ...] = ()
 
 
 # Takes the number of a start. The starts were converted beforehand, again so as not to time it.

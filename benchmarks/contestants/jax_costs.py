@@ -24,6 +24,10 @@ def brockett(X: Array, A: Array, N: Array) -> Array:
     return (X.T * (X.T @ A) * jnp.diagonal(N)[:, None]).sum()
 
 
+def eigenspace(X: Array, A: Array) -> Array:
+    return -(X * (A @ X)).sum() / 2
+
+
 def swish_net(theta: Array, x: Array, y: Array, width: int) -> Array:
     # Samples run along the last axis, which XLA vectorises.
     (W1, b1), (W2, b2), (W3, b3), (W4, b4) = layers(theta, width)
@@ -48,6 +52,7 @@ def maxcut(Y: Array, L: BCSR) -> Array:
 COSTS: dict[str, Callable[..., Array]] = {
     "rayleigh": rayleigh,
     "brockett": brockett,
+    "eigenspace": eigenspace,
     "swish-net": swish_net,
     "maxcut": maxcut,
 }

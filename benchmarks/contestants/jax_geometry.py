@@ -61,5 +61,10 @@ def Stiefel(n: int, p: int) -> Geometry:
     return Geometry(dim, math.sqrt(p) / 8, math.sqrt(p), project, retract, curvature)
 
 
+def Grassmann(n: int, p: int) -> Geometry:
+    # Q spans the same subspace as the polar factor, and XᵀG is symmetric already.
+    return Stiefel(n, p)._replace(dim=p * (n - p), project=lambda x, v: v - x @ (x.T @ v))
+
+
 def _symmetric_part(a: Array) -> Array:
     return (a + a.T) / 2

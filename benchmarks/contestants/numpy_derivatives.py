@@ -43,6 +43,23 @@ class Brockett:
         return W - self.X @ _symmetric_part(self.X.T @ W)
 
 
+class Eigenspace:
+    def __init__(self, X: np.ndarray, A: np.ndarray) -> None:
+        self.X, self.A, self.AX = X, A, A @ X
+        self.multipliers = X.T @ self.AX
+        self.cost = -self.multipliers.trace() / 2
+
+    def gradient(self) -> np.ndarray:
+        # Near a solution this difference cancels most digits, and what is left is not tangent.
+        return self._project(self.X @ self.multipliers - self.AX)
+
+    def hessian(self, V: np.ndarray) -> np.ndarray:
+        return self._project(V @ self.multipliers - self.A @ V)
+
+    def _project(self, W: np.ndarray) -> np.ndarray:
+        return W - self.X @ (self.X.T @ W)
+
+
 class MaxCut:
     def __init__(self, Y: np.ndarray, L: csr_array) -> None:
         self.Y, self.C = Y, L * -0.5
@@ -63,6 +80,7 @@ class MaxCut:
 AT_POINT: dict[str, Callable[..., Any]] = {
     "rayleigh": Rayleigh,
     "brockett": Brockett,
+    "eigenspace": Eigenspace,
     "swish-net": SwishNet,
     "maxcut": MaxCut,
 }

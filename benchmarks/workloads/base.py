@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,22 @@ class Workload:
     optimum: float
     slack: float  # How far from `optimum` the cost of a right answer may lie.
     constants: dict[str, int] = field(default_factory=dict)  # What `cost` fixes, for its ports.
+    derivatives: dict[str, Callable[..., Tensor]] = field(default_factory=dict)  # By hand.
+    # The floor of a large problem is made of products of `args[0]` with this many columns.
+    floor_columns: int | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.starts[0].device
+
+    def to(self, device: str) -> "Workload":
+        args, starts = (tuple(t.to(device) for t in group) for group in (self.args, self.starts))
+        return replace(self, args=args, starts=starts)
+
+    def synchronize(self) -> None:
+        """Call before reading a clock, since a GPU works on after its calls have returned."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     def manifold_from(self, library: Any) -> Any:
         """Build the manifold from `manifold_opt` or `pymanopt.manifolds`."""
@@ -90,4 +106,5 @@ _CONSTRAINTS = {
     "Sphere": _unit_columns,
     "Oblique": _unit_columns,
     "Stiefel": _orthonormal_columns,
+    "Grassmann": _orthonormal_columns,  # XᵀG is symmetric if the basis does not matter.
 }

@@ -1,4 +1,4 @@
-"""Eigenproblems of a symmetric Gaussian matrix, checked against LAPACK."""
+"""Eigenproblems of a dense symmetric matrix, checked against its spectrum."""
 
 import numpy as np
 import torch
@@ -13,6 +13,18 @@ def rayleigh_cost(x: Tensor, A: Tensor) -> Tensor:
 
 def brockett_cost(X: Tensor, A: Tensor, N: Tensor) -> Tensor:
     return torch.trace(X.T @ A @ X @ N)
+
+
+def eigenspace_cost(X: Tensor, A: Tensor) -> Tensor:
+    return -(X * (A @ X)).sum() / 2
+
+
+def eigenspace_gradient(X: Tensor, A: Tensor) -> Tensor:
+    return -(A @ X)
+
+
+def eigenspace_hessian(X: Tensor, V: Tensor, A: Tensor) -> Tensor:
+    return -(A @ V)
 
 
 def rayleigh(size: int = 100, seed: int = 0) -> Workload:
@@ -52,6 +64,47 @@ def brockett(size: int = 100, columns: int = 5, seed: int = 0) -> Workload:
         optimum=optimum,
         slack=1e-9 * max(1.0, abs(optimum)),
     )
+
+
+def eigenspace(
+    size: int = 2000, columns: int = 16, by_hand: bool = False, seed: int = 0, device: str = "cpu"
+) -> Workload:
+    """The leading invariant subspace: minimise −tr(XᵀAX)/2 on the Grassmann manifold.
+
+    A is a chosen spectrum, reflected in a random subspace, so the optimum is known at sizes where
+    LAPACK would take minutes. From a random start a solver can tell nothing but the spectrum.
+    """
+    rng = np.random.default_rng(seed)
+    spectrum = _semicircle(size)
+    U, start = (np.linalg.qr(rng.standard_normal((size, columns)))[0] for _ in range(2))
+    # (I − 2UUᵀ)Λ(I − 2UUᵀ) = Λ + UWᵀ + WUᵀ, which needs no second matrix of this size.
+    scaled = spectrum[:, None] * U
+    W = 2 * (U @ (U.T @ scaled) - scaled)
+    left, right = (torch.tensor(np.hstack(pair), device=device) for pair in ((U, W), (W, U)))
+    A = left @ right.T
+    A.diagonal().add_(torch.tensor(spectrum, device=device))
+    optimum = -float(spectrum[:columns].sum()) / 2
+    return Workload(
+        name="eigenspace",
+        label=f"eigenspace {size} {'by hand' if by_hand else 'autodiff'}",
+        manifold="Grassmann",
+        cost=eigenspace_cost,
+        args=(A,),
+        starts=(torch.tensor(start, device=device).contiguous(),),
+        tolerance=1e-6,
+        optimum=optimum,
+        slack=1e-9 * max(1.0, abs(optimum)),
+        derivatives={"grad": eigenspace_gradient, "hess": eigenspace_hessian} if by_hand else {},
+        floor_columns=columns,
+    )
+
+
+def _semicircle(size: int) -> np.ndarray:
+    """Where a symmetric Gaussian matrix's eigenvalues lie by Wigner's law, largest first."""
+    angles = np.linspace(0, np.pi, 100_000)
+    share_above = (angles - np.sin(angles) * np.cos(angles)) / np.pi
+    quantiles = np.interp((np.arange(size) + 0.5) / size, share_above, angles)
+    return np.sqrt(2 * size) * np.cos(quantiles)
 
 
 def _symmetric_gaussian(size: int, rng: np.random.Generator) -> np.ndarray:

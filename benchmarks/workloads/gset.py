@@ -49,6 +49,7 @@ def maxcut_of(
         tolerance=tolerance,
         optimum=-cut,
         slack=1e-6 * cut,
+        floor_columns=rank,
     )
 
 
