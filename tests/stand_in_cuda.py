@@ -240,6 +240,10 @@ class StandInGpu:
         return {
             "CUDAGraph": CUDAGraph,
             "Stream": lambda device: SimpleNamespace(wait_stream=id),
+            "ExternalStream": lambda handle, device: SimpleNamespace(wait_stream=id),
+            "cudart": lambda: SimpleNamespace(cudaStreamCreate=lambda address: 0),
+            "check_error": lambda status: None,
+            "empty_cache": lambda: None,
             "stream": on_stream,
             "current_stream": lambda device: gpu.stream,
             "device": lambda device: contextlib.nullcontext(),

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import manifold_opt as mo
+from manifold_opt.compiler.recorder import Recorder
 
 from .problems import (
     assert_solved,
@@ -24,7 +25,8 @@ R3, ORIGIN = mo.Euclidean(3), tensor(0, 0, 0)
 
 
 def minimize(cost, **options):
-    return mo.trust_regions(R3, cost, None, ORIGIN, strict=True, **options)
+    # Without the safety nets, which would hide a stale answer by mending it.
+    return mo.trust_regions(R3, cost, None, ORIGIN, strict=True, check=False, **options)
 
 
 def distance_to(x, target):
@@ -151,7 +153,8 @@ def test_plain_call_sees_every_change(name):
     def cost(x):
         return function(x, held)
 
-    first = minimize(cost, max_iterations=1)
+    for _ in range(3):  # by the third call, a fingerprint may stand in for the recording
+        first = minimize(cost, max_iterations=1)
     assert_as_eager(first, cost)
     change(held)
     second = minimize(cost, max_iterations=1)
@@ -232,7 +235,7 @@ def test_subclass_of_a_manifold_is_never_stale():
 
     M = Tilted(3)
     for M.share in (1.0, 0.5):
-        result = mo.trust_regions(M, lambda x: x[0], None, ORIGIN, max_iterations=1)
+        result = mo.trust_regions(M, lambda x: x[0], None, ORIGIN, max_iterations=1, check=False)
         assert result.backend == "native"
         assert result.point[0].item() == pytest.approx(-M.share * math.sqrt(3) / 8)
 
@@ -247,3 +250,63 @@ def test_new_process_with_a_warm_cache_runs_no_compiler(tmp_path):
     """
     assert run_python(script, MANIFOLD_OPT_CACHE=tmp_path) == "native True 1 0 set()"
     assert run_python(script, MANIFOLD_OPT_CACHE=tmp_path, PATH="") == "native True 0 1 set()"
+
+
+def test_repeated_plain_call_records_nothing(monkeypatch):
+    def solve(target):
+        return mo.trust_regions(R3, lambda x: distance_to(x[[2, 1, 0]], 2.0 * target), None, ORIGIN)
+
+    solve(normal(3))
+    solve(normal(3))
+    monkeypatch.delattr(Recorder, "recording")
+    assert_solved(solve(tensor(1, 2, 3)), tensor(6, 4, 2))
+
+
+def test_argument_that_is_wrapped_outside_torchs_view():
+    def cost(x, target):
+        return distance_to(x, torch.nn.Parameter(target))
+
+    solve = mo.compile(mo.trust_regions, R3, cost, None, ORIGIN, args=(tensor(1, 1, 1),))
+    assert_solved(solve(ORIGIN, tensor(1, 2, 3)), tensor(1, 2, 3))
+
+
+def test_constant_that_one_function_keeps_for_another():
+    kept = {}
+
+    def cost(x, target):
+        kept["twice"] = 2 * target
+        return distance_to(x, target)
+
+    solve = mo.compile(
+        mo.trust_regions, R3, cost, lambda x, _: 2 * x - kept["twice"], ORIGIN, args=(ORIGIN + 1,)
+    )
+    assert_solved(solve(ORIGIN, tensor(1, 2, 3)), tensor(1, 2, 3))
+
+
+def test_values_of_a_sparse_argument_with_more_entries():
+    def cost(x, matrix):
+        return distance_to(x, matrix.values().sum())
+
+    one, two = (torch.diag(tensor(1, last)).to_sparse() for last in (0, 4))
+    solve = mo.compile(mo.trust_regions, R3, cost, None, ORIGIN, args=(one,))
+    assert_solved(solve(ORIGIN, args=(two,)), tensor(5, 5, 5))
+
+
+def test_assigning_to_data_is_not_recorded():
+    weight, targets = torch.zeros_like(ORIGIN), [ORIGIN + 1, ORIGIN + 5]
+
+    def cost(x):
+        total = 0
+        for weight.data in targets:
+            total = total + distance_to(x, weight)
+        return total
+
+    with pytest.warns(mo.SlowPathWarning, match=r"\.data"):
+        assert_solved(mo.trust_regions(R3, cost, None, ORIGIN, check=False), ORIGIN + 3)
+
+
+def test_argument_from_inference_mode():
+    with torch.inference_mode():
+        weights = tensor(1, 2, 3) * 2
+    result = minimize(lambda x, w: (w * (x - 1) ** 2).sum(), args=(weights,))
+    assert_solved(result, ORIGIN + 1)

@@ -11,7 +11,7 @@ import torch
 import manifold_opt as mo
 from benchmarks import census
 from manifold_opt.compiler.device import conditional, executable
-from manifold_opt.driver import build
+from manifold_opt.driver import programs
 from manifold_opt.helpers.trees import leaves, map_leaves
 
 from .manifold_examples import DTYPES, flatten, seeded
@@ -32,7 +32,8 @@ def kernel(tmp_path_factory):
 @pytest.fixture(params=["on_card", "stand_in"])
 def device(request, monkeypatch):
     monkeypatch.setattr(executable, "SECONDS_PER_LAUNCH", math.inf)  # no count depends on a clock
-    monkeypatch.setattr(build, "_programs", type(build._programs)())
+    programs.forget_programs()
+    request.addfinalizer(programs.forget_programs)
     if request.param == "on_card":
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")

@@ -56,7 +56,7 @@ BLOCKED = {
     "_linalg_eigh": lambda x: torch.linalg.eigvalsh(SPD + torch.diag(x))[0],
     "linalg_matrix_exp": lambda x: torch.linalg.matrix_exp(torch.outer(x, x)).sum(),
     "_linalg_svd": lambda x: torch.linalg.det(SPD + torch.diag(x)),  # only in its derivative
-    "index_put": lambda x: x.index_put((x > 0,), x[0].detach(), accumulate=True).square().sum(),
+    "index_put": lambda x: x.index_put((x > 0,), SPD[0, 0], accumulate=True).square().sum(),
 }
 
 

@@ -1,4 +1,4 @@
-"""What cannot be compiled runs eagerly, is never frozen at x0, and says so once."""
+"""What cannot be compiled runs in Python, is never frozen at x0, and says so once."""
 
 import warnings
 
@@ -36,20 +36,21 @@ READERS = {
 
 
 @pytest.mark.parametrize("name", READERS)
-def test_reading_x_runs_eagerly_with_one_warning(name):
+def test_reading_x_runs_in_python_with_one_warning(name):
     cost = READERS[name]
     with pytest.warns(mo.SlowPathWarning) as caught:
         result = mo.trust_regions(R2, cost, None, START)
     (warning,) = caught
     assert f"{__file__}:{cost.__code__.co_firstlineno}" in str(warning.message)
     assert warning.filename == __file__
-    assert_solved(result, TARGET, "eager")
+    assert_solved(result, TARGET)
 
 
 def test_compiled_solve_warns_once_and_keeps_the_reason():
     with pytest.warns(mo.SlowPathWarning):
         solve = mo.compile(mo.trust_regions, R2, READERS["if"], None, START)
-    assert_solved(solve(), TARGET, "eager")
+    assert_solved(solve(), TARGET)
+    assert "your Python" in {call.op for call in solve.explain().callbacks}
     assert "reads a value that depends on x" in str(solve.explain())
 
 
@@ -79,19 +80,19 @@ def test_value_kept_from_the_cost_for_the_gradient():
             START,
             hess=lambda x, v: 0 * store["error"] + 2 * v,
         )
-    assert_solved(result, TARGET, "eager")
+    assert_solved(result, TARGET)
 
 
 @pytest.mark.parametrize(
-    ("compiler", "words"), [("no-such-cc", "cannot be run"), ("false", "failed")]
+    ("compiler", "words"), [("no-such-cc", "cannot be found"), ("false", "failed")]
 )
-def test_without_a_working_compiler_it_replays(compiler, words):
+def test_without_a_working_compiler_it_replays(compiler, words, tmp_path):
     script = """
         import warnings, manifold_opt as mo
         with warnings.catch_warnings(record=True) as caught:
             result = mo.trust_regions(mo.Sphere(3), lambda x: x[0])
         print(result.backend, result.converged, len(caught), caught[0].message)
     """
-    printed = run_python(script, CC=compiler)
+    printed = run_python(script, CC=compiler, MANIFOLD_OPT_CACHE=tmp_path)
     assert printed.startswith("replay True 1 ")
     assert words in printed

@@ -255,9 +255,9 @@ def test_evaluations_count_the_calls(solver):
     cost, functions = counted("cost", form), {"grad": counted("grad", lambda x, A: 2 * A @ x)}
     if solver is mo.trust_regions:
         functions["hess"] = counted("hess", lambda x, v, A: 2 * A @ v)
-    eager = run(solver, "eager", SPHERE, cost, x0, A, max_iterations=5, **functions)
+    eager = run(solver, "eager", SPHERE, cost, x0, A, max_iterations=5, check=False, **functions)
     assert counts(eager) == list(calls.values())
-    native = run(solver, "native", SPHERE, cost, x0, A, max_iterations=5, **functions)
+    native = run(solver, "native", SPHERE, cost, x0, A, max_iterations=5, check=False, **functions)
     assert counts(native) == counts(eager)
 
 
@@ -370,7 +370,7 @@ def test_the_radius_starts_at_an_eighth_and_doubles_up_to_its_limit(trust_region
 
 def test_a_bounded_manifold_limits_the_radius(trust_regions):
     # With a cost that is flat to roundoff every step agrees with its model.
-    options = {"min_gradient_norm": 0, "max_iterations": 6}
+    options = {"min_gradient_norm": 0, "max_iterations": 6, "check": False}
     options["riemannian_hessian"] = lambda x, v: 0 * v
     result = trust_regions(mo.Sphere(2), lambda x: 1e-20 * x[1], tensor([1, 0]), **options)
     steps = result.history.step_size[1:]
@@ -435,7 +435,7 @@ def test_an_unsymmetric_hessian_cannot_make_the_model_rise(trust_regions):
 
     def first_step(limit):
         options = {"initial_radius": 1e3, "max_iterations": 1, "max_inner_iterations": limit}
-        return trust_regions(SPACE, g.dot, ORIGIN, hess=lambda x, v: H @ v, **options)
+        return trust_regions(SPACE, g.dot, ORIGIN, hess=lambda x, v: H @ v, check=False, **options)
 
     results = [first_step(limit) for limit in (1, 2, 3, 50)]
     models = torch.stack([g @ r.point + form(r.point, H) / 2 for r in results])
@@ -446,7 +446,7 @@ def test_an_unsymmetric_hessian_cannot_make_the_model_rise(trust_regions):
 
 def test_a_nan_hessian_stalls_at_a_finite_point(trust_regions):
     x0, A, _ = eigenproblem()
-    result = trust_regions(SPHERE, form, x0, A, hess=lambda x, v, A: v * math.nan)
+    result = trust_regions(SPHERE, form, x0, A, hess=lambda x, v, A: v * math.nan, check=False)
     assert result.status is mo.Status.STALLED
     assert_near(result.point, x0, 1e-15)
 

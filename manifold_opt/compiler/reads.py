@@ -80,7 +80,8 @@ def _escaping(name: str, args: list[Any]) -> list[Tensor]:
 def tensors_that_decide_shapes(operator: Operator, args: Sequence[Any]) -> list[Tensor]:
     if operator.name.startswith("_to_sparse") and args[0].layout is torch.strided:
         return [args[0]]
-    if operator.name.endswith(("values", "indices")) and args[0].layout is not torch.strided:
+    is_sparse = bool(args) and getattr(args[0], "layout", torch.strided) is not torch.strided
+    if is_sparse and operator.name.endswith(("values", "indices")):
         return [args[0]]  # their length is no part of a sparse tensor's shape
     if not operator.has_dynamic_shape or operator.name == "linalg_lstsq":
         return []

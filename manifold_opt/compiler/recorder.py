@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import sys
+import math
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -42,6 +42,14 @@ class Objection(NamedTuple):
     line: Line | None
 
 
+@contextlib.contextmanager
+def as_when_recorded() -> Iterator[None]:
+    """With the substitutes, and the derivative formulas that torch takes under a dispatch mode."""
+    passing = torch_private.Interceptor(lambda op, args, kwargs: op.function(*args, **kwargs))
+    with ReadWatcher(), passing:
+        yield
+
+
 class Recorder:
     """Records any number of functions, which share their captured tensors and numbers."""
 
@@ -56,7 +64,7 @@ class Recorder:
         self.literals: list[Tensor] = []  # the captured tensors that the code made from numbers
         self.undoing_writes = UndoingWrites()
         self._assumptions: list[Tensor] = []
-        self._user_ops = 0
+        self._ops_left: float = 0
         self.random_draw: Objection | None = None
         self.entries: list[Entry] = []
         self._active = False
@@ -69,8 +77,9 @@ class Recorder:
     def recording(self, flow: control.ControlFlow | None = None) -> Iterator[None]:
         """Record one function. What it writes to captured tensors is undone afterwards."""
         self.entries, self._first_slot = [], self.memory.next_slot
-        self._assumptions, self._user_ops = [], 0
-        self._outermost = sys._getframe(2)
+        self._assumptions = []
+        self._ops_left = math.inf if flow else MAX_OPS  # the limit is for the user's code
+        self._outermost, _ = user_frame()
         token = control.recording.set(flow)
         try:
             with (
@@ -205,8 +214,8 @@ class Recorder:
         outputs = tuple([self._output(item, sources) for item in items])
         self.entries.append(Operation(operator, coded_args, coded_kwargs, outputs, len(self.lines)))
         self.lines.append(self._line())
-        self._user_ops += torch_private.running_autograd_node() is None
-        if self._user_ops > MAX_OPS:
+        self._ops_left -= torch_private.running_autograd_node() is None
+        if self._ops_left < 0:
             self.objection = None
             self._object(
                 f"runs more than {MAX_OPS:,} torch ops",

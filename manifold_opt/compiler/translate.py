@@ -51,7 +51,9 @@ class _Translation:
         self._in_function = False
         self._baked: dict[int, str] = {}
         inputs = {place.slot: memory_type(place) for place in iteration.tape.inputs}
-        home = numbers_device(iteration.tape.inputs[0].device)
+        main_loop = iteration.tape.entries[-1]
+        assert isinstance(main_loop, Loop)
+        home = numbers_device(main_loop.outputs[iteration.log_row].device)
         self._numbers = Value((len(functions.numbers),), torch.float64, home)
         self._captured, constants = (
             {place.slot: memory_type(place) for place in recorder.memory.captured_places}

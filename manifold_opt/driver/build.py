@@ -88,7 +88,7 @@ class _Builder:
             concessions = dataclasses.replace(found.concessions, in_python=True)
             found = dataclasses.replace(found, concessions=concessions)
             ready = self._ready(found, key)
-        if is_keyed and is_new:
+        if is_keyed and is_new and not found.doubts_gradient:
             programs.findings.put(key, found)
         return ready
 
@@ -98,7 +98,7 @@ class _Builder:
     def _record(self) -> None:
         task, oracle, live = self._task, self._oracle, self._live
         if task.takes_numpy:
-            oracle.leave_to_python(NUMPY, *self._names())
+            oracle.leave_to_python(NUMPY._replace(line=code_line(task)), *self._names())
             return
         try:
             if not self._is_eager:
@@ -145,6 +145,7 @@ class _Builder:
                 self._concede(differenced_gradient=True)
             else:
                 warn_user(WRONG_GRADIENT.format(live.gradient_source), RuntimeWarning)
+                return Findings(self._concessions, probe.cost.abs().item(), doubts_gradient=True)
         elif not self._concessions.differenced_hessian:
             # In float32, differences take the kinks of a network for curvature.
             is_doubtful = task.hessian is not Hessian.OF_COST or self._may_evade_autograd()
@@ -190,7 +191,7 @@ class _Builder:
         hessian = self._apply(concessions)
         asked_for_python = self._is_eager and not concessions.differenced_gradient
         objections = {} if asked_for_python else dict(oracle.objections)
-        paths = slow_paths(concessions, objections, self._recorder.cut)
+        paths = slow_paths(concessions, objections, self._recorder.cut or code_line(task))
         self._say(paths)
         captures = Captures.of(
             oracle.recorder, self._arguments, leaves(self._inputs.start)[0].device
@@ -218,6 +219,7 @@ class _Builder:
             runs_python=bool(objections) or not compiled,
             is_cost_recorded=bool(compiled) and EVALUATE in oracle.tapes,
             may_evade_autograd=self._live.uses_autodiff and self._may_evade_autograd(),
+            doubts_gradient=found.doubts_gradient,
             magnitude=found.magnitude,
             lines=oracle.recorder.lines,
             undoing_writes=self._recorder.undoing_writes,

@@ -138,12 +138,19 @@ def _solve(
     """Each concession can be made only once, so this ends."""
     while True:
         result = _run(task, call, ready)
-        is_settled = not (is_plain_call or ready.runs_python or result.status is Status.STALLED)
-        if is_settled or not task.options.check:
+        is_doubtful = result.status is Status.STALLED or ready.runs_python or ready.doubts_gradient
+        if not (task.options.check and (is_plain_call or is_doubtful)):
             break
         live = live_oracle(task, call.arguments, ready.concessions)
         with bound_to(live, call.inputs.start), ready.undoing_writes:
-            outcome = second_look(task, ready, live, result, is_plain_call=is_plain_call)
+            outcome = second_look(
+                task,
+                ready,
+                live,
+                result,
+                call.limits.min_gradient_norm,
+                is_plain_call=is_plain_call,
+            )
         if not isinstance(outcome, Concessions):
             result = outcome
             break

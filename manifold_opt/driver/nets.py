@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..compiler.reads import ReadWatcher
+from ..compiler.recorder import as_when_recorded
 from ..helpers.precision import cost_noise
-from ..helpers.trees import Tree, largest_entry, leaves, scale
+from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, scale
 from ..problem import Iterate, Problem
 from ..problem.differences import gradient_is_wrong, hessian_is_wrong
 from ..problem.functions import Hessian, LiveOracle
@@ -59,12 +59,12 @@ class Nets:
         is_flat = self._M.dim and at.point is not start and not largest_entry(at.euclidean_gradient)
         return bool(is_flat and self._live.cost(start) == at.cost)
 
-    def gradient_is_wrong(self, at: Iterate) -> bool:
+    def gradient_is_wrong(self, at: Iterate, tolerance: float = 0) -> bool:
         def cost(point: Tree) -> Tensor:
             return self._live.cost(point).detach()
 
         return bool(at.is_finite) and gradient_is_wrong(
-            self._problem, cost, at, self._direction(at)
+            self._problem, cost, at, self._direction(at), tolerance
         )
 
     def hessian_fault(self, at: Iterate, *, compare: bool) -> str | None:
@@ -72,7 +72,7 @@ class Nets:
             return None
         direction = self._direction(at)
         try:
-            with ReadWatcher():  # with the substitutes that a recording has
+            with as_when_recorded():
                 product = self._problem.hessian(at)(direction)
         except RuntimeError as error:
             return missing_hessian(error)
@@ -80,7 +80,17 @@ class Nets:
             return "is not finite where the gradient is, as that of a norm or a root at 0"
         if compare and hessian_is_wrong(self._problem, product, at, direction):
             return "disagrees with differences of the gradient"
-        return None
+        return None if compare else self._differs_from_eager(product, at, direction)
+
+    def _differs_from_eager(self, product: Tree, at: Iterate, direction: Tree) -> str | None:
+        try:
+            eager = self._problem.hessian(at)(direction)
+        except RuntimeError:  # only a substitute has a second derivative
+            return None
+        error, size = (self._M.norm(at.point, u) for u in (add_scaled(product, -1, eager), eager))
+        return (
+            "is not the same when recorded" if error > 0.01 * size + cost_noise(at.cost) else None
+        )
 
     def _direction(self, at: Iterate) -> Tree:
         return self._M.random_tangent_vector(at.point, generator=self._generator)

@@ -43,6 +43,7 @@ class Findings:
 
     concessions: Concessions
     magnitude: float  # of the cost away from the start
+    doubts_gradient: bool = False
 
 
 @dataclass

@@ -27,6 +27,7 @@ class Ready:
     runs_python: bool = False
     is_cost_recorded: bool = True
     may_evade_autograd: bool = False
+    doubts_gradient: bool = False
     magnitude: float = 0
     lines: Sequence[Line | None] = ()
     undoing_writes: AbstractContextManager[object] = field(default_factory=contextlib.nullcontext)

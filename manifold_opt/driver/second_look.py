@@ -13,7 +13,13 @@ from .verdict import WRONG_GRADIENT
 
 
 def second_look(
-    task: Task, ready: Ready, live: LiveOracle, result: Result, *, is_plain_call: bool
+    task: Task,
+    ready: Ready,
+    live: LiveOracle,
+    result: Result,
+    tolerance: float,
+    *,
+    is_plain_call: bool,
 ) -> Result | Concessions:
     """The result, perhaps with a diagnosis, or what to concede before solving again.
 
@@ -30,19 +36,24 @@ def second_look(
             if nets.is_random(nets.evaluate(result.point)):
                 raise random_cost(code_line(task))
             return dataclasses.replace(conceded, in_python=True)
+    if ready.doubts_gradient and not result.converged:
+        return _blaming_the_gradient(result, live)
     may_call = is_plain_call or not ready.is_cost_recorded
-    if not (stalled or (result.converged and may_call and ready.may_evade_autograd)):
+    if not (stalled or (may_call and ready.may_evade_autograd)):
         return result
     end = nets.evaluate(result.point)
-    if nets.gradient_is_wrong(end):
-        if live.uses_autodiff and not live.has_custom_backward(end.point):
-            if ready.may_evade_autograd:
-                return dataclasses.replace(conceded, differenced_gradient=True)
-        elif stalled:
-            diagnosis = WRONG_GRADIENT.format(live.gradient_source)
-            return dataclasses.replace(result, message=f"{result.message} {diagnosis}")
+    if nets.gradient_is_wrong(end, tolerance):
+        if not live.uses_autodiff or live.has_custom_backward(end.point):
+            return _blaming_the_gradient(result, live)
+        if ready.may_evade_autograd:
+            return dataclasses.replace(conceded, differenced_gradient=True)
     elif stalled and ready.hessian is not Hessian.DIFFERENCES:
         # A kink, where solves do stall, would make any Hessian look wrong.
         fault = nets.hessian_fault(end, compare=False)
         return dataclasses.replace(conceded, differenced_hessian=fault) if fault else result
     return result
+
+
+def _blaming_the_gradient(result: Result, live: LiveOracle) -> Result:
+    diagnosis = WRONG_GRADIENT.format(live.gradient_source)
+    return dataclasses.replace(result, message=f"{result.message} {diagnosis}")

@@ -41,7 +41,9 @@ def build_or_reuse(task: Task, inputs: Inputs, arguments: Arguments) -> Ready:
         return ready
     ready = build(task, inputs, arguments)
     captures = ready.captures
-    is_plain = not (ready.notes or ready.runs_python or ready.may_evade_autograd)
+    is_plain = not (
+        ready.notes or ready.runs_python or ready.may_evade_autograd or ready.doubts_gradient
+    )
     is_plain = is_plain and bool(task.choices and captures and captures.is_self_contained)
     programs.shortcuts.put(site, is_plain)
     if is_plain and mark and captures and ready.compiled:

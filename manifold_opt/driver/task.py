@@ -1,6 +1,7 @@
 """What a user has asked for."""
 
 import functools
+import inspect
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -41,7 +42,7 @@ class Task:
     @functools.cached_property
     def cost_code(self) -> Any:
         """Equal for all closures, partials and instances of one piece of code."""
-        function: Any = self.functions.cost
+        function: Any = inspect.unwrap(self.functions.cost)
         while isinstance(function, functools.partial):
             function = function.func
         return getattr(function, "__code__", type(function))

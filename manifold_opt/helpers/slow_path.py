@@ -28,7 +28,7 @@ def step_down(slow_paths: Iterable[tuple[str, str]], said: Sequence[str], *, str
     if not new:
         return
     causes, consequences = (dict.fromkeys(column) for column in zip(*new, strict=True))
-    cause, consequence = " ".join(causes), ", and ".join(consequences)
+    cause, consequence = " ".join(filter(None, causes)), ", and ".join(consequences)
     if strict:
         raise SlowPathError(f"{cause} Without strict=True, {consequence}.")
     warn_user(f"{cause} Meanwhile, {consequence}.", SlowPathWarning)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,11 +42,12 @@ class DifferencedOracle(LiveOracle):
 
 
 def gradient_is_wrong(
-    problem: Problem, cost: Callable[[Tree], Tensor], at: Iterate, v: Tree
+    problem: Problem, cost: Callable[[Tree], Tensor], at: Iterate, v: Tree, tolerance: float
 ) -> bool:
+    """Whether the slope along `v` is off, by more than `tolerance` too."""
     M, x = problem.manifold, at.point
-    slope = M.inner_product(x, at.gradient, v)
-    return _refuted(slope, lambda t: cost(M.retraction(x, scale(t, v))), abs, at.cost.abs(), x)
+    curve = _Curve(lambda t: cost(M.retraction(x, scale(t, v))), at.cost, abs, at.cost.abs())
+    return _refuted(M.inner_product(x, at.gradient, v), curve, x, tolerance)
 
 
 def hessian_is_wrong(problem: Problem, product: Tree, at: Iterate, v: Tree) -> bool:
@@ -55,35 +57,41 @@ def hessian_is_wrong(problem: Problem, product: Tree, at: Iterate, v: Tree) -> b
         nearby = problem.evaluate(M.retraction(x, scale(t, v)))
         return M.transport(nearby.point, x, nearby.gradient)
 
-    magnitude = M.norm(x, at.euclidean_gradient)
-    return _refuted(product, gradient, lambda u: M.norm(x, u), magnitude, x)
+    curve = _Curve(gradient, at.gradient, lambda u: M.norm(x, u), M.norm(x, at.euclidean_gradient))
+    return _refuted(product, curve, x, 0)
 
 
-def _refuted(
-    derivative: Tree,
-    function: Callable[[float], Tree],
-    norm: Callable[[Tree], Tensor],
-    magnitude: Tensor,
-    point: Tree,
-) -> bool:
+class _Curve(NamedTuple):
+    at: Callable[[float], Tree]
+    at_zero: Tree
+    norm: Callable[[Tree], Tensor]
+    magnitude: Tensor  # of the numbers that its values are computed from
+
+
+def _refuted(derivative: Tree, curve: _Curve, point: Tree, tolerance: float) -> bool:
     """True only if no step confirms `derivative`, and two agree on something else.
 
     Noise, kinks and the edge of a domain leave the matter open, and so raise no false alarm.
     """
-    dtype, size = magnitude.dtype, max(largest_entry(point).item(), 1)
-    estimates, errors = {}, {}
+    dtype, norm = curve.magnitude.dtype, curve.norm
+    size = max(largest_entry(point).item(), 1)
+    estimates, errors, is_clear = {}, {}, {}
     for step in (size * relative for relative in _STEPS[dtype]):
         try:
-            estimate = scale(0.5 / step, add_scaled(function(step), -1, function(-step)))
+            ahead, behind = (add_scaled(curve.at(t), -1, curve.at_zero) for t in (step, -step))
         except Exception:  # the user's function may refuse a point that no solver would visit
             continue
-        error = norm(add_scaled(estimate, -1, derivative))
+        estimate = estimates[step] = scale(0.5 / step, add_scaled(ahead, -1, behind))
+        error = errors[step] = norm(add_scaled(estimate, -1, derivative))
         if error < _AGREEMENT[dtype] * norm(estimate):
             return False
-        estimates[step], errors[step] = estimate, error
+        # Rounding the point moves the value too, by its slope times the point's last digit.
+        noise = 100 * torch.finfo(dtype).eps * (curve.magnitude + norm(ahead) * size / step) / step
+        bend = norm(add_scaled(ahead, 1, behind)) / step  # at a kink it rivals the error
+        is_clear[step] = error > noise + bend * 2 + tolerance
     return any(
-        norm(add_scaled(estimates[short], -1, estimates[long])) < 0.02 * errors[short]
-        and errors[short] > 100 * torch.finfo(dtype).eps * magnitude / short
+        is_clear[short]
+        and norm(add_scaled(estimates[short], -1, estimates[long])) < 0.02 * errors[short]
         # A cost that rounds to fewer digits inside looks flat over short steps only.
         and (norm(estimates[short]) > 0 or long == max(estimates))
         for short, long in itertools.pairwise(sorted(estimates))

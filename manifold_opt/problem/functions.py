@@ -183,7 +183,7 @@ def _derivative(gradient: Tree, variable: Tree) -> Operator:
 
 
 def _variable(point: Tree) -> Tree:
-    return map_leaves(lambda leaf: leaf.detach().requires_grad_(), point)
+    return map_leaves(lambda leaf: leaf.detach().clone().requires_grad_(), point)
 
 
 def _copy(tree: Tree) -> Tree:

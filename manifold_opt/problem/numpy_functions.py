@@ -1,6 +1,7 @@
 """Functions that are written for NumPy arrays."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from ..helpers.trees import Tree, map_leaves
@@ -15,7 +16,11 @@ def taking_tensors(functions: Functions) -> Functions:
     """Their results need no wrapper, since any function may return arrays."""
 
     def wrap(function: Function, count: int) -> Function:
-        return lambda *args: function(*to_numpy(args[:count]), *args[count:])
+        @functools.wraps(function)
+        def on_arrays(*args: Any) -> Any:
+            return function(*to_numpy(args[:count]), *args[count:])
+
+        return on_arrays
 
     wrapped: dict[str, Any] = {
         name: wrap(function, ARITY[name])

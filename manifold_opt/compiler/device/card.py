@@ -1,40 +1,80 @@
 """Capturing CUDA graphs through torch."""
 
 import contextlib
+import ctypes
+import gc
 import warnings
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import torch
+
+from ..torch_private import abandon_pool
+
+_idle_streams: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 def is_cuda(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def new_stream(device: torch.device) -> torch.cuda.Stream:
+    """One that nobody else has. torch's own come from a ring of 32.
+
+    A stream has one cuBLAS workspace, which its graphs keep using, and which torch may free when
+    any graph of that stream is destroyed.
+    """
+    handle = ctypes.c_void_p()
+    torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
+    return torch.cuda.ExternalStream(handle.value or 0, device)
+
+
 class Card:
-    """A private stream to capture on, and a pool of memory for all that is captured there."""
+    """A private stream to capture on, and a pool of memory. It must outlive its graphs' use."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device)
+        self._device, idle = device, _idle_streams[device]
+        self._stream = idle.pop() if idle else new_stream(device)
+        weakref.finalize(self, idle.append, self._stream)
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []  # the pool lasts as long as they do
 
     def capture(self, function: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """Runs `function` twice first. Raises RuntimeError if it syncs or cannot be captured."""
-        graph = torch.cuda.CUDAGraph(keep_graph=True)
         with self._on_private_stream(), warnings.catch_warnings(action="ignore"):
             function()  # libraries set themselves up on first use, which no capture allows
             # A sync is found more safely here than by spoiling a capture.
             with _forbid_syncs():
                 function()
-            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-            try:
-                function()
-            finally:
-                graph.capture_end()
-        self._graphs.append(graph)
+            torch.cuda.empty_cache()  # a capture cannot reclaim what those runs have cached
+            with _without_collection():
+                self._graphs.append(self._captured(function))
+        return self._graphs[-1]
+
+    def _captured(self, function: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph(keep_graph=True)
+        graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+        try:
+            function()
+        except BaseException:
+            with contextlib.suppress(RuntimeError):
+                self._end(graph)
+            raise
+        self._end(graph)
         return graph
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # torch leaves its allocator and its generator capturing; an empty capture frees that.
+            with contextlib.suppress(RuntimeError):
+                abandon_pool(self._device, self._pool)
+            empty = torch.cuda.CUDAGraph(keep_graph=True)
+            empty.capture_begin(capture_error_mode="thread_local")
+            empty.capture_end()
+            raise
 
     @contextlib.contextmanager
     def _on_private_stream(self) -> Iterator[None]:
@@ -55,3 +95,15 @@ def _forbid_syncs() -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(before)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying some other graph in the midst of a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

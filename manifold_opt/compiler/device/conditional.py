@@ -77,7 +77,9 @@ class ConditionalGraph:
         try:
             self._build(items)
         except (ImportError, AttributeError, TypeError, OSError, RuntimeError) as error:
-            raise NoConditionalNodes(f"cuda-bindings cannot be used ({error})") from error
+            raise NoConditionalNodes(
+                f"cuda-bindings cannot be used ({error}): install it"
+            ) from error
 
     def __call__(self) -> None:
         stream = torch.cuda.current_stream(self._halt.device).cuda_stream
@@ -87,7 +89,7 @@ class ConditionalGraph:
         cuda = self._cuda = _Api("driver")
         if (version := cuda.cuDriverGetVersion()) < _OLDEST_DRIVER:
             raise NoConditionalNodes(
-                f"The driver is of CUDA {version // 1000}.{version % 1000 // 10}, before 12.4"
+                f"The driver is of CUDA {version // 1000}.{version % 1000 // 10}: update it to 12.4"
             )
         self._context = cuda.cuCtxGetCurrent()
         binary = condition_kernel(*torch.cuda.get_device_capability(self._halt.device))

@@ -73,7 +73,7 @@ class _Instance:
     def __init__(self, owner: DeviceProgram, inputs: Sequence[Tensor]) -> None:
         self._blocks, self._program = owner.blocks, owner.program
         self._memory = owner.warm_memory(inputs)
-        launcher = owner.launcher(self._memory, owner.blocks.halt)
+        launcher = self._launcher = owner.launcher(self._memory, owner.blocks.halt)
         self._start, self._launch = map(launcher.action, (owner.blocks.start, owner.blocks.advance))
         self._memory.is_captured = type(launcher) is not HostLoops
         # Only while it runs: a cycle would keep the graphs' memory until the next collection.

@@ -1,5 +1,6 @@
 """The best way to run a program on its device that builds and gives the right first step."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -120,15 +121,15 @@ class Ladder:
         ):
             self._conditional = False
             self._note(
-                f"Loops cannot run inside a CUDA graph: {cause}. That needs a driver of CUDA 12.4 "
-                "or later, and the package cuda-bindings.",
+                f"Loops cannot run inside a CUDA graph: {cause}.",
                 "the host launches plain graphs of masked steps",
             )
-        elif (
-            self._graphs and not isinstance(error, _WrongFirstStep) and self._find_culprits(inputs)
-        ):
-            pass
-        elif self._graphs and self._fuse:
+            return
+        with contextlib.suppress(RuntimeError):  # then the rungs below must do
+            may_be_one_op = self._graphs and not isinstance(error, _WrongFirstStep)
+            if may_be_one_op and self._find_culprits(inputs):
+                return
+        if self._graphs and self._fuse:
             self._fuse = False
             self._note(f"Fusion failed: {cause}. Leave out fuse=True.", "the graph holds plain ops")
         else:

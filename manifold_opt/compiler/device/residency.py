@@ -1,5 +1,6 @@
 """Which ops would make a GPU wait for the host, or cannot be captured. This needs no GPU."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -49,7 +50,6 @@ _ALWAYS: dict[str, tuple[str, str]] = {
 }
 _LU = {"linalg_lu_factor_ex", "linalg_lu", "linalg_lu_solve", "_linalg_solve_ex", "linalg_inv_ex"}
 _LU |= {"_linalg_det", "_linalg_slogdet"}
-_LARGEST_BATCHED_LU = 16  # torch hands larger batched matrices to MAGMA, which syncs
 
 
 def audit(program: Program) -> dict[Node, Hindrance]:
@@ -101,9 +101,15 @@ def _reasons(node: Node, device: torch.device) -> Iterator[tuple[str, str]]:
     is_batched = bool(node.inputs) and len(node.inputs[0].shape) > 2
     if name == "cholesky_solve" and is_batched:
         yield "syncs on a batch", "Use linalg.solve_triangular twice."
-    if name in _LU and is_batched and node.inputs[0].shape[-1] > _LARGEST_BATCHED_LU:
-        yield "syncs on a batch of this size", "Use linalg.cholesky_ex, or loop over the batch."
+    if name in _LU and _goes_to_magma(node.inputs[0].shape):
+        yield "syncs at this size", "Use linalg.cholesky_ex or linalg.qr, or loop over the batch."
     if node.effect and node.outputs and not draws.can_hash(node):
         yield "would draw the same numbers on each trip", "Derive them from rand or randn."
     if call.is_custom:
         yield "is no op of torch's, so it may do anything", "Write it with torch's own ops."
+
+
+def _goes_to_magma(shape: tuple[int, ...]) -> bool:
+    """torch's rule for an LU factorisation. MAGMA syncs, where cuSOLVER and cuBLAS do not."""
+    batch, (m, n) = math.prod(shape[:-2]), shape[-2:]
+    return not (m == n and (batch == 1 or m <= 16 or (m <= 128 and batch <= 16)))

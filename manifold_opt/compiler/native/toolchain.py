@@ -39,7 +39,7 @@ class Library:
         if os.name != "posix":
             raise ToolchainError("The native back end needs Linux or macOS. On Windows, use WSL.")
         try:
-            loaded = _load(self._binary(source))
+            loaded = self._fetch_or_build(source)
         except (OSError, ValueError) as error:
             raise ToolchainError(
                 f"No library could be built and loaded ({error}). Check CC, and that TMPDIR names "
@@ -51,22 +51,23 @@ class Library:
         self.advance.argtypes = ctypes.c_void_p, ctypes.c_int64
         self.advance.restype = ctypes.c_int64
 
-    def _binary(self, source: str) -> bytes:
+    def _fetch_or_build(self, source: str) -> ctypes.CDLL:
         command = [*shlex.split(os.environ.get("CC", "").strip() or "cc"), *_FLAGS, *host().flags]
         # The source holds all that this package and torch contribute, and the flags name the CPU.
         system = platform.system(), platform.machine(), platform.libc_ver()
         program, compiler = repr((system, command[1:], source)), _identity(command[0])
         try:
             if binary := cache.fetch(program, compiler):
-                return binary
+                return _load(binary)
         except cache.CacheError as error:
             self.cache_trouble = str(error)
         binary, self.was_compiled = _compile(command, source), True
+        loaded = _load(binary)  # first, so that the cache holds only what loads
         try:
             cache.store(program, compiler or command[0], binary)
         except cache.CacheError as error:
             self.cache_trouble = str(error)
-        return binary
+        return loaded
 
 
 def _identity(compiler: str) -> str | None:
