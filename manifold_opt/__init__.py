@@ -4,6 +4,8 @@ The names in `__all__` are the public API. The subpackages' other contents may c
 """
 
 from .compiler.cache import cache_info
+from .driver.check_result import CheckResult
+from .driver.checks import check_gradient, check_hessian, check_retraction
 from .driver.compiled import CompiledSolve
 from .driver.entry import compile
 from .driver.programs import clear_cache
@@ -13,6 +15,7 @@ from .manifolds import Euclidean, Grassmann, Manifold, Oblique, Product, Sphere,
 from .solvers import gradient_descent, trust_regions
 
 __all__ = [
+    "CheckResult",
     "CompiledSolve",
     "Euclidean",
     "Grassmann",
@@ -27,6 +30,9 @@ __all__ = [
     "Status",
     "Stiefel",
     "cache_info",
+    "check_gradient",
+    "check_hessian",
+    "check_retraction",
     "clear_cache",
     "compile",
     "gradient_descent",
