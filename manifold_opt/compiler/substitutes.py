@@ -26,6 +26,27 @@ def _prod(input: Tensor, dim: int | None = None, keepdim: bool = False, **option
     return (x if keepdim else x.squeeze(axis)).clone()
 
 
+def _with_second_derivative(det: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """While it is recorded, torch differentiates det by a formula whose own derivative is wrong."""
+
+    def substitute(*args: Any, **kwargs: Any) -> Tensor:
+        value = det(*args, **kwargs)
+        if not value.requires_grad:
+            return value
+        A = (*args, *kwargs.values())[0]
+        if not A.numel():
+            return value
+        # The derivative of slogdet inverts, so a singular matrix is nudged by roundoff.
+        n, is_singular = A.shape[-1], torch.linalg.slogdet(A.detach()).sign == 0
+        size = A.detach().abs().amax((-2, -1))
+        nudge = is_singular * size.where(size > 0, 1) * (n * torch.finfo(A.dtype).eps)
+        sign, log = torch.linalg.slogdet(A + nudge[..., None, None] * torch.eye(n, device=A.device))
+        smooth = sign * log.exp()
+        return value.detach() + (smooth - smooth.detach())
+
+    return substitute
+
+
 def _with_masked_derivative(extreme: Callable[..., Any]) -> Callable[..., Any]:
     """The derivative of max or min along an axis scatters by an index, where a mask will do."""
 
@@ -54,6 +75,7 @@ def _unfused(attention: Callable[..., Any]) -> Callable[..., Any]:
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.trace, Tensor.trace], _trace),
     **dict.fromkeys([torch.prod, Tensor.prod], _prod),
+    **{f: _with_second_derivative(f) for f in (torch.det, Tensor.det, torch.linalg.det)},
     **{f: _with_masked_derivative(f) for f in (torch.max, Tensor.max, torch.min, Tensor.min)},
     **{f: _unfused(f) for f in (F.scaled_dot_product_attention, F.multi_head_attention_forward)},
 }
