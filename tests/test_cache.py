@@ -9,6 +9,7 @@ import torch
 
 import manifold_opt as mo
 from manifold_opt.compiler.recorder import Recorder
+from manifold_opt.driver import programs
 
 from .problems import (
     assert_solved,
@@ -310,3 +311,23 @@ def test_argument_from_inference_mode():
         weights = tensor(1, 2, 3) * 2
     result = minimize(lambda x, w: (w * (x - 1) ** 2).sum(), args=(weights,))
     assert_solved(result, ORIGIN + 1)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+@pytest.mark.parametrize(
+    "alter", [Reversed.apply, torch.no_grad()(torch.clone), lambda x: x if x.requires_grad else -x]
+)
+def test_same_calls_of_torch_with_other_derivatives(alter):
+    def first_step(change):
+        return minimize(lambda x: distance_to(change(x), 1) + 0.1 * x.sum(), max_iterations=1).point
+
+    for usual in (lambda x: x, lambda x: x.view_as(x), torch.clone, lambda x: -x):
+        repeats = [first_step(usual) for _ in range(3)]
+        assert torch.equal(repeats[0], repeats[2])
+        altered = first_step(alter)
+        programs.forget_programs()
+        assert torch.equal(altered, first_step(alter))

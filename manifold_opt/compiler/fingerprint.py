@@ -12,10 +12,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..helpers.trees import Tree, leaves
-from .torch_private import has_custom_backward
 
 _PLAIN = {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout}
 _PLAIN |= {torch.memory_format, torch.Size}
+
+
+_ASKS_AUTOGRAD = {
+    getattr(Tensor, name).__get__
+    for name in ("grad", "grad_fn", "is_leaf", "requires_grad", "_base")
+}
 
 
 class Fingerprint(NamedTuple):
@@ -29,7 +34,7 @@ def fingerprint(function: Callable[[], Tree], inputs: Sequence[Tensor]) -> Finge
     with tracer:
         result = leaves(function())
     outputs = tracer.encode(result)
-    if not tracer.is_complete or has_custom_backward([t for t in result if isinstance(t, Tensor)]):
+    if not tracer.is_complete:
         return None
     layouts = tuple(map(layout_of, (*inputs, *tracer.captured)))
     modes = torch.get_default_dtype(), torch.is_autocast_enabled(inputs[0].device.type)
@@ -56,14 +61,18 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        options = self.encode([*kwargs.items()]) if kwargs else None
-        self.calls.append((func, torch.is_grad_enabled(), self.encode(args), options))
+        # The forward of an autograd.Function runs with grad disabled, even one that does nothing.
+        if func in _ASKS_AUTOGRAD or not torch.is_grad_enabled():
+            self.is_complete = False
+        names = self._names
+        # Most arguments are known tensors, and this is the time that a plain call adds.
+        self.calls.append((func, *[names.get(id(arg)) or self.encode(arg) for arg in args]))
+        if kwargs:
+            self.calls.append(self.encode([*kwargs.items()]))
         result = func(*args, **kwargs) if kwargs else func(*args)
-        for position, item in enumerate(result if isinstance(result, (tuple, list)) else [result]):
-            if isinstance(item, Tensor) and id(item) not in self._names:
-                if func.__name__ == "__get__" and func.__self__.__name__ in ("grad", "_base"):
-                    self.is_complete = False  # a tensor from elsewhere, and no result
-                self._names[id(item)] = "result", len(self.calls), position
+        for item in result if isinstance(result, (tuple, list)) else (result,):
+            if isinstance(item, Tensor) and id(item) not in names:
+                names[id(item)] = "result", len(names)
                 self._alive.append(item)
         return result
 

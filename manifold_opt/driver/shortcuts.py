@@ -64,14 +64,10 @@ def _fingerprint(task: Task, start: Tree, arguments: Arguments) -> Fingerprint |
     functions = {name: f for name, f in vars(task.functions).items() if callable(f)}
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            # Requiring grad makes a custom backward show. A copy may be changed in place.
-            variable = map_leaves(lambda leaf: leaf.clone().requires_grad_(), start)
-            copies = {
-                name: [map_leaves(torch.clone, variable) for _ in range(ARITY[name])]
-                for name in functions
-            }
+            # Copies, which a function may change in place.
+            copies = {name: map_leaves(torch.clone, [start] * ARITY[name]) for name in functions}
             return fingerprint(run_each_function, [*leaves(copies), *arguments.tensors])
-    except Exception:  # the recording will raise it, unless it came of requiring grad
+    except Exception:  # the recording will raise it, unless it came of x requiring no grad
         return None
 
 
