@@ -4,12 +4,14 @@ The names in `__all__` are the public API. The subpackages' other contents may c
 """
 
 from .compiler.cache import cache_info
+from .compiler.scan import scan
 from .driver.check_result import CheckResult
 from .driver.checks import check_gradient, check_hessian, check_retraction
 from .driver.compiled import CompiledSolve
 from .driver.entry import compile
 from .driver.programs import clear_cache
 from .driver.result import Result, Status
+from .fitting import fit
 from .helpers.slow_path import RecompileWarning, SlowPathError, SlowPathWarning
 from .manifolds import Euclidean, Grassmann, Manifold, Oblique, Product, Sphere, Stiefel
 from .solvers import gradient_descent, trust_regions
@@ -35,6 +37,8 @@ __all__ = [
     "check_retraction",
     "clear_cache",
     "compile",
+    "fit",
     "gradient_descent",
+    "scan",
     "trust_regions",
 ]

@@ -121,6 +121,16 @@ class Builder:
             return self.reduce("sum", product, [len(shape) - 1])
         return self.emit("matmul", [a, b], a.like(shape))
 
+    def take(self, stack: Value, index: Value) -> Value:
+        row = stack.like(stack.shape[1:])
+        view = stack.made_by("view")
+        if stack.shape[0] == 1 or (view and view.attribute.strides[0] == 0):
+            return self.reshape(self.view(stack, whole(stack.shape).narrow(0, 0, 1)), row.shape)
+        return self.emit("take", [stack, index], row)
+
+    def put(self, stack: Value, index: Value, row: Value) -> Value:
+        return self.emit("put", [stack, index, row], stack.like())
+
     def assemble(self, base: Value, pieces: Sequence[tuple[Value, Placement]]) -> Value:
         pieces = [self._unflattened(*piece) for piece in pieces if piece[0].size]
         if not pieces:

@@ -39,6 +39,8 @@ def evaluator(node: Node) -> Evaluator:
         "cast": lambda x: x.to(out.device, out.dtype),
         "view": lambda base: view(base, attribute),
         "assemble": lambda base, *pieces: _assemble(base, pieces, attribute),
+        "take": lambda stack, index: stack.index_select(0, _row(stack, index))[0],
+        "put": lambda stack, index, row: stack.index_copy_(0, _row(stack, index), row[None]),
         "matmul": torch.matmul,
         "sparse_matmul": torch.mm,
     }
@@ -59,6 +61,11 @@ def as_parameter(tensor: Tensor, parameter: Value) -> Tensor:
         return tensor
     tensor = without_sign_flags(tensor)  # the program applies them itself
     return tensor.as_strided(parameter.shape, whole(parameter.shape).strides)
+
+
+def _row(stack: Tensor, index: Tensor) -> Tensor:
+    # A block that is warmed up for a capture runs past the end of its loop.
+    return index.clamp(0, len(stack) - 1)[None]
 
 
 def _product(x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -103,11 +103,9 @@ class _RecordedFlow:
 
     def _nested(self, inputs: tuple[Place, ...], function: Callable[[], T]) -> tuple[Tape, T]:
         recorder = self._recorder
-        outer, recorder.entries = recorder.entries, []
-        result = function()
-        tape = recorder.tape(inputs, leaves(result))
-        recorder.entries = outer
-        return tape, result
+        with recorder.nested():
+            result = function()
+            return recorder.tape(inputs, leaves(result)), result
 
 
 def _require_same_types(first: Sequence[Place], second: Sequence[Place], rule: str) -> None:

@@ -8,7 +8,8 @@ from .program import Block, Node, Program, Value
 
 
 def optimize(program: Program) -> Program:
-    program.main_loop.effect = True  # the host reads its state
+    program.main_loop.effect = True
+    program.body.results = list(program.main_loop.outputs)  # the host reads them
     remove_dead_code(program.body)
     merge_assemblies(program.body)
     hoist_invariants(program.body)
@@ -24,10 +25,34 @@ def remove_dead_code(block: Block, live: set[Value] | None = None) -> None:
     for node in reversed(block.nodes):
         if node.effect or not live.isdisjoint(node.outputs):
             kept.append(node)
+            if node.op == "loop":
+                _remove_dead_state(node, live)
             live.update(node.inputs)
             for inner in node.blocks:
                 remove_dead_code(inner, live)
     block.nodes = kept[::-1]
+
+
+def _remove_dead_state(loop: Node, live: set[Value]) -> None:
+    """Keep what is used after the loop, and all that the flag, effects or that depend on."""
+    body = loop.blocks[0]
+    kept = {position for position, value in enumerate(loop.outputs) if value in live}
+    while len(kept) < len(loop.outputs):
+        needed = {body.results[0], *(body.results[1 + position] for position in kept)}
+        for node in reversed(body.nodes):
+            if node.effect or not needed.isdisjoint(node.outputs):
+                needed |= node.uses()
+        read = {position for position, value in enumerate(body.parameters) if value in needed}
+        if read <= kept:
+            break
+        kept |= read
+    order = sorted(kept)
+    loop.outputs, body.parameters = (
+        [xs[i] for i in order] for xs in (loop.outputs, body.parameters)
+    )
+    loop.inputs, body.results = (
+        [xs[0], *(xs[1 + i] for i in order)] for xs in (loop.inputs, body.results)
+    )
 
 
 def merge_common_subexpressions(body: Block) -> None:
@@ -66,8 +91,9 @@ def hoist_invariants(body: Block) -> None:
             for inner in node.blocks:
                 visit([*open_blocks, inner], [*loop_depths, *[here + 1] * (node.op == "loop")])
             target = here
-            if not (node.effect or node.blocks):
-                needed = max((depth[value] for value in node.inputs), default=0)
+            if not node.effect:
+                used = node.uses() if node.blocks else node.inputs
+                needed = max((depth[value] for value in used if depth[value] <= here), default=0)
                 # To just outside a loop, and so never out of a branch for no gain.
                 target = next((loop - 1 for loop in loop_depths if loop > needed), here)
             open_blocks[target].nodes.append(node)

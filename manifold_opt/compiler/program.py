@@ -6,6 +6,8 @@
 | iota | | the length |
 | view | base | a `Window` on the base's row-major flattening |
 | assemble | base, pieces | a `Placement` per piece: a copy of the base, with pieces put in |
+| take | a stack, an index into its first axis | |
+| put | a stack, an index, a row | (in place: the stack is a loop's state, with no other use) |
 | cast | one, of another dtype or device | |
 | a name in `POINTWISE` | of one dtype, broadcast (`where`: a mask first) | |
 | a name in `REDUCTIONS` | one | the axes, which stay with length 1 |
@@ -119,6 +121,10 @@ class Block:
     parameters: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
+
+    def stacks(self) -> set[Value]:
+        """The parameters that are updated in place."""
+        return {node.inputs[0] for node in self.nodes if node.op == "put"}
 
     def walk(self) -> Iterator[Node]:
         """Every node in order, each before those of its blocks."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -68,7 +69,8 @@ class Recorder:
         self.random_draw: Objection | None = None
         self.entries: list[Entry] = []
         self._active = False
-        self._first_slot = 0
+        self.unrolled_scan: Line | None = None
+        self._first_slot = self._writable_from = 0
         self._outermost: FrameType | None = None
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         self._line_of_autograd_node: dict[int, Line | None] = {}
@@ -81,6 +83,7 @@ class Recorder:
         self._ops_left = math.inf if flow else MAX_OPS  # the limit is for the user's code
         self._outermost, _ = user_frame()
         token = control.recording.set(flow)
+        own_token = active_recorder.set(self)
         try:
             with (
                 torch.autograd.set_multithreading_enabled(False),
@@ -93,10 +96,26 @@ class Recorder:
         finally:
             self._active, self._outermost = False, None
             control.recording.reset(token)
+            active_recorder.reset(own_token)
             self.memory.forget_constants()
             while self._originals:
                 tensor, original = self._originals.popitem()[1]
                 tensor.data.copy_(original)
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[None]:
+        """Record a body or an arm, whose `tape` must be taken inside."""
+        outer, self.entries = self.entries, []
+        floor, self._writable_from = self._writable_from, self.memory.next_slot
+        assumed = len(self._assumptions)
+        try:
+            yield
+        finally:
+            self.entries, self._writable_from = outer, floor
+            del self._assumptions[assumed:]  # their tensors end with the body
+
+    def note_unrolled_scan(self) -> None:
+        self.unrolled_scan = self.unrolled_scan or self._line()
 
     def fresh(self, examples: Sequence[Tensor]) -> tuple[list[Tensor], tuple[Place, ...]]:
         """Copies of `examples` that stand for any values, and their places."""
@@ -219,7 +238,7 @@ class Recorder:
             self.objection = None
             self._object(
                 f"runs more than {MAX_OPS:,} torch ops",
-                "Replace loops over entries or samples by ops on whole tensors.",
+                "Replace loops over entries or samples by ops on whole tensors, and others by mo.scan.",
             )
             raise RecordingTooLong
 
@@ -263,6 +282,8 @@ class Recorder:
 
     def _prepare_write(self, tensor: Tensor) -> None:
         slot = self._slot(tensor)
+        if slot.number < self._writable_from or (self._writable_from and slot.captured is not None):
+            self._object("writes to a tensor from outside a scan", "Put that tensor in the carry.")
         if tensor.layout is not torch.strided:
             self._object("changes a sparse tensor in place", "Make a new tensor instead.")
         elif slot.captured is not None and slot.number not in self._originals:
@@ -325,6 +346,9 @@ class Recorder:
             line = self._line_of_autograd_node.get(torch_private.running_autograd_node() or 0)
         self._line_of_autograd_node.setdefault(torch_private.newest_autograd_node(), line)
         return line
+
+
+active_recorder: ContextVar[Recorder | None] = ContextVar("active_recorder", default=None)
 
 
 def _tensors(arg: Any) -> list[Tensor]:

@@ -81,10 +81,21 @@ class Loop(NamedTuple):
     outputs: tuple[Place, ...]
 
 
+class Scan(NamedTuple):
+    """`inputs` are the carry and then the stacks to read. `outputs` end with those written."""
+
+    body: Tape
+    inputs: tuple[Place, ...]
+    outputs: tuple[Place, ...]
+    carried: int
+    length: int
+    reverse: bool
+
+
 class Branch(NamedTuple):
     condition: Place
     arms: tuple[Tape, Tape]
     outputs: tuple[Place, ...]
 
 
-Entry: TypeAlias = Operation | Invocation | Loop | Branch
+Entry: TypeAlias = Operation | Invocation | Loop | Scan | Branch

@@ -1,6 +1,6 @@
 """Every use of torch's private API, so that a new release of torch can break only this file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,18 +127,31 @@ def compile_with_inductor(
         return standalone_compile(graph, list(examples), dynamic_shapes="from_example_inputs")
 
 
-def has_custom_backward(outputs: Sequence[Tensor]) -> bool:
-    """Whether an `autograd.Function` takes part in the derivative of `outputs`."""
-    pending = [tensor.grad_fn for tensor in outputs]
+def _autograd_nodes(output: Tensor) -> Iterator[Any]:
+    with torch._C.DisableTorchFunction():
+        pending = [output.grad_fn]
     seen = set()
     while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                return True
+        if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
+            yield node
             pending += [parent for parent, _ in node.next_functions]
-    return False
+
+
+def has_custom_backward(output: Tensor) -> bool:
+    """Whether an `autograd.Function` takes part in the derivative of `output`."""
+    custom = torch.autograd.function.BackwardCFunction
+    return any(isinstance(node, custom) for node in _autograd_nodes(output))
+
+
+def graph_leaves(output: Tensor) -> list[Tensor]:
+    """The leaves that `output.backward()` would give a gradient."""
+    return [node.variable for node in _autograd_nodes(output) if hasattr(node, "variable")]
+
+
+def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which a module and its children keep their parameters and buffers."""
+    return [table for part in module.modules() for table in (part._parameters, part._buffers)]
 
 
 def newest_autograd_node() -> int:

@@ -23,6 +23,7 @@ from .tape import (
     Operation,
     Place,
     PythonCode,
+    Scan,
     Tape,
 )
 from .windows import Window
@@ -84,7 +85,9 @@ class _Translation:
                 frame.define(place, value)
         return [frame.read(place) for place in tape.outputs]
 
-    def _nested(self, entry: Invocation | Loop | Branch, frame: Frame) -> list[Value]:
+    def _nested(self, entry: Invocation | Loop | Scan | Branch, frame: Frame) -> list[Value]:
+        if isinstance(entry, Scan):
+            return self._scan(entry, frame)
         tapes: tuple[Tape, ...]
         if isinstance(entry, Branch):
             op, inputs, tapes = "branch", [frame.read(entry.condition)], entry.arms
@@ -101,6 +104,27 @@ class _Translation:
         effect = any(node.effect for block in blocks for node in block.nodes)
         outputs = list(map(value_type, entry.outputs))
         return self._builder.add(Node(op, inputs, outputs, blocks=blocks, effect=effect))
+
+    def _scan(self, entry: Scan, frame: Frame) -> list[Value]:
+        builder, count = self._builder, entry.carried
+        inputs = [frame.read(place) for place in entry.inputs]
+        outputs = list(map(value_type, entry.outputs))
+        body = Block([Value((), torch.int64, outputs[0].device), *(v.like() for v in outputs)])
+        trips, *state = body.parameters
+        with builder.inside(body):
+            done = Term(builder, trips)
+            index = (entry.length - 1 - done if entry.reverse else done).value
+            rows = [builder.take(stack, index) for stack in inputs[count:]]
+            results = self._play(entry.body, frame, state[:count] + rows)
+            pairs = zip(state[count:], results[count:], strict=True)
+            stacks = [builder.put(stack, index, row) for stack, row in pairs]
+            body.results = [(done + 1 < entry.length).value, (done + 1).value]
+            body.results += results[:count] + stacks
+        start = [builder.full(trips.like(dtype=torch.bool), True), builder.full(trips, 0)]
+        start += inputs[:count] + [builder.full(stack, 0) for stack in outputs[count:]]
+        effect = any(node.effect for node in body.nodes)
+        loop = Node("loop", start, [trips.like(), *outputs], blocks=(body,), effect=effect)
+        return builder.add(loop)[1:]
 
     def _invoke(self, entry: Invocation, arguments: list[Value]) -> list[Value]:
         function = entry.function

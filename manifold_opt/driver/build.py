@@ -192,6 +192,9 @@ class _Builder:
         asked_for_python = self._is_eager and not concessions.differenced_gradient
         objections = {} if asked_for_python else dict(oracle.objections)
         paths = slow_paths(concessions, objections, self._recorder.cut or code_line(task))
+        if (line := self._recorder.unrolled_scan) and oracle.tapes:
+            cause = f"The step of the scan at {line} has an autograd.Function or no_grad in it."
+            paths.append((f"{cause} Use plain torch ops and detach.", "that loop is unrolled"))
         self._say(paths)
         captures = Captures.of(
             oracle.recorder, self._arguments, leaves(self._inputs.start)[0].device

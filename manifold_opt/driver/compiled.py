@@ -178,7 +178,9 @@ def _run(task: Task, call: _Call, ready: Ready) -> Result:
         ready.report_step_downs(task.options.strict)
         tolerance, max_time = call.limits.min_gradient_norm, call.options.max_time
         try:
-            return run_to_end(run, ready.executable.name, tolerance, max_time, began)
+            return run_to_end(
+                run, ready.executable.name, tolerance, max_time, began, task.after_accepted_step
+            )
         except OffManifold:
             require_on_manifold(task.manifold, start, is_off=True)
             raise

@@ -43,7 +43,7 @@ def solver(*, uses_hessian: bool) -> Callable[[Callable[..., Method]], Solver]:
         common = _keywords(Options)
         known = common | functions | own
 
-        def make_task(M: Manifold, cost: Function, grad: Function | None, **options: Any) -> Task:
+        def task_of(M: Manifold, cost: Function, grad: Function | None, **options: Any) -> Task:
             _require_known(configure.__name__, options, known)
             if not isinstance(M, Manifold):
                 raise TypeError(
@@ -65,7 +65,7 @@ def solver(*, uses_hessian: bool) -> Callable[[Callable[..., Method]], Solver]:
             x0: Tree | None = None,
             **options: Any,
         ) -> Result:
-            return solve_once(make_task(M, cost, grad, **options), x0)
+            return solve_once(task_of(M, cost, grad, **options), x0)
 
         signature = inspect.signature(solve)
         *positional, _ = signature.parameters.values()
@@ -73,7 +73,7 @@ def solver(*, uses_hessian: bool) -> Callable[[Callable[..., Method]], Solver]:
             solve, configure, ("__module__", "__name__", "__qualname__", "__doc__")
         )
         vars(solve)["__signature__"] = signature.replace(parameters=[*positional, *known.values()])
-        _task_makers[solve] = make_task
+        _task_makers[solve] = task_of
         return solve
 
     return decorate
@@ -93,11 +93,15 @@ def compile(
     `max_iterations`, `min_gradient_norm` or `max_time` if need be. It reads the tensors that the
     functions capture as they are then. Python values that they capture are fixed now.
     """
+    return CompiledSolve(make_task(solver, M, cost, grad, options), x0)
+
+
+def make_task(
+    solver: Solver, M: Manifold, cost: Function, grad: Function | None, options: dict[str, Any]
+) -> Task:
     if not callable(solver) or solver not in _task_makers:
-        raise TypeError(
-            f"The first argument must be a solver such as mo.trust_regions, but is {solver!r}."
-        )
-    return CompiledSolve(_task_makers[solver](M, cost, grad, **options), x0)
+        raise TypeError(f"The solver must be one such as mo.trust_regions, but is {solver!r}.")
+    return _task_makers[solver](M, cost, grad, **options)
 
 
 def _keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -109,7 +109,8 @@ def note_compilation(task: Task, oracle: RecordedOracle, dtype: object) -> None:
 
 
 def _describe(entry: Any, oracle: RecordedOracle) -> str:
-    assert isinstance(entry, Operation)
+    if not isinstance(entry, Operation):
+        return f"a scan of {entry.length} steps"
     shapes = [place.shape for place in entry.outputs if place is not None]
     return f"{entry.operator.name} giving {shapes}{at(oracle.recorder.lines[entry.site])}"
 

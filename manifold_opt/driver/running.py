@@ -2,18 +2,25 @@
 
 import math
 import time
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..compiler.backends.interface import MAX_STEPS, Run
+from ..helpers.trees import Tree
 from .outer_loop import Outcome
 from .result import History, Result, Status
 from .verdict import verdict
 
 
 def run_to_end(
-    run: Run, backend: str, tolerance: float, max_time: float | None, began: float
+    run: Run,
+    backend: str,
+    tolerance: float,
+    max_time: float | None,
+    began: float,
+    after_accepted_step: Callable[[Tree], None] | None,
 ) -> Result:
     rows: list[Tensor] = []
 
@@ -37,7 +44,10 @@ def run_to_end(
         )
 
     try:
-        if max_time is None:
+        if after_accepted_step:
+            deadline = math.inf if max_time is None else began + max_time
+            _advance_singly(run, deadline, rows, after_accepted_step)
+        elif max_time is None:
             rows.append(run.advance(MAX_STEPS))
             while run.running():
                 rows.append(run.advance(MAX_STEPS))
@@ -49,6 +59,16 @@ def run_to_end(
         if rows:
             vars(interrupt)["result"] = result(interrupted=True)
         raise
+
+
+def _advance_singly(
+    run: Run, deadline: float, rows: list[Tensor], after_accepted_step: Callable[[Tree], None]
+) -> None:
+    rows.append(run.advance(0))
+    while run.running() and time.perf_counter() < deadline:
+        rows.append(run.advance(1))
+        if History(rows[-1]).step_size.item() > 0:
+            after_accepted_step(run.outputs().point)
 
 
 def _advance_until(run: Run, deadline: float, rows: list[Tensor]) -> None:

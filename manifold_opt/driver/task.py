@@ -2,10 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from ..helpers.trees import Tree
 from ..manifolds import Manifold
 from ..problem.functions import Functions, Hessian
 from .method import Method
@@ -22,6 +23,7 @@ class Task:
     uses_hessian: bool
     options: Options
     takes_numpy: bool = False  # whether the user's own functions are handed arrays
+    after_accepted_step: Callable[[Tree], None] | None = None
 
     @property
     def hessian(self) -> Hessian:

@@ -117,7 +117,7 @@ class LiveOracle:
 
     def has_custom_backward(self, point: Tree) -> bool:
         with torch.enable_grad():
-            return has_custom_backward([self.cost(_variable(point))])
+            return has_custom_backward(self.cost(_variable(point)))
 
     def evaluate(self, point: Tree) -> tuple[Tensor, Tree]:
         with torch.enable_grad():

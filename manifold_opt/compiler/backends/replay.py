@@ -95,10 +95,13 @@ def block_runner(block: Block, followed_by: Node | None = None) -> BlockRunner:
 def _action(node: Node) -> Callable[[Values], None]:
     inputs, outputs = node.inputs, node.outputs
     runners = [block_runner(block) for block in node.blocks]
+    in_place = [i for b in node.blocks for i, p in enumerate(b.parameters) if p in b.stacks()]
     function = None if runners else evaluator(node)
 
     def loop(values: Values) -> None:
         flag, *state = [values[value] for value in inputs]
+        for position in in_place:
+            state[position] = state[position].clone(memory_format=torch.contiguous_format)
         while flag:
             flag, *state = runners[0](values, state)
         values.update(zip(outputs, state, strict=True))

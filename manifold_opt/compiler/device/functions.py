@@ -14,13 +14,15 @@ from .blocks import Work
 
 BlockFunction: TypeAlias = Callable[..., Sequence[Tensor]]
 
+_NOT_FUSED = "sparse_matmul", "put"  # inductor knows no sparse tensors, and would copy a stack
+
 
 def plain(work: Work) -> BlockFunction:
     return _function(Block(work.inputs, work.nodes, list(work.assignments.values())))
 
 
 def fused(work: Work) -> BlockFunction:
-    """Compiled by inductor, which knows no sparse tensors, around any sparse products."""
+    """Compiled by inductor, around the ops that are not for it."""
     stages: list[tuple[Block, BlockFunction]] = []
     needed = dict.fromkeys(work.assignments.values())
     for nodes in reversed(_stretches(work)):
@@ -28,7 +30,7 @@ def fused(work: Work) -> BlockFunction:
         inputs = dict.fromkeys(v for node in nodes for v in node.inputs if v not in made)
         block = Block(list(inputs), nodes, [value for value in needed if value in made])
         needed |= inputs
-        is_plain = nodes[0].op == "sparse_matmul" or all(node.op == "view" for node in nodes)
+        is_plain = nodes[0].op in _NOT_FUSED or all(node.op == "view" for node in nodes)
         stages.insert(0, (block, _function(block) if is_plain else _compiled(block)))
 
     def run(*inputs: Tensor) -> list[Tensor]:
@@ -44,7 +46,7 @@ def fused(work: Work) -> BlockFunction:
 def _stretches(work: Work) -> list[list[Node]]:
     stretches: list[list[Node]] = [[]]
     for node in work.nodes:
-        if node.op == "sparse_matmul":
+        if node.op in _NOT_FUSED:
             stretches += [[node], []]
         else:
             stretches[-1].append(node)

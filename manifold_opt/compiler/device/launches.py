@@ -71,7 +71,8 @@ class MaskedGraphs(HostLoops):
 
     def _trips(self, loop: While) -> Action:
         work, *others = loop.body
-        if others or not isinstance(work, Work):
+        # No mask can undo a write in place.
+        if others or not isinstance(work, Work) or any(node.op == "put" for node in work.nodes):
             return super()._trips(loop)
         memory = self._memory
 

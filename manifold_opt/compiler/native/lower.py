@@ -13,6 +13,7 @@ from .arrays import Array, Buffer, Literal
 from .factorizations import lower_cholesky, lower_triangular_solve
 from .loops import lower_iota
 from .matmul import lower_matmul
+from .rows import lower_put, lower_take, stacked_axis
 from .schedule import Schedule, Scope
 from .sparse import lower_sparse_matmul
 from .steps import Callback, If, Step, While
@@ -66,6 +67,9 @@ class _Lowering:
             return self._loop(node)
         if node.op == "branch":
             return self._branch(node)
+        if node.op in ("take", "put"):  # these only move bytes, whatever the dtype
+            move = lower_take if node.op == "take" else lower_put
+            return move(self.schedule, node, *map(self.array, node.inputs))
         if node.op == "check":
             failed, *_ = operands = self._operands(node)
             assert isinstance(failed, Array)
@@ -136,7 +140,11 @@ class _Lowering:
 
     def _loop(self, node: Node) -> list[Array]:
         schedule, body = self.schedule, node.blocks[0]
-        carried = self._new_arrays(node.inputs)
+        stacks = body.stacks()
+        carried = self._new_arrays(node.inputs[:1]) + [
+            schedule.allocate(v.shape, v.dtype, stacked_axis(v.shape) if v in stacks else None)
+            for v in body.parameters
+        ]
         self._assign(carried, node.inputs)
         flag, *state = carried
         self._where.update(zip(body.parameters, state, strict=True))

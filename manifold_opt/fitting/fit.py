@@ -1,0 +1,77 @@
+"""Fitting a model in place."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..driver.compiled import solve_once
+from ..driver.entry import Solver, make_task
+from ..driver.result import Result
+from ..helpers.trees import Tree
+from ..manifolds import Manifold
+from ..solvers import trust_regions
+from .parameters import Model, Name, Parameters
+from .standing_in import call_with
+
+_TAKE_POINTS = {"grad", "x0", "riemannian_gradient", "riemannian_hessian", "preconditioner"}
+
+
+def fit(
+    parameters: Model,
+    loss: Callable[..., Tensor],
+    *,
+    solver: Solver = trust_regions,
+    manifolds: Mapping[Name, Manifold] | None = None,
+    **options: Any,
+) -> Result:
+    """Minimise `loss(*args)` over `parameters`, and write the solution into them.
+
+    `parameters` is a module, or a list or dict of leaf tensors; those that do not require grad stay
+    as they are. `loss` reads them as it always does, and does not call `backward`. `manifolds` maps
+    names, patterns such as "*.weight", or positions in the list to the manifolds that those
+    parameters must stay on. Other options are the solver's. The result's point is a dict by name.
+    """
+    if not callable(loss):
+        raise TypeError("loss must be a function, as in lambda: F.mse_loss(model(X), y).")
+    for name, value in options.items():
+        if name in _TAKE_POINTS or (name == "hess" and callable(value)):
+            raise TypeError(f"fit takes no {name}=. Call the solver itself to pass one.")
+    module = parameters if isinstance(parameters, nn.Module) else None
+    trained = Parameters(parameters, manifolds or {})
+    buffers = list(module.buffers()) if module is not None else []
+
+    def evaluate(point: Tree, buffer_values: list[Tensor], args: tuple[Any, ...]) -> Any:
+        originals, values = trained.tensors + buffers, trained.values(point) + buffer_values
+        return call_with(lambda: loss(*args), module, originals, values)
+
+    def cost(point: Tree, *args: Any) -> Any:
+        return evaluate(point, [buffer.clone() for buffer in buffers], args)
+
+    vars(cost)["__wrapped__"] = loss  # so that messages name the user's function
+    task, start = make_task(solver, trained.manifold, cost, None, options), trained.start()
+    args = tuple(task.options.args)
+
+    def buffers_after(point: Tree) -> list[Tensor]:
+        copies = [buffer.clone() for buffer in buffers]
+        evaluate([part.clone() for part in point], copies, args)
+        return [copy.detach() for copy in copies]
+
+    def update_buffers(point: Tree) -> None:
+        for buffer, value in zip(buffers, buffers_after(point), strict=True):
+            buffer.data.copy_(value)
+
+    if buffers and not all(map(torch.equal, buffers, buffers_after(start))):
+        task = dataclasses.replace(task, after_accepted_step=update_buffers)
+
+    def written(result: Result) -> Result:
+        return dataclasses.replace(result, point=trained.write(result.point))
+
+    try:
+        return written(solve_once(task, start))
+    except KeyboardInterrupt as interrupt:
+        if result := vars(interrupt).get("result"):
+            vars(interrupt)["result"] = written(result)
+        raise

@@ -1,0 +1,61 @@
+"""Runs a closure with other values standing in for the parameters that it reads."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..compiler.torch_private import graph_leaves, tensor_tables
+from ..helpers.trees import map_leaves
+
+
+class _StandIns(TorchFunctionMode):
+    def __init__(self, values: dict[int, Tensor]) -> None:
+        super().__init__()
+        self._values = values
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.backward:
+            raise ValueError("The loss of fit must not call backward. Just return the loss.")
+        args, kwargs = map_leaves(lambda arg: self._values.get(id(arg), arg), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def call_with(
+    closure: Callable[[], Any],
+    module: nn.Module | None,
+    originals: Sequence[Tensor],
+    values: Sequence[Tensor],
+) -> Any:
+    stand_ins = dict(zip(map(id, originals), values, strict=True))
+    # A module's own entries are replaced too, since no mode sees what Function.apply is given.
+    with _replaced_in(module, stand_ins), _StandIns(stand_ins):
+        result = closure()
+    if isinstance(result, Tensor) and any(id(leaf) in stand_ins for leaf in graph_leaves(result)):
+        raise ValueError(
+            "The loss uses a parameter where fit cannot put another value in its place: through a "
+            "tensor made from it outside the loss, or as an argument of an autograd.Function. "
+            "Make such tensors inside the loss, and give a Function parameter.clone()."
+        )
+    return result
+
+
+@contextlib.contextmanager
+def _replaced_in(module: nn.Module | None, stand_ins: dict[int, Tensor]) -> Iterator[None]:
+    places = [
+        (table, name, tensor)
+        for table in (tensor_tables(module) if module is not None else ())
+        for name, tensor in table.items()
+        if id(tensor) in stand_ins
+    ]
+    try:
+        for table, name, tensor in places:
+            table[name] = stand_ins[id(tensor)]
+        yield
+    finally:
+        for table, name, tensor in places:
+            table[name] = tensor
