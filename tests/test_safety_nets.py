@@ -208,3 +208,16 @@ def test_cache_in_memory_is_bounded():
         solve(n)
     assert solve(programs.MAX_PROGRAMS + 2)
     assert not solve(2)
+
+
+def test_kink_ends_as_a_stall():
+    def cost(x):
+        return x.abs().sum() + ((x - 1) ** 2).sum() / 9
+
+    result = mo.trust_regions(mo.Euclidean(4), cost, None, tensor(0.3, 0.5, -0.2, 0.9))
+    assert (result.status, result.backend) == (mo.Status.STALLED, "native")
+
+
+def test_retraction_inside_a_cost_gets_its_own_remedy():
+    M, frame = mo.Stiefel(2, 1), tensor(1, 0)[:, None]
+    one_warning("project_point", R2, lambda v: M.retraction(frame, v[:, None])[1, 0], None, START)

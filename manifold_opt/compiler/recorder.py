@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..helpers import control
-from ..helpers.frames import Line, torch_caller, user_frame
+from ..helpers.frames import Line, is_inside, torch_caller, user_frame
 from ..helpers.trees import Tree, leaves, map_leaves
 from . import torch_private
 from .memory import VARYING, Memory, Slot, UndoingWrites, place_in
@@ -302,6 +302,8 @@ class Recorder:
 
     def _consult(self, sources: int, deed: str) -> None:
         self.memory.consulted |= sources
+        if sources & VARYING and is_inside(control.while_loop):
+            self._object("calls a manifold's method that loops", "Use M.project_point(x + v).")
         if sources & VARYING:
             self._object(
                 deed,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy
+import torch
 from torch import Tensor
 
 from ..helpers.precision import PRECISION
@@ -200,6 +201,13 @@ class _Explaining:
             error.add_note(
                 "A solver calls cost(x, *args), grad(x, *args) and hess(x, v, *args). The parts of "
                 "a Product's point arrive together, in x."
+            )
+        if isinstance(error, TypeError) and self._call.gives_numpy:
+            error.add_note("Unless grad is given too, the cost is handed tensors, for autodiff.")
+        if isinstance(error, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+            error.add_note(
+                "If this is at a trial point, use the function's _ex form, and make the cost NaN "
+                "where its info is not 0. The solver then steps back."
             )
         if isinstance(error, KeyboardInterrupt):
             result = vars(error).setdefault("result", None)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compiler.translate import numbers_device
+from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree
 from ..problem import Evaluations, Problem
 from .method import Method, State
@@ -90,10 +91,11 @@ class OuterLoop:
         now, best = state.iterate, progress.records
         # Once the cost is flat to roundoff, only the gradient can show progress.
         flatter = now.gradient_norm < _GRADIENT_PROGRESS * best.gradient_norm
+        lower = now.cost < best.cost - PRECISION[self._dtype].least_progress * best.cost.abs()
         records = Records(
-            torch.minimum(now.cost, best.cost),
+            torch.where(lower, now.cost, best.cost),
             torch.where(flatter, now.gradient_norm, best.gradient_norm),
-            torch.where(flatter | (now.cost < best.cost), 0, best.age + 1),
+            torch.where(flatter | lower, 0, best.age + 1),
         )
         # Solvers square lengths, and norms square gradients: stop before either overflows.
         huge = math.sqrt(torch.finfo(self._dtype).max) / 1024

@@ -1,6 +1,7 @@
 """Finding the user's line on the call stack."""
 
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple
 
@@ -23,6 +24,14 @@ def is_users(frame: FrameType) -> bool:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         known = _is_users_file[file] = package not in _LIBRARIES
     return known
+
+
+def is_inside(function: Callable[..., object]) -> bool:
+    """Whether the user's innermost line is waiting for `function`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_users(frame) and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    return frame is not None and frame.f_code is function.__code__
 
 
 def torch_caller() -> str | None:

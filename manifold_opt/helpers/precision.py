@@ -11,11 +11,12 @@ class Precision(NamedTuple):
     membership_tolerance: float  # wide enough, in float64, for a point that was once float32
     difference_probe: float
     cost_noise_in_ulps: float  # 1e3 in float32 would hide all progress below a cost of 1e-4
+    least_progress: float  # relative; at a kink the cost creeps down by its noise for ever
 
 
 PRECISION = {
-    torch.float64: Precision(1e-6, 1e-5, 2**-14, 1e3),
-    torch.float32: Precision(1e-3, 1e-4, 2**-10, 16),
+    torch.float64: Precision(1e-6, 1e-5, 2**-14, 1e3, 1e-10),
+    torch.float32: Precision(1e-3, 1e-4, 2**-10, 16, 1e-6),
 }
 
 
