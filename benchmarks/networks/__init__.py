@@ -6,8 +6,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.networks import deep_graph, deeponet, leapfrog, scattering, swish_net
-from benchmarks.networks.base import Network
+from . import deep_graph, deeponet, leapfrog, scattering, swish_net
+from .base import Network
 
 NETWORKS: dict[str, Callable[..., Network]] = {
     "swish-net": swish_net.build,

@@ -4,10 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.networks.base import Network, seeded
+from .base import Network, seeded
 
 DT = 0.1
+BATCH = 16
 INPUTS = 4
+HIDDEN = 32
 CLASSES = 3
 
 State = tuple[Tensor, Tensor]
@@ -64,7 +66,11 @@ class ScannedLeapfrog(Leapfrog):
 
 
 def examples(
-    steps: int, batch: int, hidden: int, dtype: torch.dtype, seed: int
+    steps: int,
+    batch: int = BATCH,
+    hidden: int = HIDDEN,
+    dtype: torch.dtype = torch.float32,
+    seed: int = 0,
 ) -> list[tuple[Tensor, Tensor]]:
     """Inputs and class probabilities: one pair to train on, and one to hold out."""
     with seeded(seed + 1), torch.no_grad():
@@ -79,8 +85,8 @@ def build(
     *,
     scan: bool,
     steps: int = 1000,
-    batch: int = 16,
-    hidden: int = 32,
+    batch: int = BATCH,
+    hidden: int = HIDDEN,
     dropout: float = 0.0,
     dtype: torch.dtype = torch.float32,
     seed: int = 0,

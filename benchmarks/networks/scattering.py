@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.networks.base import Network, seeded
+from .base import Network, seeded
 
 R_MAX = 12.5
 TWO_M_OVER_HBAR2 = 0.0483

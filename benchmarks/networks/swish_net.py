@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.networks.base import Network, seeded
+from .base import Network, seeded
 
 
 class SwishNet(nn.Module):
