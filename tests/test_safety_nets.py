@@ -221,3 +221,15 @@ def test_kink_ends_as_a_stall():
 def test_retraction_inside_a_cost_gets_its_own_remedy():
     M, frame = mo.Stiefel(2, 1), tensor(1, 0)[:, None]
     one_warning("project_point", R2, lambda v: M.retraction(frame, v[:, None])[1, 0], None, START)
+
+
+def test_chaotic_cost_raises_no_false_alarm():
+    def cost(x):
+        z = torch.sigmoid(x)
+        for _ in range(80):
+            z = 3.9 * z - 3.9 * z * z
+        return z.sum()
+
+    assert (
+        mo.trust_regions(R2, cost, None, START, max_iterations=2, strict=True).backend == "native"
+    )

@@ -104,7 +104,7 @@ def test_step_runs_once_and_the_program_does_not_grow():
 
         explanation = mo.compile(mo.trust_regions, mo.Euclidean(3), cost, check=False).explain()
         assert (explanation.backend, explanation.callbacks) == ("native", ())
-        return explanation.source.count("{KERNEL"), len(calls)
+        return explanation.kernels, len(calls)
 
     assert lines_and_calls(40) == lines_and_calls(4000)
     assert lines_and_calls(40)[1] == 1

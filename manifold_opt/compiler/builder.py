@@ -57,6 +57,8 @@ class Builder:
         return value if value.shape == shape else self.view(value, whole(value.shape).expand(shape))
 
     def permute(self, value: Value, axes: Sequence[int]) -> Value:
+        if tuple(axes) == tuple(range(len(axes))):
+            return value
         return self.view(value, whole(value.shape).permute(axes))
 
     def cast(self, value: Value, dtype: torch.dtype, device: torch.device) -> Value:

@@ -20,7 +20,16 @@ SHAPE_ONLY = frozenset(
 INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
 
 _SHARE_MEMORY = {"numpy", "__array__", "__dlpack__", "data_ptr", "storage"}
-_COPY_VALUES = {"tolist", "__float__", "__int__", "__complex__", "__repr__", "__format__"} | {
+_COPY_VALUES = {
+    "tolist",
+    "item",
+    "__bool__",
+    "__float__",
+    "__int__",
+    "__complex__",
+    "__repr__",
+    "__format__",
+} | {
     "apply_",
     "map_",
     "__reduce_ex__",

@@ -114,6 +114,17 @@ class Recorder:
             self.entries, self._writable_from = outer, floor
             del self._assumptions[assumed:]  # their tensors end with the body
 
+    def watching_for_cuts(self) -> ReadWatcher:
+        """Sets `cut`, and records nothing."""
+
+        def note(*_: object) -> None:
+            frame, _level = user_frame(outermost)
+            if frame is not None:
+                self.cut = self.cut or Line(frame.f_code.co_filename, frame.f_lineno)
+
+        outermost, _ = user_frame()
+        return ReadWatcher(note, note, note)
+
     def note_unrolled_scan(self) -> None:
         self.unrolled_scan = self.unrolled_scan or self._line()
 
@@ -238,7 +249,7 @@ class Recorder:
             self.objection = None
             self._object(
                 f"runs more than {MAX_OPS:,} torch ops",
-                "Replace loops over entries or samples by ops on whole tensors, and others by mo.scan.",
+                "Replace long loops by ops on whole tensors, or by mo.scan.",
             )
             raise RecordingTooLong
 
@@ -305,6 +316,8 @@ class Recorder:
     def _escape(self, tensor: Tensor, shares_memory: bool) -> None:
         tensor = torch_private.unwrap(tensor)
         slot = self._slot(tensor)
+        if tensor.dtype == torch.bool and torch_caller() in _VALIDATORS:
+            return  # the ATen call that follows becomes an assumption
         self._consult(slot.sources, "reads a value that depends on x")
         if shares_memory and not slot.sources & VARYING and tensor.layout is torch.strided:
             self.memory.forget(tensor)

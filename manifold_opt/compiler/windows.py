@@ -25,8 +25,9 @@ class Window(NamedTuple):
 
     def canonical(self) -> "Window":
         """With stride 0 on axes of length 1, so that equal windows compare equal."""
-        steps = zip(self.shape, self.strides, strict=True)
-        return Window(self.shape, tuple(s if n > 1 else 0 for n, s in steps), self.offset)
+        if min(self.shape, default=2) > 1:
+            return self
+        return Window(self.shape, _canonical_strides(self.shape, self.strides), self.offset)
 
     def permute(self, axes: Sequence[int]) -> "Window":
         shape, strides = self.shape, self.strides
@@ -67,13 +68,21 @@ def whole(shape: Shape) -> Window:
     return Window(shape, strides).canonical()
 
 
-def memory_order(window: Window) -> list[int] | None:
+@functools.lru_cache(maxsize=4096)
+def _canonical_strides(shape: Shape, strides: Shape) -> Shape:
+    return tuple(s if n > 1 else 0 for n, s in zip(shape, strides, strict=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def memory_order(window: Window) -> Shape | None:
     """The axes from slowest to fastest, or None if the window has gaps or overlaps."""
     axes = list(range(len(window.shape)))
     if window.size and window.canonical().strides != whole(window.shape).strides:
         axes.sort(key=lambda axis: -window.strides[axis])
     ordered = window.permute(axes).canonical()
-    return axes if ordered.strides == whole(ordered.shape).strides or not window.size else None
+    return (
+        tuple(axes) if ordered.strides == whole(ordered.shape).strides or not window.size else None
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -108,6 +117,7 @@ def compose(inner: Window, outer: Window) -> Window | None:
     return Window(inner.shape, strides, offset).canonical()
 
 
+@functools.lru_cache(maxsize=4096)
 def broadcast_shapes(*shapes: Shape) -> Shape:
     # torch's function of this name imports sympy.
     rank = max(map(len, shapes))

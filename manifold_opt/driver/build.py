@@ -15,6 +15,7 @@ from ..compiler.iteration import record_iteration
 from ..compiler.passes import optimize
 from ..compiler.recorder import Objection
 from ..compiler.translate import translate
+from ..helpers.collection import without_collection
 from ..helpers.frames import Line
 from ..helpers.recent import Key
 from ..helpers.slow_path import step_down, warn_user
@@ -27,7 +28,7 @@ from ..problem.recorded import EVALUATE, HESSIAN, PRECONDITION, RecordedOracle
 from . import programs
 from .arguments import Arguments, Captures
 from .concessions import NUMPY, OUTSIDE_AUTOGRAD, UNFAITHFUL, Concessions, at, slow_paths
-from .nets import Nets, missing_hessian, same_value
+from .nets import Nets, missing_hessian
 from .outer_loop import Inputs, OuterLoop
 from .programs import Compiled, Findings
 from .ready import Ready
@@ -51,7 +52,8 @@ def build(
 ) -> Ready:
     """`said` are the warnings that this solve has given already."""
     require_on_manifold(task.manifold, inputs.start)
-    with torch.inference_mode(False):
+    # A graph is a great many live objects, which the collector would walk again and again.
+    with torch.inference_mode(False), without_collection():
         return _Builder(task, inputs, arguments, concessions or Concessions(), said).build()
 
 
@@ -104,7 +106,8 @@ class _Builder:
             if not self._is_eager:
                 oracle.record(live, task.hessian, task.preconditioned)
             elif task.options.check:
-                live.evaluate(self._inputs.start)
+                with self._recorder.watching_for_cuts():
+                    live.evaluate(self._inputs.start)
         except RuntimeError as error:
             # As .numpy() does, the cost may have refused a tensor that requires grad.
             if not (live.uses_autodiff and "requires grad" in str(error) and self._runs_plainly()):
@@ -140,7 +143,10 @@ class _Builder:
                 "it. Compute it from its first argument.",
                 RuntimeWarning,
             )
-        elif nets.gradient_is_wrong(probe):
+        # Over a rough cost differences mislead, so they overrule autograd only if it may be blind.
+        elif (not live.uses_autodiff or self._may_evade_autograd()) and nets.gradient_is_wrong(
+            probe
+        ):
             if live.uses_autodiff and not live.has_custom_backward(start):
                 self._concede(differenced_gradient=True)
             else:
@@ -154,7 +160,7 @@ class _Builder:
         return Findings(self._concessions, probe.cost.abs().item())
 
     def _may_evade_autograd(self) -> bool:
-        return EVALUATE not in self._oracle.tapes or self._recorder.cut is not None
+        return EVALUATE in self._oracle.objections or self._recorder.cut is not None
 
     def _names(self) -> list[str]:
         has_hessian = self._task.hessian not in (Hessian.UNUSED, Hessian.DIFFERENCES)
@@ -277,9 +283,8 @@ class _Builder:
             finally:
                 run.close()
         steepness = self._task.manifold.norm(probe.point, probe.euclidean_gradient).item()
-        return same_value(cost, probe.cost, steepness) and same_value(
-            gradient_norm, probe.gradient_norm, steepness
-        )
+        with self._recorder.undoing_writes:
+            return self._nets.agrees(probe, steepness, cost, gradient_norm)
 
 
 def code_line(task: Task) -> Line | None:

@@ -55,6 +55,25 @@ class Nets:
             and same_value(at.gradient_norm, again.gradient_norm, at.cost.abs().item())
         )
 
+    def agrees(
+        self, at: Iterate, magnitude: float, cost: Tensor, gradient_norm: Tensor | None = None
+    ) -> bool:
+        """Whether a program's values are eager torch's `at`, as far as roundoff lets one tell."""
+        found = [cost] if gradient_norm is None else [cost, gradient_norm]
+
+        def values(iterate: Iterate) -> list[Tensor]:
+            return [iterate.cost, iterate.gradient_norm][: len(found)]
+
+        if all(same_value(a, b, magnitude) for a, b in zip(found, values(at), strict=True)):
+            return True
+        # A chaotic cost, such as that of a long recurrence, amplifies its last digits.
+        nudge = 16 * torch.finfo(cost.dtype).eps
+        nudged = [values(self.evaluate(scale(1 + sign * nudge, at.point))) for sign in (1, -1)]
+        return all(
+            same_value(a, b, magnitude) or any(10 * abs(c - b) >= abs(a - b) for c in others)
+            for a, b, *others in zip(found, values(at), *nudged, strict=True)
+        )
+
     def is_constant(self, at: Iterate, start: Tree) -> bool:
         is_flat = self._M.dim and at.point is not start and not largest_entry(at.euclidean_gradient)
         return bool(is_flat and self._live.cost(start) == at.cost)

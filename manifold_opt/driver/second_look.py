@@ -33,9 +33,10 @@ def second_look(
     if is_plain_call and ready.is_cost_recorded:
         magnitude = max(ready.magnitude, abs(result.history.cost[0].item()))
         if not same_value(result.cost, live.cost(result.point), magnitude):
-            if nets.is_random(nets.evaluate(result.point)):
+            if nets.is_random(end := nets.evaluate(result.point)):
                 raise random_cost(code_line(task))
-            return dataclasses.replace(conceded, in_python=True)
+            if not nets.agrees(end, magnitude, result.cost):
+                return dataclasses.replace(conceded, in_python=True)
     if ready.doubts_gradient and not result.converged:
         return _blaming_the_gradient(result, live)
     may_call = is_plain_call or not ready.is_cost_recorded

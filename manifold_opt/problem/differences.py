@@ -89,10 +89,11 @@ def _refuted(derivative: Tree, curve: _Curve, point: Tree, tolerance: float) -> 
         noise = 100 * torch.finfo(dtype).eps * (curve.magnitude + norm(ahead) * size / step) / step
         bend = norm(add_scaled(ahead, 1, behind)) / step  # at a kink it rivals the error
         is_clear[step] = error > noise + bend * 2 + tolerance
-    return any(
-        is_clear[short]
-        and norm(add_scaled(estimates[short], -1, estimates[long])) < 0.02 * errors[short]
+    # The shortest clear step decides: over longer ones a rough cost shows only its trend.
+    for short, long in itertools.pairwise(sorted(estimates)):
         # A cost that rounds to fewer digits inside looks flat over short steps only.
-        and (norm(estimates[short]) > 0 or long == max(estimates))
-        for short, long in itertools.pairwise(sorted(estimates))
-    )
+        if is_clear[short] and (norm(estimates[short]) > 0 or long == max(estimates)):
+            return bool(
+                norm(add_scaled(estimates[short], -1, estimates[long])) < 0.02 * errors[short]
+            )
+    return False

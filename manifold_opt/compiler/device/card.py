@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import warnings
 import weakref
 from collections import defaultdict
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from ...helpers.collection import without_collection
 from ..torch_private import abandon_pool
 
 _idle_streams: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
@@ -48,7 +48,7 @@ class Card:
             with _forbid_syncs():
                 function()
             torch.cuda.empty_cache()  # a capture cannot reclaim what those runs have cached
-            with _without_collection():
+            with without_collection():  # destroying some other graph would spoil the capture
                 self._graphs.append(self._captured(function))
         return self._graphs[-1]
 
@@ -95,15 +95,3 @@ def _forbid_syncs() -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(before)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Destroying some other graph in the midst of a capture would spoil it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

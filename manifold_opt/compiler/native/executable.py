@@ -13,12 +13,12 @@ from ..evaluate import as_parameter
 from ..program import Program, Value
 from .arrays import Array
 from .plan import Plan
-from .source import OUT_OF_FUEL, PAUSED, c_source
+from .source import OUT_OF_FUEL, PAUSED, c_source, tables
 from .steps import Callback
 from .toolchain import Library
 
 # Positions in `struct machine`.
-_NEXT, _ROWS_LOGGED, _RUNNING, _BASES = 0, 2, 3, 4
+_NEXT, _ROWS_LOGGED, _RUNNING, _TABLES, _BASES = 0, 2, 3, 4, 8
 
 
 class Native:
@@ -28,6 +28,7 @@ class Native:
         self.program = program
         self.plan = Plan(program)
         self._source = c_source(self.plan)
+        self.tables = tables(self.plan)
         self._library = Library(self._source)
         self.advance, self.was_compiled = self._library.advance, self._library.was_compiled
         trouble = self._library.cache_trouble
@@ -66,8 +67,15 @@ class _Workspace:
         # NumPy copies a small array in a fraction of torch's time.
         self._log = self._view(plan.log).numpy()
         self._outputs = [self._view(plan.state[i]).numpy() for i in leaves(native.program.outputs)]
-        addresses = sum(len(instruction.arrays) for instruction in plan.instructions)
-        self._machine = (ctypes.c_int64 * (_BASES + 1 + plan.parameter_count + addresses))()
+        (program, _), (operands, count) = (table.buffer_info() for table in native.tables)
+        self._addresses = (ctypes.c_void_p * (count // 2))()
+        self._machine = (ctypes.c_int64 * (_BASES + 1 + plan.parameter_count))()
+        self._machine[_TABLES:_BASES] = [
+            program,
+            operands,
+            count // 2,
+            ctypes.addressof(self._addresses),
+        ]
         self._machine[_BASES] = self._memory.data_ptr()
         self._parameters: Sequence[Tensor] = ()
         self._objects: dict[Array | Value, Any] = {}

@@ -1,16 +1,22 @@
-/* Runs the tables above. All its state is in the workspace, so it can return at any instruction
+/* Runs a table of instructions. All its state is in the workspace, so it can return at any of them
    and go on later: that is how it calls torch, and how Ctrl-C gets through. */
+struct instruction { i64 code, argument, operands, work, may_pause; };
+struct operand { i64 base, offset; };
 struct machine {
   i64 next, steps_left, rows_logged, running;
-  char *bases[BASES]; /* the workspace, then the program's parameters */
-  void *addresses[sizeof operands / sizeof *operands];
+  const struct instruction *program;
+  const struct operand *operands;
+  i64 operand_count;
+  void **addresses; /* of the operands */
+  char *bases[];    /* the workspace, then the program's parameters */
 };
 
 /* Returns the number of a callback to run, or a negative code. `steps` < 0 resumes. */
 i64 advance(struct machine *m, i64 steps) {
+  const struct instruction *program = m->program;
   if (m->next == 0)
-    for (unsigned long i = 0; i < sizeof operands / sizeof *operands; i++)
-      m->addresses[i] = m->bases[operands[i].base] + operands[i].offset;
+    for (i64 i = 0; i < m->operand_count; i++)
+      m->addresses[i] = m->bases[m->operands[i].base] + m->operands[i].offset;
   if (steps >= 0) m->steps_left = steps;
   i64 fuel = FUEL;
   for (const struct instruction *next = program + m->next;;) {

@@ -1,9 +1,10 @@
-"""The C text of a plan: its distinct kernels, and tables that say when to run which on what.
+"""A plan as C, which holds its distinct kernels, and as tables of when to run which on what.
 
-No function grows with the program, so the time in `cc` follows the number of distinct kernels.
+The tables are data, so the time in `cc` follows the number of distinct kernels alone.
 """
 
 import functools
+from array import array
 from pathlib import Path
 
 from . import c
@@ -19,30 +20,30 @@ def c_source(plan: Plan) -> str:
     lines = [_prelude()]
     for kernel, number in plan.kernels.items():
         lines += [f"static void kernel{number}(void **p) {{", *c.indent(kernel), "}", ""]
-    operands: list[str] = []
-    instructions = []
-    for instruction in plan.instructions:
-        work = min(instruction.work + _WORK_OF_A_CALL, _FUEL // 2)
-        fields = instruction.code.name, instruction.argument, len(operands), work
-        instructions.append("{{{}, {}, {}, {}, {:d}}},".format(*fields, instruction.may_pause))
-        for buffer, window in instruction.arrays if instruction.code is not Code.CALL else ():
-            base = 0 if buffer.parameter is None else 1 + buffer.parameter
-            offset = plan.offsets.get(buffer, 0) + window.offset * buffer.dtype.itemsize
-            operands.append(f"{{{base}, {offset}}}")
     names = ", ".join(f"kernel{number}" for number in plan.kernels.values())
     lines += [
-        f"enum {{ {', '.join(code.name for code in Code)} }};",
+        f"enum {{ {', '.join(f'{code.name} = {code.value}' for code in Code)} }};",
         f"enum {{ PAUSED = {PAUSED}, OUT_OF_FUEL = {OUT_OF_FUEL}, FUEL = {_FUEL} }};",
-        f"enum {{ BASES = {1 + plan.parameter_count} }};",
         f"static void (*const kernels[])(void **) = {{{names}}};",
-        f"static const struct {{ i64 base, offset; }} operands[] = {{{', '.join(operands)}}};",
-        "struct instruction { int code, argument, operands, work, may_pause; };",
-        "static const struct instruction program[] = {",
-        *c.indent(instructions),
-        "};",
         _header("machine.h"),
     ]
     return "\n".join(lines)
+
+
+def tables(plan: Plan) -> tuple["array[int]", "array[int]"]:
+    """The instructions and their operands, as the structures of machine.h."""
+    instructions, operands = array("q"), array("q")
+    for step in plan.instructions:
+        work = min(step.work + _WORK_OF_A_CALL, _FUEL // 2)
+        instructions.extend(
+            (step.code.value, step.argument, len(operands) // 2, work, step.may_pause)
+        )
+        for buffer, window in step.arrays if step.code is not Code.CALL else ():
+            base = 0 if buffer.parameter is None else 1 + buffer.parameter
+            operands.extend(
+                (base, plan.offsets.get(buffer, 0) + window.offset * buffer.dtype.itemsize)
+            )
+    return instructions, operands
 
 
 @functools.cache
