@@ -108,7 +108,9 @@ def test_floor_is_a_product_for_each_evaluation(monkeypatch: pytest.MonkeyPatch)
     w, products = workloads.eigenspace(size=9, columns=3, by_hand=True), []
     for name, function in w.derivatives.items():
         w.derivatives[name] = lambda *args, f=function: products.append(f) or f(*args)
-    CONTESTANTS["eager"].load()(w, 100)(0)
+    solve = CONTESTANTS["eager"].load()(w, 100)
+    products.clear()  # those of the safety nets
+    solve(0)
     expected = 2 * len(products)
     (row,) = repeated.measure(w, ["eager", "pymanopt-torch"], 1, 100)
     assert (row.fault, row.backend, row.floor_seconds) == (None, "eager", [expected])

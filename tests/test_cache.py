@@ -331,3 +331,16 @@ def test_same_calls_of_torch_with_other_derivatives(alter):
         altered = first_step(alter)
         programs.forget_programs()
         assert torch.equal(altered, first_step(alter))
+
+
+def test_looking_for_a_shortcut_writes_to_nothing():
+    def cost(x, data, centred):
+        if centred:
+            data[1:] -= data.mean()
+        return distance_to(x, data)
+
+    data = tensor(1, 2, 3)
+    for centred in (False, False, True):
+        result = minimize(cost, args=(data, centred))
+    assert_solved(result, tensor(1, 0, 1))
+    assert torch.equal(data, tensor(1, 2, 3))

@@ -93,9 +93,15 @@ def test_many_loose_tensors():
     torch.testing.assert_close(torch.stack(tensors), targets)
 
 
-def test_buffers_are_updated_once_per_accepted_step():
+@pytest.mark.parametrize("given", [lambda m: m, nn.Module.parameters, nn.Module.named_parameters])
+def test_buffers_are_updated_once_per_accepted_step(given):
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 2)).double()
-    result = fitted(model, max_iterations=12, initial_radius=50)
+
+    def loss():
+        model.zero_grad()
+        return F.mse_loss(model(X), Y)
+
+    result = fitted(given(model), loss, max_iterations=12, initial_radius=50)
     accepted = int((result.history.step_size > 0).sum())
     assert 0 < accepted < 12
     assert model[0].num_batches_tracked == accepted
@@ -122,15 +128,16 @@ def test_recurrent_module():
     assert result.cost < 0.2 * result.history.cost[0]
 
 
-def test_ctrl_c_leaves_the_last_accepted_step():
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_interruption_leaves_the_last_accepted_step(error):
     weight = torch.zeros(1, dtype=torch.float64, requires_grad=True)
 
     def loss():
         if weight > 3:
-            raise KeyboardInterrupt
+            raise error
         return -weight.sum()
 
-    with pytest.raises(KeyboardInterrupt) as caught, pytest.warns(mo.SlowPathWarning):
+    with pytest.raises(error) as caught, pytest.warns(mo.SlowPathWarning):
         mo.fit({"w": weight}, loss)
     assert weight.item() == -caught.value.result.cost.item() == 1.875
 

@@ -34,6 +34,7 @@ def clipped(x):
 RESIDENT = {
     "cholesky": lambda x: torch.linalg.cholesky(SPD + torch.diag(x)).sum(),
     "solve": lambda x: torch.linalg.solve(SPD + torch.diag(x), x).sum(),
+    "det": lambda x: torch.linalg.det(SPD + torch.diag(x)),
     "slogdet": lambda x: torch.linalg.slogdet(SPD + torch.diag(x))[1],
     "eigvalsh of data": lambda x: x @ torch.linalg.eigvalsh(SPD),
     "mask on data": lambda x: x[SPD[0] > 0].cos().sum(),
@@ -55,7 +56,7 @@ def test_differences_and_preconditioner_stay_on_the_device():
 BLOCKED = {
     "_linalg_eigh": lambda x: torch.linalg.eigvalsh(SPD + torch.diag(x))[0],
     "linalg_matrix_exp": lambda x: torch.linalg.matrix_exp(torch.outer(x, x)).sum(),
-    "_linalg_svd": lambda x: torch.linalg.det(SPD + torch.diag(x)),  # only in its derivative
+    "_linalg_svd": lambda x: torch.linalg.matrix_norm(SPD + torch.diag(x), "nuc"),
     "index_put": lambda x: x.index_put((x > 0,), SPD[0, 0], accumulate=True).square().sum(),
 }
 

@@ -305,6 +305,7 @@ def mixed_type_cases():
             lambda x: (x.masked_fill(x > 0, 0), torch.where(x > 0, 1, 0.5), x.logical_not()),
             lambda x: (x.isnan(), x.double().mean(), x.count_nonzero(), x.max(x[0]), x**2.0),
         ]
+        with_numbers.append(lambda x: x.view(2, 4).index_put((x[:2] > 0,), x[3]))
         cases += values_of(with_numbers, Draw(dtype).whole(8), compare=exactly)
     masks = Draw(torch.bool).whole(9), Draw(torch.bool, seed=1).whole(9)
     return cases + values_of([lambda a, b: (a & b, a | b, a ^ b, ~a)], *masks)

@@ -74,7 +74,6 @@ def test_recording_that_differs_from_eager_is_dropped(edge):
         is_near = edge < smuggle(x) < 2 - edge
         return bowl(x - 0.1) + 1000 if is_near else bowl(x)
 
-    programs.forget_programs()
     assert_solved(one_warning("other values than its recording", R2, cost, None, START), TARGET)
 
 
@@ -233,3 +232,14 @@ def test_chaotic_cost_raises_no_false_alarm():
     assert (
         mo.trust_regions(R2, cost, None, START, max_iterations=2, strict=True).backend == "native"
     )
+
+
+def test_verdict_on_one_number_says_nothing_of_another():
+    def problem(centre):
+        return R2, lambda x: ((x - centre) ** 2).sum(), lambda x: 2 * (x - 1.0), START
+
+    for _ in range(3):
+        assert mo.trust_regions(*problem(1.0)).converged
+    one_warning("grad disagrees", *problem(3.0), category=RuntimeWarning)
+    one_warning("disagrees", *problem(1.0), hess=lambda x, v: 5.0 * v)
+    assert mo.trust_regions(*problem(1.0), hess=lambda x, v: 2.0 * v, strict=True).converged

@@ -61,6 +61,14 @@ def in_place_and_complex(x):
     return mo.scan(step, start, (x[4:9], x[9:14]))[1].sum()
 
 
+def factored_afterwards(x):
+    def step(total, u):
+        return total + torch.outer(u - x[:3], u - x[:3]), None
+
+    total, _ = mo.scan(step, x.new_zeros(3, 3), INPUT[:, 0])
+    return torch.linalg.cholesky(total).diagonal().log().sum()
+
+
 def of_one_step(x):
     return mo.scan(lambda h, u: (h.sin() * u, h), x, x[None])[0].sum()
 
@@ -73,7 +81,16 @@ def one_newton_like_step(cost, backend, x0):
 
 @pytest.mark.parametrize("backend", ["native", "replay"])
 @pytest.mark.parametrize(
-    "cost", [recurrent, stacked_layers, nested, without_a_carry, in_place_and_complex, of_one_step]
+    "cost",
+    [
+        recurrent,
+        stacked_layers,
+        nested,
+        without_a_carry,
+        in_place_and_complex,
+        of_one_step,
+        factored_afterwards,
+    ],
 )
 def test_derivatives_match_the_python_loop(cost, backend):
     for seed in range(2):
@@ -115,6 +132,12 @@ class Doubled(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: 2 * gradient)
 
 
+def escaping(x):
+    kept = []
+    mo.scan(lambda h, _: (h.sin(), kept.append(h)), x, length=3)
+    return torch.stack(kept).square().sum()
+
+
 def writing_outside(x):
     total = torch.zeros_like(x)
     mo.scan(lambda h, u: (h, total.add_(h * u).sum()), x, INPUT[:, 0, 0])
@@ -135,6 +158,19 @@ def writing_outside(x):
             "reads",
         ),
         (writing_outside, "outside a scan"),
+        (escaping, "inside a scan's step"),
+        (
+            lambda x: torch.vmap(lambda r: mo.scan(lambda h, u: (h.sin() * u, None), r, r)[0])(
+                x.view(7, 3)
+            ).sum(),
+            "unrolled",
+        ),
+        (
+            lambda x: mo.scan(
+                lambda h, _: (torch.func.grad(lambda y: y.cos().sum())(h), None), x, length=2
+            )[0].sum(),
+            "unrolled",
+        ),
     ],
 )
 def test_step_that_cannot_stay_a_loop_is_right_and_says_so(cost, words):
@@ -158,3 +194,14 @@ def test_step_that_cannot_stay_a_loop_is_right_and_says_so(cost, words):
 def test_bad_input_is_named(step, carry, xs, words):
     with pytest.raises((TypeError, ValueError), match=words):
         mo.scan(step, carry, xs)
+
+
+def test_detach_in_a_step_does_not_hide_from_the_checks():
+    def cost(x):
+        h, _ = mo.scan(lambda h, _: (torch.tanh(h.detach() + x), None), x.new_zeros(3), length=3)
+        return (h - 0.5).square().sum() + x @ x
+
+    with pytest.warns(mo.SlowPathWarning, match="outside autograd"):
+        result = mo.trust_regions(mo.Euclidean(3), cost, None, 0.1 * normal(3))
+    assert result.converged
+    assert result.cost < min(cost(result.point + shift) for shift in (-1e-3, 1e-3))

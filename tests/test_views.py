@@ -231,9 +231,7 @@ def test_complex_views():
     cases = [Case(f.__name__, f, [x], closely) for f in (parts, writes)]
     cases += [Case("smooth", with_derivatives(smooth), [x])]
     cases += [Case("captured", lambda x: (captured.imag * x[..., 0], captured.T * 2), [x])]
-    check(
-        cases, callbacks={"reinterpret", "conj_physical", "neg", "mul", "mul_", "assemble", "copy"}
-    )
+    check(cases, callbacks={"complex", "real", "imag", "copy"})  # for whole inputs and results
 
 
 def test_the_bits_of_a_tensor_seen_as_another_dtype():

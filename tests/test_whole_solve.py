@@ -7,6 +7,7 @@ import torch
 
 import manifold_opt as mo
 from benchmarks import workloads
+from manifold_opt.helpers.collection import without_collection
 
 from .problems import normal, symmetric, unit
 
@@ -31,7 +32,8 @@ def count_python_calls(function):
     events = []
     sys.setprofile(lambda frame, event, arg: events.append(event))
     try:
-        result = function()
+        with without_collection():  # a collection may run finalizers
+            result = function()
     finally:
         sys.setprofile(None)
     return events.count("call") + events.count("c_call"), result

@@ -1,12 +1,12 @@
 """Appends primitives to a block, and simplifies them on the way."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .program import COMPARISONS, Block, Node, Placement, Value
+from .program import COMPARISONS, COMPLEX_DTYPES, Block, Call, Node, Operand, Placement, Value
 from .tape import Exact
 from .windows import Shape, Window, broadcast_shapes, compose, whole
 
@@ -42,6 +42,30 @@ class Builder:
         constant = self.emit("constant", [], like.like(()), Exact(repr(scalar), scalar))
         return self.expand(constant, like.shape)
 
+    def call(
+        self, function: Callable[..., Any], inputs: list[Value], out: Value, *args: Any
+    ) -> Value:
+        operands = (*map(Operand, range(len(inputs))), *args)
+        call = Call(function.__name__.lstrip("_"), function, operands, any_strides=True)
+        return self.add(Node("call", inputs, [out], call))[0]
+
+    def pair(self, re: Value, im: Value) -> Value:
+        """A complex value. The call is dead code unless something needs more than its `parts`."""
+        shape = broadcast_shapes(re.shape, im.shape)
+        parts = [self.expand(re, shape), self.expand(im, shape)]
+        return self.call(torch.complex, parts, re.like(shape, re.dtype.to_complex()))
+
+    def parts(self, value: Value) -> tuple[Value, Value]:
+        real = value.like(dtype=value.dtype.to_real())
+        if (scalar := constant_of(value)) is not None:
+            return self.full(real, scalar.real), self.full(real, scalar.imag)
+        if view := value.made_by("view"):
+            re, im = self.parts(view.inputs[0])
+            return self.view(re, view.attribute), self.view(im, view.attribute)
+        if (call := value.made_by("call")) and call.attribute.function is torch.complex:
+            return call.inputs[0], call.inputs[1]
+        return self.call(torch.real, [value], real), self.call(torch.imag, [value], real.like())
+
     def view(self, base: Value, window: Window) -> Value:
         window = window.canonical()
         if (earlier := base.made_by("view")) and (direct := compose(window, earlier.attribute)):
@@ -64,12 +88,23 @@ class Builder:
     def cast(self, value: Value, dtype: torch.dtype, device: torch.device) -> Value:
         if value.dtype == dtype and value.device == device:
             return value
-        if value.dtype == torch.bool != dtype:
+        if value.dtype == torch.bool != dtype and dtype not in COMPLEX_DTYPES:
             one, zero = (self.full(Value((), dtype, device), scalar) for scalar in (1, 0))
             return self.pointwise("where", self.cast(value, torch.bool, device), one, zero)
+        if dtype == torch.bool and value.dtype in COMPLEX_DTYPES:
+            re, im = (self.cast(part, dtype, device) for part in self.parts(value))
+            return self.pointwise("logical_or", re, im)
         if dtype == torch.bool != value.dtype:
             nonzero = self.pointwise("ne", value, self.full(value.like(()), 0))
             return self.cast(nonzero, dtype, device)
+        if dtype in COMPLEX_DTYPES:
+            real = Value((), dtype.to_real(), device)
+            parts = (
+                self.parts(value) if value.dtype in COMPLEX_DTYPES else (value, self.full(real, 0))
+            )
+            return self.pair(*(self.cast(part, real.dtype, device) for part in parts))
+        if value.dtype in COMPLEX_DTYPES:
+            return self.cast(self.parts(value)[0], dtype, device)
         compact = self._without_repeats(value)
         converted = self.emit("cast", [compact], Value(compact.shape, dtype, device))
         return self.expand(converted, value.shape)
@@ -134,6 +169,12 @@ class Builder:
         return self.emit("put", [stack, index, row], stack.like())
 
     def assemble(self, base: Value, pieces: Sequence[tuple[Value, Placement]]) -> Value:
+        if base.dtype in COMPLEX_DTYPES:
+            split = [(self.parts(piece), placement) for piece, placement in pieces]
+            planes = enumerate(self.parts(base))
+            return self.pair(
+                *(self.assemble(b, [(p[i], at) for p, at in split]) for i, b in planes)
+            )
         pieces = [self._unflattened(*piece) for piece in pieces if piece[0].size]
         if not pieces:
             return base

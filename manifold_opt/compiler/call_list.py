@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..helpers.trees import Tree, leaves, map_leaves
+from .torch_private import inside_a_transform
 
 
 class _Name(int):
@@ -32,7 +33,7 @@ class CallList(TorchFunctionMode):
         super().__init__()
         self.captured: list[Tensor] = []
         self.leaves_autograd = False
-        """Whether it disables grad, as the forward of an `autograd.Function` does."""
+        """Whether it differentiates, or disables grad as an `autograd.Function` does."""
         self._alive: list[Tensor] = []  # so that no id is used twice
         self._names: dict[int, _Name] = {}
         self._parameters = list(map(self._new_name, inputs))
@@ -51,7 +52,8 @@ class CallList(TorchFunctionMode):
     ) -> Any:
         if self._is_paused:
             return func(*args, **(kwargs or {}))
-        self.leaves_autograd |= not torch.is_grad_enabled()
+        differentiates = func is torch.autograd.grad or inside_a_transform()
+        self.leaves_autograd |= differentiates or not torch.is_grad_enabled()
         result = func(*args, **(kwargs or {}))
         self.add(func, args, kwargs or {}, result)
         return result

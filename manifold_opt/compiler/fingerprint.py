@@ -4,6 +4,7 @@ It lists the code's calls of torch, above autograd. Those decide the derivatives
 code brings derivatives of its own, and then there is no fingerprint.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ _ASKS_AUTOGRAD = {
     getattr(Tensor, name).__get__
     for name in ("grad", "grad_fn", "is_leaf", "requires_grad", "_base")
 }
+_NOT_IN_PLACE = {"__invert__", "__int__", "__index__", "__iter__"}
 
 
 class Fingerprint(NamedTuple):
@@ -28,11 +30,17 @@ class Fingerprint(NamedTuple):
     captured: list[Tensor]  # in the order of their first use
 
 
-def fingerprint(function: Callable[[], Tree], inputs: Sequence[Tensor]) -> Fingerprint | None:
-    """Runs `function`, which uses `inputs`."""
-    tracer = _Tracer(inputs)
-    with tracer:
-        result = leaves(function())
+def fingerprint(
+    function: Callable[[], Tree], copies: Sequence[Tensor], arguments: Sequence[Tensor]
+) -> Fingerprint | None:
+    """Runs `function`, but ends it before it writes to `arguments` or to what it captures."""
+    inputs = [*copies, *arguments]
+    tracer = _Tracer(inputs, arguments)
+    try:
+        with tracer:
+            result = leaves(function())
+    except _WouldWrite:
+        return None
     outputs = tracer.encode(result)
     if not tracer.is_complete:
         return None
@@ -49,9 +57,22 @@ def layout_of(tensor: Tensor) -> Hashable:
     return *common, tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
+class _WouldWrite(BaseException):
+    """No Exception, which the user's code might catch."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_write(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    if name.startswith("__"):
+        return name.startswith("__set") or (name.startswith("__i") and name not in _NOT_IN_PLACE)
+    return name.endswith(("_", "batch_norm", "instance_norm"))
+
+
 class _Tracer(TorchFunctionMode):
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], arguments: Sequence[Tensor]) -> None:
         super().__init__()
+        self._arguments = arguments
         self.calls: list[Hashable] = []
         self.captured: list[Tensor] = []
         self.is_complete = True
@@ -69,12 +90,26 @@ class _Tracer(TorchFunctionMode):
         self.calls.append((func, *[names.get(id(arg)) or self.encode(arg) for arg in args]))
         if kwargs:
             self.calls.append(self.encode([*kwargs.items()]))
+        if _may_write(func) or (kwargs and (kwargs.get("inplace") or "out" in kwargs)):
+            self._protect(func, args, kwargs or {})
         result = func(*args, **kwargs) if kwargs else func(*args)
         for item in result if isinstance(result, (tuple, list)) else (result,):
             if isinstance(item, Tensor) and id(item) not in names:
                 names[id(item)] = "result", len(names)
                 self._alive.append(item)
         return result
+
+    def _protect(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if func.__name__.endswith("_norm"):
+            targets = args[1:3] if kwargs.get("training", True) else ()
+        else:
+            targets = [kwargs.get("out") if "out" in kwargs else args[0]]
+        foreign = [t for t in (*self._arguments, *self.captured) if t.layout is torch.strided]
+        for target in leaves(targets):
+            if isinstance(target, Tensor) and any(
+                target.untyped_storage() is tensor.untyped_storage() for tensor in foreign
+            ):
+                raise _WouldWrite
 
     def encode(self, arg: Any) -> Any:
         if isinstance(arg, Tensor):

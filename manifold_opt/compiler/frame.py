@@ -1,14 +1,12 @@
 """The contents of a tape's memory as values of a program. Here in-place ops disappear."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from .builder import Builder
-from .program import Call, Node, Operand, Placement, Value
+from .program import COMPLEX_DTYPES, Placement, Value
 from .tape import Place
-from .windows import memory_order, whole
+from .windows import Window, memory_order, whole
 
 
 def memory_type(place: Place) -> Value:
@@ -62,15 +60,30 @@ class Frame:
         memory = self._slots[place.slot]
         if memory.dtype == place.dtype:
             return memory
+        builder = self._builder
         count = memory.size * memory.dtype.itemsize // place.dtype.itemsize
-        return self._call(_reinterpret, memory, memory.like((count,), place.dtype), place.dtype)
+        if memory.dtype in COMPLEX_DTYPES and place.dtype == memory.dtype.to_real():
+            interleaved = builder.full(memory.like((*memory.shape, 2), place.dtype), 0)
+            planes = [whole(interleaved.shape).narrow(-1, i, 1) for i in range(2)]
+            parts = zip(builder.parts(memory), planes, strict=True)
+            pieces = [(builder.reshape(part, at.shape), Placement(at, False)) for part, at in parts]
+            return builder.assemble(interleaved, pieces)
+        if place.dtype in COMPLEX_DTYPES and memory.dtype == place.dtype.to_real():
+            return builder.pair(
+                *(builder.view(memory, Window((count,), (2,), i)) for i in range(2))
+            )
+        return builder.call(_reinterpret, [memory], memory.like((count,), place.dtype), place.dtype)
 
     def _resolve_signs(self, place: Place, value: Value) -> Value:
         """Apply the conjugation and negation that torch keeps as flags. Each undoes itself."""
-        if place.conjugated:
-            value = self._call(torch.conj_physical, value, value.like())
-        return self._call(torch.neg, value, value.like()) if place.negated else value
+        builder = self._builder
 
-    def _call(self, function: Callable[..., Tensor], x: Value, out: Value, *args: object) -> Value:
-        call = Call(function.__name__.lstrip("_"), function, (Operand(0), *args), any_strides=True)
-        return self._builder.add(Node("call", [x], [out], call))[0]
+        def negated(part: Value, flag: bool) -> Value:
+            return builder.pointwise("neg", part) if flag else part
+
+        if not (value.dtype.is_complex and (place.conjugated or place.negated)):
+            return negated(value, place.negated)
+        re, im = builder.parts(value)
+        return builder.pair(
+            negated(re, place.negated), negated(im, place.negated != place.conjugated)
+        )

@@ -43,7 +43,10 @@ POINTWISE = COMPARISONS | LOGIC | ARITHMETIC | REAL_FUNCTIONS | {"where"}
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin", "any", "all"})
 
 PRIMITIVE_DTYPES = frozenset({torch.float64, torch.float32, torch.int64, torch.int32, torch.bool})
-"""Arithmetic on any other dtype is a `call`."""
+"""Arithmetic on any other dtype is a `call`, unless it is complex."""
+
+COMPLEX_DTYPES = frozenset({torch.complex128, torch.complex64})
+"""These are split into real pairs, and joined again only for a call that needs them whole."""
 
 
 @dataclass(eq=False, slots=True)

@@ -68,7 +68,12 @@ class ReadWatcher(TorchFunctionMode):
         if name in _WATCHED:
             for tensor in _escaping(name, [*args, *kwargs.values()]):
                 self._escape(tensor, name in _SHARE_MEMORY)
-        if name in _DETACH or not (torch.is_grad_enabled() or running_autograd_node() is not None):
+        drops_graph = func is torch.autograd.grad and not kwargs.get("create_graph")
+        if (
+            name in _DETACH
+            or drops_graph
+            or not (torch.is_grad_enabled() or running_autograd_node() is not None)
+        ):
             for arg in leaves(args):
                 if isinstance(arg, Tensor) and arg.requires_grad:
                     self._cut(arg)

@@ -71,6 +71,7 @@ class Recorder:
         self._active = False
         self.unrolled_scan: Line | None = None
         self._first_slot = self._writable_from = 0
+        self._ended: set[int] = set()  # the slots of bodies that are over
         self._outermost: FrameType | None = None
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         self._line_of_autograd_node: dict[int, Line | None] = {}
@@ -111,6 +112,7 @@ class Recorder:
         try:
             yield
         finally:
+            self._ended.update(range(self._writable_from, self.memory.next_slot))
             self.entries, self._writable_from = outer, floor
             del self._assumptions[assumed:]  # their tensors end with the body
 
@@ -270,6 +272,9 @@ class Recorder:
         if is_data and (kind is float or (kind is int and abs(arg) < 2**53)):
             self.numbers.append(arg)
             return Number(len(self.numbers) - 1, kind)
+        if is_data and kind is complex:
+            self.numbers += arg.real, arg.imag
+            return Number(len(self.numbers) - 2, kind)
         if kind is float or kind is complex or (is_data and arg is not None):
             return Exact(repr(arg), arg)
         return arg
@@ -283,7 +288,9 @@ class Recorder:
         if type(tensor) is not Tensor and not torch_private.is_plain(tensor):
             self._object(f"uses a {type(tensor).__name__}", "Convert it to a plain tensor.")
         slot = self.memory.slot_of(tensor)
-        if slot.number < self._first_slot and slot.captured is None:
+        if slot.number in self._ended and slot.captured is None:
+            self._object("uses a tensor from inside a scan's step", "Return it as y, or carry it.")
+        elif slot.number < self._first_slot and slot.captured is None:
             self._object(
                 "uses a tensor that another of your functions computed from x",
                 "Compute it again: the compiler shares what two functions have in common.",
@@ -330,7 +337,8 @@ class Recorder:
         self.shared_state = self.shared_state or self.objection
 
     def _cut(self, tensor: Tensor) -> None:
-        if self.cut is None and self._slot(torch_private.unwrap(tensor)).sources & VARYING:
+        slot = self.memory.find(torch_private.unwrap(tensor))
+        if self.cut is None and slot and slot.sources & VARYING:
             frame, _ = user_frame(self._outermost)
             self.cut = Line(frame.f_code.co_filename, frame.f_lineno) if frame else None
 

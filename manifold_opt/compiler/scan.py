@@ -1,7 +1,6 @@
 """A loop that stays a loop. Its derivative is another such loop, which runs the other way."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from ..helpers.trees import Tree, leaves, map_leaves
 from .call_list import CallList, listing
 from .recorder import Recorder, active_recorder
 from .tape import Scan
-from .torch_private import pull_back
+from .torch_private import inside_a_transform, pull_back, unobserved
 
 
 def scan(
@@ -104,6 +103,7 @@ class _Body(NamedTuple):
     scanned: int
     length: int
     reverse: bool
+    is_derivative: bool = False
 
 
 def _recorded(
@@ -123,10 +123,15 @@ def _recorded(
         )
         return _tensors(results[0])
 
+    if inside_a_transform():
+        recorder.note_unrolled_scan()
+        return None
     first_slot = recorder.memory.next_slot
-    with recorder.nested():
-        calls = CallList(flat, recorder.fresh([*carried, *(x[0] for x in scanned)])[0])
-    slots = map(recorder.memory.find, calls.captured)
+    with recorder.nested(), torch.enable_grad():
+        copies, _ = recorder.fresh([*carried, *(x[0] for x in scanned)])
+        # They require grad, so that the recorder sees a detach in the step.
+        calls = CallList(flat, [t.requires_grad_(_is_continuous(t)).clone() for t in copies])
+    slots = [] if calls.leaves_autograd else map(recorder.memory.find, calls.captured)
     # Made in the step, yet by no call that is on the list.
     has_gaps = any(s and s.number >= first_slot and s.captured is None for s in slots)
     if calls.leaves_autograd or has_gaps:
@@ -139,7 +144,12 @@ def _recorded(
         return [*calls(*own, *inputs[len(own) :]), *inputs[: len(carried)]]
 
     body, cut = _Body(function, len(carried), len(scanned), length, reverse=False), recorder.cut
-    run, inputs = functools.partial(_apply, body), [*carried, *scanned, *calls.captured]
+
+    def run(*inputs: Tensor) -> tuple[Tensor, ...]:
+        # Through a call of torch, in which `fit` can put a parameter's stand-in.
+        return _apply(body, *(t.view_as(t) if t.requires_grad else t for t in inputs))
+
+    inputs = [*carried, *scanned, *calls.captured]
     outputs = run(*inputs)
     if outer:
         outer.add(run, inputs, {}, outputs)
@@ -147,21 +157,41 @@ def _recorded(
     return _with(results[0], outputs)
 
 
+def _values(body: _Body, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The results of a scan that is no derivative, with nothing recorded."""
+    count, looped, ys = body.carried, body.carried + body.scanned, []
+    token = active_recorder.set(None)
+    try:
+        with unobserved():
+            carry = list(inputs[:count])
+            for i in range(body.length):
+                results = body.function(
+                    *carry, *(x[i] for x in inputs[count:looped]), *inputs[looped:]
+                )
+                carry = results[:count]
+                ys.append(results[count:])
+            return carry + [torch.stack(column) for column in zip(*ys, strict=True)]
+    finally:
+        active_recorder.reset(token)
+
+
 class _Scan(torch.autograd.Function):
     """The last `body.carried` outputs of a body must be the carry that it was given."""
 
     @staticmethod
     def forward(ctx: Any, body: _Body, *inputs: Tensor) -> tuple[Tensor, ...]:
-        recorder = active_recorder.get()
-        assert recorder is not None, "a recorded scan is differentiated only while it is recorded"
         count, looped = body.carried, body.carried + body.scanned
+        if (recorder := active_recorder.get()) is None:
+            return tuple(_values(body, inputs))
         with recorder.nested():
             own, places = recorder.fresh([*inputs[:count], *(x[0] for x in inputs[count:looped])])
             results = body.function(*own, *(constant.detach() for constant in inputs[looped:]))
             tape = recorder.tape(places, results)
-        # No values are computed: any that Python were to read would count as depending on x.
-        stacked = (y.expand(body.length, *y.shape) for y in results[count:])
-        outputs, output_places = recorder.fresh([*results[:count], *stacked])
+            examples = results[:count] + [y.expand(body.length, *y.shape) for y in results[count:]]
+        # The user's code goes on with the results, and may fail on wrong ones. Derivatives do not.
+        outputs, output_places = recorder.fresh(
+            examples if body.is_derivative else _values(body, inputs)
+        )
         sources = recorder.places(inputs[:looped])
         recorder.entries.append(
             Scan(tape, sources, output_places, count, body.length, body.reverse)
@@ -201,7 +231,7 @@ class _Scan(torch.autograd.Function):
                 totals = map(torch.add, inputs[len(state) : carried], found[len(state) : carried])
                 return [*found[: len(state)], *totals, *found[carried:], *inputs[:carried]]
 
-        back = _Body(transposed, carried, len(ys) + looped, body.length, not body.reverse)
+        back = _Body(transposed, carried, len(ys) + looped, body.length, not body.reverse, True)
         starts = [cotangents[i] for i in state] + sums
         outputs = _apply(back, *starts, *(cotangents[i] for i in ys), *saved)
         gradients = dict(zip(state + wanted_constants + wanted_xs, outputs, strict=False))

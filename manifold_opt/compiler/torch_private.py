@@ -1,12 +1,13 @@
 """Every use of torch's private API, so that a new release of torch can break only this file."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # These write to their running statistics, though their schemas do not say so.
 _UNDECLARED_WRITES = dict.fromkeys(
@@ -152,6 +153,17 @@ def graph_leaves(output: Tensor) -> list[Tensor]:
 def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dicts in which a module and its children keep their parameters and buffers."""
     return [table for part in module.modules() for table in (part._parameters, part._buffers)]
+
+
+def inside_a_transform() -> bool:
+    """Whether `vmap` or another function of `torch.func` is running."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
 
 
 def newest_autograd_node() -> int:

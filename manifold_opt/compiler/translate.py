@@ -9,9 +9,9 @@ from ..helpers.trees import leaves
 from .builder import Builder
 from .frame import Frame, memory_type, value_type
 from .iteration import RecordedIteration
-from .program import PRIMITIVE_DTYPES, Block, Call, Node, Operand, Program, Value
+from .program import COMPLEX_DTYPES, PRIMITIVE_DTYPES, Block, Call, Node, Operand, Program, Value
 from .recorder import Recorder
-from .rules import RULES
+from .rules import COMPLEX_RULES, RULES
 from .rules.term import Scalar, Term
 from .tape import (
     PYTHON,
@@ -162,8 +162,11 @@ class _Translation:
         self, entry: Operation, kwargs: dict[str, Any], targets: list[Place], frame: Frame
     ) -> list[Value] | None:
         operator = entry.operator
-        rule = RULES.get(operator.name.removesuffix("_")) if operator.namespace == "aten" else None
+        name = operator.name.removesuffix("_") if operator.namespace == "aten" else ""
         sources = _places((*entry.args, *kwargs.values()))
+        rule = RULES.get(name)
+        if any(place.dtype in COMPLEX_DTYPES for place in sources + targets):
+            rule = COMPLEX_RULES.get(name, rule)
         if rule is None or not _accepts(rule.accepts, sources, targets):
             return None
 
@@ -222,19 +225,19 @@ class _Translation:
     def _scalar(self, number: Number | Exact) -> Scalar:
         if isinstance(number, Exact):
             return Scalar(number.value, lambda: number.value)
-        position = number.position
+        numbers = self._function_numbers if self._in_function else self._iteration_numbers
+        positions = range(number.position, number.position + 1 + (number.kind is complex))
+        recorded = number.kind(*(numbers[position] for position in positions))
         if not self._in_function:
-            return Scalar(
-                self._iteration_numbers[position], lambda: self._iteration_numbers[position]
-            )
-        recorded = self._function_numbers[position]
+            return Scalar(recorded, lambda: recorded)
 
-        def bake() -> float:
-            self._baked[position] = float(recorded).hex()
+        def bake() -> Any:
+            self._baked.update((position, float(numbers[position]).hex()) for position in positions)
             return recorded
 
         def load() -> Value:
-            return self._builder.view(self._numbers, Window((), (), position))
+            parts = [self._builder.view(self._numbers, Window((), (), at)) for at in positions]
+            return self._builder.pair(*parts) if len(parts) == 2 else parts[0]
 
         return Scalar(recorded, bake, load)
 

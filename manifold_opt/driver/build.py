@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 from types import CodeType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,12 +31,20 @@ from .arguments import Arguments, Captures
 from .concessions import NUMPY, OUTSIDE_AUTOGRAD, UNFAITHFUL, Concessions, at, slow_paths
 from .nets import Nets, missing_hessian
 from .outer_loop import Inputs, OuterLoop
-from .programs import Compiled, Findings
+from .programs import Compiled
 from .ready import Ready
 from .task import Task
 from .verdict import WRONG_GRADIENT, require_on_manifold
 
 _DERIVED = Hessian.OF_COST, Hessian.OF_GRADIENT
+
+
+class Findings(NamedTuple):
+    """What the safety nets made of a recording. Other numbers or data may give others."""
+
+    concessions: Concessions
+    magnitude: float  # of the cost away from the start
+    doubts_gradient: bool = False
 
 
 def live_oracle(task: Task, arguments: Arguments, concessions: Concessions) -> LiveOracle:
@@ -77,25 +86,16 @@ class _Builder:
 
     def build(self) -> Ready:
         self._record()
-        key = Key(self._task.choices, self._oracle.structure)
-        # What is left to Python may differ in ways that no key shows.
-        is_keyed = self._task.choices is not None and EVALUATE in self._oracle.tapes
-        found = programs.findings.get(key) if is_keyed else None
-        is_new = found is None or self._concessions != Concessions()
-        if found is None or is_new:
-            with self._recorder.undoing_writes:
-                found = self._examine()
-        ready = self._ready(found, key)
+        with self._recorder.undoing_writes:
+            found = self._examine()
+        ready = self._ready(found)
         if self._probe and ready.is_cost_recorded and not self._is_faithful(ready, self._probe):
-            concessions = dataclasses.replace(found.concessions, in_python=True)
-            found = dataclasses.replace(found, concessions=concessions)
-            ready = self._ready(found, key)
-        if is_keyed and is_new and not found.doubts_gradient:
-            programs.findings.put(key, found)
+            self._concede(in_python=True)
+            ready = self._ready(found._replace(concessions=self._concessions))
         return ready
 
-    def _concede(self, **changes: object) -> None:
-        self._concessions = dataclasses.replace(self._concessions, **changes)  # type: ignore[arg-type]
+    def _concede(self, **changes: Any) -> None:
+        self._concessions = dataclasses.replace(self._concessions, **changes)
 
     def _record(self) -> None:
         task, oracle, live = self._task, self._oracle, self._live
@@ -140,24 +140,24 @@ class _Builder:
         if nets.is_constant(probe, start):
             warn_user(
                 f"The cost{at(code_line(task))} seems not to depend on x, so every point solves "
-                "it. Compute it from its first argument.",
+                "it. Compute it from its first argument, or in mo.fit from the parameters.",
                 RuntimeWarning,
             )
-        # Over a rough cost differences mislead, so they overrule autograd only if it may be blind.
-        elif (not live.uses_autodiff or self._may_evade_autograd()) and nets.gradient_is_wrong(
-            probe
-        ):
+        elif self._can_trust_differences(not live.uses_autodiff) and nets.gradient_is_wrong(probe):
             if live.uses_autodiff and not live.has_custom_backward(start):
                 self._concede(differenced_gradient=True)
             else:
                 warn_user(WRONG_GRADIENT.format(live.gradient_source), RuntimeWarning)
                 return Findings(self._concessions, probe.cost.abs().item(), doubts_gradient=True)
         elif not self._concessions.differenced_hessian:
-            # In float32, differences take the kinks of a network for curvature.
-            is_doubtful = task.hessian is not Hessian.OF_COST or self._may_evade_autograd()
-            compare = probe.cost.dtype == torch.float64 or is_doubtful
+            compare = self._can_trust_differences(task.hessian is not Hessian.OF_COST)
             self._concede(differenced_hessian=nets.hessian_fault(probe, compare=compare))
         return Findings(self._concessions, probe.cost.abs().item())
+
+    def _can_trust_differences(self, is_hand_written: bool) -> bool:
+        """In float32 they take a network's kinks for curvature, and count only given a doubt."""
+        is_precise = leaves(self._inputs.start)[0].dtype == torch.float64
+        return is_precise or is_hand_written or self._may_evade_autograd()
 
     def _may_evade_autograd(self) -> bool:
         return EVALUATE in self._oracle.objections or self._recorder.cut is not None
@@ -192,23 +192,22 @@ class _Builder:
         oracle.forget_unless_taped()
         return hessian
 
-    def _ready(self, found: Findings, recorded_key: Key) -> Ready:
+    def _ready(self, found: Findings) -> Ready:
         task, oracle, concessions = self._task, self._oracle, found.concessions
         hessian = self._apply(concessions)
         asked_for_python = self._is_eager and not concessions.differenced_gradient
         objections = {} if asked_for_python else dict(oracle.objections)
         paths = slow_paths(concessions, objections, self._recorder.cut or code_line(task))
         if (line := self._recorder.unrolled_scan) and oracle.tapes:
-            cause = f"The step of the scan at {line} has an autograd.Function or no_grad in it."
-            paths.append((f"{cause} Use plain torch ops and detach.", "that loop is unrolled"))
+            cause = f"The scan at {line} meets an autograd.Function, no_grad or a derivative."
+            paths.append((f"{cause} Use plain torch ops.", "that loop is unrolled"))
         self._say(paths)
         captures = Captures.of(
             oracle.recorder, self._arguments, leaves(self._inputs.start)[0].device
         )
         compiled = None
         if not self._is_eager:
-            is_as_recorded = concessions == Concessions() and not objections
-            key = recorded_key if is_as_recorded else Key(task.choices, oracle.structure, hessian)
+            key = Key(task.choices, oracle.structure, hessian)
             outcome = self._compiled(key, hessian, captures, concessions)
             if isinstance(outcome, Objection):
                 cause = f"A method of {task.manifold} {outcome.deed}{at(outcome.line)}."

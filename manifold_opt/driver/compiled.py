@@ -142,22 +142,24 @@ def _solve(
         is_doubtful = result.status is Status.STALLED or ready.runs_python or ready.doubts_gradient
         if not (task.options.check and (is_plain_call or is_doubtful)):
             break
-        live = live_oracle(task, call.arguments, ready.concessions)
-        with bound_to(live, call.inputs.start), ready.undoing_writes:
-            outcome = second_look(
-                task,
-                ready,
-                live,
-                result,
-                call.limits.min_gradient_norm,
-                is_plain_call=is_plain_call,
-            )
-        if not isinstance(outcome, Concessions):
-            result = outcome
-            break
-        began = time.perf_counter()
-        ready = build(task, call.inputs, call.arguments, outcome, [*ready.said, *ready.notes])
-        compile_time += time.perf_counter() - began
+        try:
+            live = live_oracle(task, call.arguments, ready.concessions)
+            with bound_to(live, call.inputs.start), ready.undoing_writes:
+                tolerance = call.limits.min_gradient_norm
+                outcome = second_look(
+                    task, ready, live, result, tolerance, is_plain_call=is_plain_call
+                )
+            if not isinstance(outcome, Concessions):
+                result = outcome
+                break
+            began = time.perf_counter()
+            ready = build(task, call.inputs, call.arguments, outcome, [*ready.said, *ready.notes])
+            compile_time += time.perf_counter() - began
+        except BaseException as error:
+            unchecked = "Interrupted before the result could be checked."
+            stopped = dataclasses.replace(result, status=Status.STOPPED, message=unchecked)
+            vars(error).setdefault("result", stopped)
+            raise
     if compile_time or call.gives_numpy:
         point = to_numpy(result.point) if call.gives_numpy else result.point
         result = dataclasses.replace(result, point=point, compile_time=compile_time)
@@ -212,6 +214,6 @@ class _Explaining:
                 "where its info is not 0. The solver then steps back."
             )
         if isinstance(error, KeyboardInterrupt):
-            result = vars(error).setdefault("result", None)
-            if result is not None and self._call.gives_numpy:
-                vars(error)["result"] = dataclasses.replace(result, point=to_numpy(result.point))
+            vars(error).setdefault("result", None)
+        if isinstance(result := getattr(error, "result", None), Result) and self._call.gives_numpy:
+            vars(error)["result"] = dataclasses.replace(result, point=to_numpy(result.point))

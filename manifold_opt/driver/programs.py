@@ -13,7 +13,7 @@ from ..compiler.tape import Operation, Tape
 from ..helpers.recent import Recent
 from ..helpers.slow_path import RecompileWarning, warn_user
 from ..problem.recorded import RecordedOracle
-from .concessions import Concessions, at
+from .concessions import at
 from .task import Task
 
 MAX_PROGRAMS = 32
@@ -37,15 +37,6 @@ class Compiled:
         return max(1 / MAX_PROGRAMS, self.executable.held_bytes / MAX_BYTES)
 
 
-@dataclass(frozen=True)
-class Findings:
-    """What the safety nets made of one recording."""
-
-    concessions: Concessions
-    magnitude: float  # of the cost away from the start
-    doubts_gradient: bool = False
-
-
 @dataclass
 class _History:
     settings: dict[str, str]
@@ -54,13 +45,12 @@ class _History:
 
 
 compiled: Recent[Compiled] = Recent(1, Compiled.share_of_cache)
-findings: Recent[Findings] = Recent(MAX_PROGRAMS)
 shortcuts: Recent[Any] = Recent(2 * MAX_PROGRAMS)
 _histories: Recent[_History] = Recent(MAX_PROGRAMS)
 
 
 def forget_programs() -> None:
-    for kept in (compiled, findings, shortcuts, _histories):
+    for kept in (compiled, shortcuts, _histories):
         kept.clear()
 
 

@@ -1,5 +1,6 @@
 """The host's loop around one run of a back end."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -54,10 +55,11 @@ def run_to_end(
         else:
             _advance_until(run, began + max_time, rows)
         return result()
-    except KeyboardInterrupt as interrupt:
-        rows += run.undelivered_rows()
-        if rows:
-            vars(interrupt)["result"] = result(interrupted=True)
+    except BaseException as error:
+        with contextlib.suppress(Exception):  # a broken device must not hide the first error
+            rows += run.undelivered_rows()
+            if rows:
+                vars(error).setdefault("result", result(interrupted=True))
         raise
 
 

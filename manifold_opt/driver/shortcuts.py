@@ -33,7 +33,7 @@ class _Shortcut:
 
 
 def build_or_reuse(task: Task, inputs: Inputs, arguments: Arguments) -> Ready:
-    # Only functions that were harmless the last time are run without a recorder to undo writes.
+    # A first call, and code that had no shortcut the last time, spare the extra run.
     site = task.cost_code, task.choices
     mark = _fingerprint(task, inputs.start, arguments) if programs.shortcuts.get(site) else None
     key = Key(site, mark.key) if mark else None
@@ -66,7 +66,7 @@ def _fingerprint(task: Task, start: Tree, arguments: Arguments) -> Fingerprint |
         with torch.inference_mode(False), torch.enable_grad():
             # Copies, which a function may change in place.
             copies = {name: map_leaves(torch.clone, [start] * ARITY[name]) for name in functions}
-            return fingerprint(run_each_function, [*leaves(copies), *arguments.tensors])
+            return fingerprint(run_each_function, leaves(copies), arguments.tensors)
     except Exception:  # the recording will raise it, unless it came of x requiring no grad
         return None
 

@@ -14,7 +14,7 @@ from ..helpers.trees import Tree
 from ..manifolds import Manifold
 from ..solvers import trust_regions
 from .parameters import Model, Name, Parameters
-from .standing_in import call_with
+from .standing_in import call_with, modules_run_by
 
 _TAKE_POINTS = {"grad", "x0", "riemannian_gradient", "riemannian_hessian", "preconditioner"}
 
@@ -37,11 +37,11 @@ def fit(
     if not callable(loss):
         raise TypeError("loss must be a function, as in lambda: F.mse_loss(model(X), y).")
     for name, value in options.items():
+        if name == "manifold":
+            raise TypeError("fit has no option 'manifold'. Did you mean 'manifolds'?")
         if name in _TAKE_POINTS or (name == "hess" and callable(value)):
             raise TypeError(f"fit takes no {name}=. Call the solver itself to pass one.")
-    module = parameters if isinstance(parameters, nn.Module) else None
     trained = Parameters(parameters, manifolds or {})
-    buffers = list(module.buffers()) if module is not None else []
 
     def evaluate(point: Tree, buffer_values: list[Tensor], args: tuple[Any, ...]) -> Any:
         originals, values = trained.tensors + buffers, trained.values(point) + buffer_values
@@ -53,6 +53,10 @@ def fit(
     vars(cost)["__wrapped__"] = loss  # so that messages name the user's function
     task, start = make_task(solver, trained.manifold, cost, None, options), trained.start()
     args = tuple(task.options.args)
+    module = (
+        parameters if isinstance(parameters, nn.Module) else modules_run_by(lambda: loss(*args))
+    )
+    buffers = list(module.buffers())
 
     def buffers_after(point: Tree) -> list[Tensor]:
         copies = [buffer.clone() for buffer in buffers]
@@ -71,7 +75,7 @@ def fit(
 
     try:
         return written(solve_once(task, start))
-    except KeyboardInterrupt as interrupt:
-        if result := vars(interrupt).get("result"):
-            vars(interrupt)["result"] = written(result)
+    except BaseException as error:
+        if isinstance(result := vars(error).get("result"), Result):
+            vars(error)["result"] = written(result)
         raise

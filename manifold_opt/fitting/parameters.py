@@ -69,12 +69,14 @@ def _named_tensors(model: Model) -> dict[Name, Tensor]:
     elif isinstance(model, Mapping):
         named = dict(model)
     else:
-        named = dict(enumerate([model] if isinstance(model, Tensor) else model))
+        items: list[Any] = [model] if isinstance(model, Tensor) else list(model)
+        has_names = all(isinstance(item, tuple) for item in items)  # as from named_parameters()
+        named = dict(items if has_names else enumerate(items))
     for name, tensor in named.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(
                 f"fit takes a module, or a list or dict of tensors, but entry {name!r} is of type "
-                f"{type(tensor).__name__}. Wrap several modules in nn.ModuleList."
+                f"{type(tensor).__name__}. Pass the tensors themselves, or an nn.ModuleList."
             )
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"The parameter {name!r} has no shape yet. Call the model once first.")

@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 from ..compiler.torch_private import graph_leaves, tensor_tables
 from ..helpers.trees import map_leaves
 
+_GRAD: Any = Tensor.grad
+
 
 class _StandIns(TorchFunctionMode):
     def __init__(self, values: dict[int, Tensor]) -> None:
@@ -21,13 +23,33 @@ class _StandIns(TorchFunctionMode):
     ) -> Any:
         if func is Tensor.backward:
             raise ValueError("The loss of fit must not call backward. Just return the loss.")
+        if func in (_GRAD.__get__, _GRAD.__set__) and not args[0].is_leaf:
+            return None  # closures for torch.optim begin with zero_grad
         args, kwargs = map_leaves(lambda arg: self._values.get(id(arg), arg), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
+def modules_run_by(closure: Callable[[], Any]) -> nn.Module:
+    """Runs `closure`, and puts back the buffers of those modules."""
+    modules: dict[nn.Module, None] = {}
+    saved: dict[Tensor, Tensor] = {}
+
+    def note(module: nn.Module, _inputs: object) -> None:
+        modules[module] = None
+        saved.update((b, b.detach().clone()) for b in module.buffers() if b not in saved)
+
+    try:
+        with nn.modules.module.register_module_forward_pre_hook(note), _StandIns({}):
+            closure()
+    finally:
+        for buffer, original in saved.items():
+            buffer.data.copy_(original)
+    return nn.ModuleList(modules)
+
+
 def call_with(
     closure: Callable[[], Any],
-    module: nn.Module | None,
+    module: nn.Module,
     originals: Sequence[Tensor],
     values: Sequence[Tensor],
 ) -> Any:
@@ -45,10 +67,10 @@ def call_with(
 
 
 @contextlib.contextmanager
-def _replaced_in(module: nn.Module | None, stand_ins: dict[int, Tensor]) -> Iterator[None]:
+def _replaced_in(module: nn.Module, stand_ins: dict[int, Tensor]) -> Iterator[None]:
     places = [
         (table, name, tensor)
-        for table in (tensor_tables(module) if module is not None else ())
+        for table in tensor_tables(module)
         for name, tensor in table.items()
         if id(tensor) in stand_ins
     ]

@@ -75,25 +75,25 @@ def _refuted(derivative: Tree, curve: _Curve, point: Tree, tolerance: float) -> 
     """
     dtype, norm = curve.magnitude.dtype, curve.norm
     size = max(largest_entry(point).item(), 1)
-    estimates, errors, is_clear = {}, {}, {}
+    estimates, slack, is_clear = {}, {}, {}
     for step in (size * relative for relative in _STEPS[dtype]):
         try:
             ahead, behind = (add_scaled(curve.at(t), -1, curve.at_zero) for t in (step, -step))
         except Exception:  # the user's function may refuse a point that no solver would visit
             continue
         estimate = estimates[step] = scale(0.5 / step, add_scaled(ahead, -1, behind))
-        error = errors[step] = norm(add_scaled(estimate, -1, derivative))
+        error = norm(add_scaled(estimate, -1, derivative))
         if error < _AGREEMENT[dtype] * norm(estimate):
             return False
         # Rounding the point moves the value too, by its slope times the point's last digit.
         noise = 100 * torch.finfo(dtype).eps * (curve.magnitude + norm(ahead) * size / step) / step
         bend = norm(add_scaled(ahead, 1, behind)) / step  # at a kink it rivals the error
+        # Against the huge derivative of a chaotic cost, any two estimates would look alike.
+        slack[step] = 0.02 * torch.minimum(error, norm(estimate) + noise + bend)
         is_clear[step] = error > noise + bend * 2 + tolerance
     # The shortest clear step decides: over longer ones a rough cost shows only its trend.
     for short, long in itertools.pairwise(sorted(estimates)):
         # A cost that rounds to fewer digits inside looks flat over short steps only.
         if is_clear[short] and (norm(estimates[short]) > 0 or long == max(estimates)):
-            return bool(
-                norm(add_scaled(estimates[short], -1, estimates[long])) < 0.02 * errors[short]
-            )
+            return bool(norm(add_scaled(estimates[short], -1, estimates[long])) < slack[short])
     return False

@@ -19,12 +19,8 @@ _SHAPE = "reads the size of its result on the host", "Multiply by a mask, or use
 
 _ALWAYS: dict[str, tuple[str, str]] = {
     **dict.fromkeys(
-        ["_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_eigvals"],
+        ["_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_eigvals", "_linalg_svd"],
         (_READS_STATUS, _SPECTRAL),
-    ),
-    "_linalg_svd": (
-        _READS_STATUS,
-        f"{_SPECTRAL} If it comes from the derivative of det, use slogdet or cholesky_ex.",
     ),
     **dict.fromkeys(
         ["linalg_pinv", "linalg_lstsq"],

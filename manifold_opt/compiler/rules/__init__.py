@@ -4,13 +4,24 @@ Splitting an operator lets its pieces fuse, and lets those that depend only on t
 the inner loop.
 """
 
-from . import activations, arithmetic, indexing, losses, products, reductions, structure
-from .table import RULES
+from . import (
+    activations,
+    arithmetic,
+    complex_numbers,
+    indexing,
+    losses,
+    products,
+    reductions,
+    structure,
+)
+from .table import COMPLEX_RULES, RULES
 
 __all__ = [
+    "COMPLEX_RULES",
     "RULES",
     "activations",
     "arithmetic",
+    "complex_numbers",
     "indexing",
     "losses",
     "products",

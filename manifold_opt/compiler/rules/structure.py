@@ -85,7 +85,7 @@ def _padded(out: Term, piece: Term, window: Window) -> Term:
     return out.filled(0).put([(piece, window)], accumulate=True)
 
 
-@rule("slice_backward")
+@rule("slice_backward", accepts="any dtype")
 def slice_backward(
     out: Term, grad: Term, _shape: Any, dim: int, start: int, end: int, step: int
 ) -> Term:
@@ -93,17 +93,17 @@ def slice_backward(
     return _padded(out, grad, out.window.narrow(dim, start, grad.shape[dim], step))
 
 
-@rule("select_backward")
+@rule("select_backward", accepts="any dtype")
 def select_backward(out: Term, grad: Term, _shape: Any, dim: int, index: int) -> Term:
     return _padded(out, grad, out.window.narrow(dim, index % out.shape[dim], 1))
 
 
-@rule("diagonal_backward")
+@rule("diagonal_backward", accepts="any dtype")
 def diagonal_backward(out: Term, grad: Term, _shape: Any, offset: int, a: int, b: int) -> Term:
     return _padded(out, grad, out.window.diagonal(offset, a, b))
 
 
-@rule("diag_embed")
+@rule("diag_embed", accepts="any dtype")
 def diagonal_matrix(out: Term, x: Term, offset: int = 0, a: int = -2, b: int = -1) -> Term:
     return _padded(out, x, out.window.diagonal(offset, a, b))
 
@@ -159,7 +159,7 @@ def unfold_backward(out: Term, grad: Term, _shape: Any, dim: int, size: int, ste
     return out.filled(0).put(pieces, accumulate=True)
 
 
-@rule("constant_pad_nd")
+@rule("constant_pad_nd", accepts="any dtype")
 def pad(out: Term, x: Term, widths: Sequence[int], value: Operand = 0) -> Term:
     source, target = x.window, out.window
     for count, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
@@ -169,7 +169,7 @@ def pad(out: Term, x: Term, widths: Sequence[int], value: Operand = 0) -> Term:
     return out.filled(value).put([(x.view(source), target)])
 
 
-@rule("roll")
+@rule("roll", accepts="any dtype")
 def roll(out: Term, x: Term, shifts: Sequence[int], dims: Sequence[int] = ()) -> Term:
     if not dims:
         x, dims = x.reshape(x.count(None)), (0,)
@@ -181,7 +181,7 @@ def roll(out: Term, x: Term, shifts: Sequence[int], dims: Sequence[int] = ()) ->
     return x
 
 
-@rule("repeat")
+@rule("repeat", accepts="any dtype")
 def repeat(out: Term, x: Term, counts: Sequence[int]) -> Term:
     window = x.window.expand((1,) * (len(counts) - len(x.shape)) + x.shape)
     shape = tuple(n for pair in zip(counts, window.shape, strict=True) for n in pair)

@@ -22,6 +22,8 @@ class Rule(NamedTuple):
 
 
 RULES: dict[str, Rule] = {}
+COMPLEX_RULES: dict[str, Rule] = {}
+"""For operators that have a complex tensor among their arguments or results."""
 
 
 def rule(*names: str, accepts: Accepts = "numbers") -> Callable[[F], F]:
