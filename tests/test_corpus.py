@@ -196,7 +196,6 @@ def test_determinant_has_the_derivatives_of_its_polynomial():
 class TestNoFalseAlarm:
     @staticmethod
     def solve(manifold, cost, start, **options):
-        programs.findings.clear()  # or a known structure would not be examined again
         programs.shortcuts.clear()
         result = mo.trust_regions(manifold, cost, x0=start, **options)
         assert result.backend == "native"

@@ -68,6 +68,13 @@ class _Curve(NamedTuple):
     magnitude: Tensor  # of the numbers that its values are computed from
 
 
+class _Sample(NamedTuple):
+    estimate: Tree
+    error: Tensor
+    noise: Tensor
+    bend: Tensor  # it falls with the step on a smooth curve, stays at a kink, and grows in chaos
+
+
 def _refuted(derivative: Tree, curve: _Curve, point: Tree, tolerance: float) -> bool:
     """True only if no step confirms `derivative`, and two agree on something else.
 
@@ -75,25 +82,26 @@ def _refuted(derivative: Tree, curve: _Curve, point: Tree, tolerance: float) -> 
     """
     dtype, norm = curve.magnitude.dtype, curve.norm
     size = max(largest_entry(point).item(), 1)
-    estimates, slack, is_clear = {}, {}, {}
+    samples: dict[float, _Sample] = {}
     for step in (size * relative for relative in _STEPS[dtype]):
         try:
             ahead, behind = (add_scaled(curve.at(t), -1, curve.at_zero) for t in (step, -step))
         except Exception:  # the user's function may refuse a point that no solver would visit
             continue
-        estimate = estimates[step] = scale(0.5 / step, add_scaled(ahead, -1, behind))
+        estimate = scale(0.5 / step, add_scaled(ahead, -1, behind))
         error = norm(add_scaled(estimate, -1, derivative))
         if error < _AGREEMENT[dtype] * norm(estimate):
             return False
         # Rounding the point moves the value too, by its slope times the point's last digit.
         noise = 100 * torch.finfo(dtype).eps * (curve.magnitude + norm(ahead) * size / step) / step
-        bend = norm(add_scaled(ahead, 1, behind)) / step  # at a kink it rivals the error
-        # Against the huge derivative of a chaotic cost, any two estimates would look alike.
-        slack[step] = 0.02 * torch.minimum(error, norm(estimate) + noise + bend)
-        is_clear[step] = error > noise + bend * 2 + tolerance
-    # The shortest clear step decides: over longer ones a rough cost shows only its trend.
-    for short, long in itertools.pairwise(sorted(estimates)):
+        samples[step] = _Sample(estimate, error, noise, norm(add_scaled(ahead, 1, behind)) / step)
+    # The shortest step that shows a clear error decides: longer ones show only a cost's trend.
+    ordered = [samples[step] for step in sorted(samples)]
+    for short, long in itertools.pairwise(ordered):
+        is_clear = short.error > short.noise + 2 * short.bend + tolerance
         # A cost that rounds to fewer digits inside looks flat over short steps only.
-        if is_clear[short] and (norm(estimates[short]) > 0 or long == max(estimates)):
-            return bool(norm(add_scaled(estimates[short], -1, estimates[long])) < slack[short])
+        if is_clear and (norm(short.estimate) > 0 or long is ordered[-1]):
+            is_smooth = short.bend <= long.bend + short.noise
+            change = norm(add_scaled(short.estimate, -1, long.estimate))
+            return bool(is_smooth and change < 0.02 * short.error)
     return False
