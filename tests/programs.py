@@ -58,7 +58,7 @@ class Compiled:
         iteration = record_iteration(_Once(function), list(inputs))
         assert (recorder.objection, iteration.recorder.objection) == (None, None)
         self.numbers = recorder.numbers
-        self.program = optimize(translate(iteration, recorder))
+        self.program = optimize(translate(iteration, recorder, outline=True))
         self.executable = functools.cache(lambda backend: BACKENDS[backend](self.program))
 
     def run(self, backend, inputs, numbers=None):

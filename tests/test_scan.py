@@ -205,3 +205,31 @@ def test_detach_in_a_step_does_not_hide_from_the_checks():
         result = mo.trust_regions(mo.Euclidean(3), cost, None, 0.1 * normal(3))
     assert result.converged
     assert result.cost < min(cost(result.point + shift) for shift in (-1e-3, 1e-3))
+
+
+def test_the_checks_do_not_repeat_a_long_scan():
+    calls = []
+
+    def cost(x):
+        def step(h, _):
+            calls.append(None)
+            return torch.tanh(h + x) / 2, h
+
+        return (mo.scan(step, x, length=500)[1] - 0.25).square().mean()
+
+    assert mo.trust_regions(mo.Euclidean(3), cost).backend == "native"
+    assert len(calls) < 3 * 500
+
+
+def test_a_fault_in_a_long_scan_is_still_found():
+    def cost(x):
+        def step(h, _):
+            return h / 2 + (x[:, None] - x[None]).norm(dim=-1).square() / 9 + x, None
+
+        return (mo.scan(step, x, length=40)[0] - 1).square().sum()
+
+    def broken(x):
+        return cost(x) + (x[:, None, None] - x[None, :, None]).norm(dim=-1).sum() / 100
+
+    with pytest.warns(mo.SlowPathWarning, match="Hessian"):
+        mo.trust_regions(mo.Euclidean(3), broken, max_iterations=1)

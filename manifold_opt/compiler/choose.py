@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from .backends.interface import Executable, StepDown
@@ -12,6 +13,11 @@ from .native import Native, ToolchainError
 from .program import Program
 
 NAMES = ("auto", "native", "cuda_graph", "inductor", "replay", "eager")
+
+
+def takes_routines(name: str, device: torch.device) -> bool:
+    """The device back ends cut a program into blocks of plain ops."""
+    return name in ("auto", "native", "replay") and not card.is_cuda(device)
 
 
 def back_end(name: str, program: Program, inputs: Sequence[Tensor], *, fuse: bool) -> Executable:

@@ -28,23 +28,27 @@ def _reinterpret(memory: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Frame:
-    def __init__(self, builder: Builder, slots: dict[int, Value]) -> None:
-        self._builder = builder
-        self._slots = slots
+    def __init__(
+        self, builder: Builder, slots: dict[int, Value], given: dict[Place, Value] | None = None
+    ) -> None:
+        """`given` is what a routine reads of its caller's memory, before any signs."""
+        self._builder, self.slots, self._given = builder, slots, given or {}
 
     def read(self, place: Place) -> Value:
+        if place.slot not in self.slots:
+            return self._resolve_signs(place, self._given[place])
         if place.layout is not torch.strided:
-            return self._slots[place.slot]
+            return self.slots[place.slot]
         return self._resolve_signs(place, self._builder.view(self._memory(place), place.window))
 
     def define(self, place: Place, value: Value) -> None:
         """Fill a new slot."""
         if place.layout is not torch.strided:
-            self._slots[place.slot] = value
+            self.slots[place.slot] = value
         elif (axes := memory_order(place.window)) is not None:
-            self._slots[place.slot] = self._builder.permute(self._resolve_signs(place, value), axes)
+            self.slots[place.slot] = self._builder.permute(self._resolve_signs(place, value), axes)
         else:
-            self._slots[place.slot] = self._builder.full(memory_type(place), 0)
+            self.slots[place.slot] = self._builder.full(memory_type(place), 0)
             self.write(place, value)
 
     def write(self, place: Place, value: Value) -> None:
@@ -54,10 +58,10 @@ class Frame:
             return
         distinct = self._builder.view(value, whole(value.shape)._replace(shape=window.shape))
         piece = self._resolve_signs(place, distinct), Placement(window, accumulate=False)
-        self._slots[place.slot] = self._builder.assemble(memory, [piece])
+        self.slots[place.slot] = self._builder.assemble(memory, [piece])
 
     def _memory(self, place: Place) -> Value:
-        memory = self._slots[place.slot]
+        memory = self.slots[place.slot]
         if memory.dtype == place.dtype:
             return memory
         builder = self._builder

@@ -1,7 +1,9 @@
 """Which slot of memory each tensor of a recording lives in."""
 
+import functools
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -101,12 +103,20 @@ class Memory:
 
 
 def place_in(slot: Slot, tensor: Tensor) -> Place:
-    shape, dtype, device = tuple(tensor.shape), tensor.dtype, tensor.device
+    dtype = tensor.dtype
     if tensor.layout is not torch.strided:
-        return Place(slot.number, shape, (0,) * len(shape), 0, dtype, device, tensor.layout)
-    offset = int(tensor.storage_offset()) - slot.first_byte // dtype.itemsize
-    flags = torch.strided, tensor.is_conj(), tensor.is_neg()
-    return Place(slot.number, shape, tensor.stride(), offset, dtype, device, *flags)
+        shape = tuple(tensor.shape)
+        return Place(slot.number, shape, (0,) * len(shape), 0, dtype, tensor.device, tensor.layout)
+    offset = tensor.storage_offset() - slot.first_byte // dtype.itemsize
+    seen = tensor.shape, tensor.stride(), offset, dtype, tensor.is_conj(), tensor.is_neg()
+    return Place._make((slot.number, *_shared(seen, tensor.device)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared(seen: tuple[Any, ...], device: torch.device) -> tuple[Any, ...]:
+    """The fields of a place, as objects that a long tape holds only once."""
+    shape, strides, offset, dtype, *signs = seen
+    return tuple(shape), strides, offset, dtype, device, torch.strided, *signs
 
 
 class UndoingWrites:

@@ -18,6 +18,13 @@ def optimize(program: Program) -> Program:
     return program
 
 
+def optimize_routine(routine: Block) -> None:
+    remove_dead_code(routine)
+    merge_assemblies(routine)
+    merge_common_subexpressions(routine)
+    remove_dead_code(routine)
+
+
 def remove_dead_code(block: Block, live: set[Value] | None = None) -> None:
     live = set() if live is None else live
     live.update(block.results)

@@ -15,6 +15,7 @@
 | sparse_matmul | a CSR matrix and a dense one | |
 | call | its tensors | a `Call` of any torch function |
 | check | whether it failed, then its tensors | the `Call` that then raises |
+| invoke | a routine's arguments | the routine: a pure `Block` that uses nothing from outside |
 | loop | the flag to go on, the state | (one block, which gives a new flag and state) |
 | branch | the condition | (two blocks) |
 

@@ -16,6 +16,7 @@ from ..helpers.frames import Line, is_inside, torch_caller, user_frame
 from ..helpers.trees import Tree, leaves, map_leaves
 from . import torch_private
 from .memory import VARYING, Memory, Slot, UndoingWrites, place_in
+from .progress import OPS_PER_UPDATE, RecordingProgress
 from .reads import INDEXING, SHAPE_ONLY, ReadWatcher, tensors_that_decide_shapes
 from .tape import Entry, Exact, Number, Operation, Place, Tape
 from .torch_private import Operator
@@ -68,8 +69,10 @@ class Recorder:
         self._ops_left: float = 0
         self.random_draw: Objection | None = None
         self.entries: list[Entry] = []
+        self._progress = RecordingProgress()
         self._active = False
         self.unrolled_scan: Line | None = None
+        self.longest_scan = 0
         self._first_slot = self._writable_from = 0
         self._ended: set[int] = set()  # the slots of bodies that are over
         self._outermost: FrameType | None = None
@@ -96,6 +99,7 @@ class Recorder:
             self._check_captured_writes()
         finally:
             self._active, self._outermost = False, None
+            self._progress.close()
             control.recording.reset(token)
             active_recorder.reset(own_token)
             self.memory.forget_constants()
@@ -132,9 +136,9 @@ class Recorder:
 
     def fresh(self, examples: Sequence[Tensor]) -> tuple[list[Tensor], tuple[Place, ...]]:
         """Copies of `examples` that stand for any values, and their places."""
-        self._active = False
+        self._active, cut = False, self.cut
         copies = [t.detach().clone(memory_format=torch.contiguous_format) for t in examples]
-        self._active = True
+        self._active, self.cut = True, cut
         return copies, tuple(self.memory.allocate(copy, VARYING) for copy in copies)
 
     def places(self, tensors: Sequence[Tensor]) -> tuple[Place, ...]:
@@ -162,10 +166,11 @@ class Recorder:
             operator = torch_private.operator_of(torch.ops.aten.zeros.default)
         if operator.name in _MOVES_MEMORY:
             self._moved()
-        if operator.is_view and not isinstance(args[0], Tensor):  # autograd conjugates numbers
-            return operator.function(*args, **kwargs)
-        if operator.is_view and args[0].layout is torch.strided:
-            return self._view(operator.function, args, kwargs)
+        if operator.is_view:
+            if not isinstance(args[0], Tensor):  # autograd conjugates numbers
+                return operator.function(*args, **kwargs)
+            if args[0].layout is torch.strided:
+                return self._view(operator.function, args, kwargs)
         if operator.name in INDEXING:
             args = [args[0], self._positions_of_constant_masks(args[0], args[1]), *args[2:]]
         written = [
@@ -225,8 +230,9 @@ class Recorder:
         if operator.name not in SHAPE_ONLY:
             for slot in read:
                 sources |= slot.sources
-        items = leaves(result)
-        if any(isinstance(item, (int, float, complex)) for item in items):
+        is_tensor = type(result) is Tensor
+        items = [result] if is_tensor else leaves(result)
+        if not is_tensor and any(isinstance(item, (int, float, complex)) for item in items):
             if sources & VARYING and type(result) is bool and torch_caller() in _VALIDATORS:
                 self._assume(args[0], result)
                 return
@@ -246,6 +252,8 @@ class Recorder:
         outputs = tuple([self._output(item, sources) for item in items])
         self.entries.append(Operation(operator, coded_args, coded_kwargs, outputs, len(self.lines)))
         self.lines.append(self._line())
+        if len(self.lines) % OPS_PER_UPDATE == 0:
+            self._progress.update(self.lines)
         self._ops_left -= torch_private.running_autograd_node() is None
         if self._ops_left < 0:
             self.objection = None

@@ -1,7 +1,9 @@
 """A loop that stays a loop. Its derivative is another such loop, which runs the other way."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +14,19 @@ from .call_list import CallList, listing
 from .recorder import Recorder, active_recorder
 from .tape import Scan
 from .torch_private import inside_a_transform, pull_back, unobserved
+
+ABRIDGED_LENGTH = 8
+_longest: ContextVar[float] = ContextVar("longest", default=math.inf)
+
+
+@contextlib.contextmanager
+def abridged_scans() -> Iterator[None]:
+    """Each scan takes only its first steps and repeats the last y: a cheap likeness of the cost."""
+    token = _longest.set(ABRIDGED_LENGTH)
+    try:
+        yield
+    finally:
+        _longest.reset(token)
 
 
 def scan(
@@ -33,6 +48,7 @@ def scan(
         raise TypeError("The carry of scan must hold only tensors. Use torch.tensor on numbers.")
     checked = _checked(step)
     if recorder := active_recorder.get():
+        recorder.longest_scan = max(recorder.longest_scan, length)
         # To the step of a scan further out, this one is a single call.
         outer = listing.get()
         with outer.paused() if outer else contextlib.nullcontext():
@@ -41,10 +57,16 @@ def scan(
             return result
     # One unbind, since the derivative of each x[i] would fill a tensor as long as the loop.
     slices, ys = [x.unbind() for x in _tensors(xs)], []
-    for i in range(length):
+    for i in range(int(min(length, _longest.get()))):
         carry, y = checked(_map(torch.clone, carry), _with(xs, [x[i].clone() for x in slices]))
         ys.append(y)
-    return carry, _map(lambda *parts: torch.stack(parts), *ys)
+    return carry, _map(lambda *parts: _stacked(parts, length), *ys)
+
+
+def _stacked(parts: tuple[Tensor, ...], length: int) -> Tensor:
+    if len(parts) == length:
+        return torch.stack(parts)
+    return torch.cat([torch.stack(parts), parts[-1].expand(length - len(parts), *parts[-1].shape)])
 
 
 def _tensors(tree: Tree) -> list[Tensor]:
@@ -143,7 +165,7 @@ def _recorded(
         # The carry of each step is an output too, since the derivative needs it.
         return [*calls(*own, *inputs[len(own) :]), *inputs[: len(carried)]]
 
-    body, cut = _Body(function, len(carried), len(scanned), length, reverse=False), recorder.cut
+    body = _Body(function, len(carried), len(scanned), length, reverse=False)
 
     def run(*inputs: Tensor) -> tuple[Tensor, ...]:
         # Through a call of torch, in which `fit` can put a parameter's stand-in.
@@ -153,7 +175,6 @@ def _recorded(
     outputs = run(*inputs)
     if outer:
         outer.add(run, inputs, {}, outputs)
-    recorder.cut = cut  # autograd loses nothing here
     return _with(results[0], outputs)
 
 
@@ -183,6 +204,7 @@ class _Scan(torch.autograd.Function):
         count, looped = body.carried, body.carried + body.scanned
         if (recorder := active_recorder.get()) is None:
             return tuple(_values(body, inputs))
+        cut = recorder.cut
         with recorder.nested():
             own, places = recorder.fresh([*inputs[:count], *(x[0] for x in inputs[count:looped])])
             results = body.function(*own, *(constant.detach() for constant in inputs[looped:]))
@@ -199,6 +221,7 @@ class _Scan(torch.autograd.Function):
         ctx.body = body
         ctx.save_for_backward(*outputs[len(outputs) - count :], *inputs[count:])
         ctx.mark_non_differentiable(*(y for y in outputs if not _is_continuous(y)))
+        recorder.cut = cut  # autograd loses nothing here
         return tuple(outputs)
 
     @staticmethod

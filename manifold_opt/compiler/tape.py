@@ -48,6 +48,23 @@ class Operation(NamedTuple):
     outputs: tuple[Place | None, ...]  # one per returned item; None unless it is new memory
     site: int  # an index into the recorder's lines
 
+    @property
+    def written(self) -> list[Place]:
+        """What it changes in place."""
+        return [
+            place
+            for key in self.operator.written
+            for place in places_in(
+                self.args[key] if isinstance(key, int) else dict(self.kwargs).get(key)
+            )
+        ]
+
+
+def places_in(arg: Any) -> list[Place]:
+    if isinstance(arg, Place):
+        return [arg]
+    return [place for item in arg for place in places_in(item)] if type(arg) is tuple else []
+
 
 class Tape(NamedTuple):
     inputs: tuple[Place, ...]

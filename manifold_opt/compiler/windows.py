@@ -25,13 +25,13 @@ class Window(NamedTuple):
 
     def canonical(self) -> "Window":
         """With stride 0 on axes of length 1, so that equal windows compare equal."""
-        if min(self.shape, default=2) > 1:
+        if 1 not in self.shape and 0 not in self.shape:
             return self
         return Window(self.shape, _canonical_strides(self.shape, self.strides), self.offset)
 
     def permute(self, axes: Sequence[int]) -> "Window":
-        shape, strides = self.shape, self.strides
-        return Window(tuple(shape[a] for a in axes), tuple(strides[a] for a in axes), self.offset)
+        shape, strides, offset = self
+        return Window(tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]), offset)
 
     def expand(self, shape: Shape) -> "Window":
         return Window(
@@ -85,12 +85,18 @@ def memory_order(window: Window) -> Shape | None:
     )
 
 
-@functools.lru_cache(maxsize=4096)
 def compose(inner: Window, outer: Window) -> Window | None:
     """`inner`, which indexes the row-major flattening of `outer`, as a window on outer's memory.
 
     None if no strides can say that, as when a transposed matrix is flattened.
     """
+    if outer.strides == (1,) and 0 not in inner.shape:  # as for each parameter in a flat vector
+        return Window(inner.shape, inner.strides, inner.offset + outer.offset).canonical()
+    return _compose(inner, outer)
+
+
+@functools.lru_cache(maxsize=4096)
+def _compose(inner: Window, outer: Window) -> Window | None:
     if inner.size == 0:
         return Window(inner.shape, (0,) * len(inner.shape))
     runs: list[tuple[int, int]] = []  # (length, stride) of outer's contiguous runs, fastest first

@@ -11,16 +11,17 @@ import torch
 from ..compiler.backends.eager import Eager
 from ..compiler.backends.replay import Replay
 from ..compiler.cache import counters
-from ..compiler.choose import back_end
+from ..compiler.choose import back_end, takes_routines
 from ..compiler.iteration import record_iteration
 from ..compiler.passes import optimize
 from ..compiler.recorder import Objection
+from ..compiler.scan import ABRIDGED_LENGTH, abridged_scans
 from ..compiler.translate import translate
 from ..helpers.collection import without_collection
 from ..helpers.frames import Line
 from ..helpers.recent import Key
 from ..helpers.slow_path import step_down, warn_user
-from ..helpers.trees import leaves
+from ..helpers.trees import largest_entry, leaves
 from ..problem import Iterate, Problem
 from ..problem.bound import BoundOracle, bound_to
 from ..problem.differences import MAX_DIFFERENCED_ENTRIES, DifferencedOracle
@@ -132,9 +133,13 @@ class _Builder:
             self._concede(in_python=True)
         if self._concessions.differenced_gradient or not task.options.check:
             return Findings(self._concessions, 0)
-        if (probe := nets.away_from(start)) is None:
+        # Far from its start a long recurrence is often chaotic, and then costly to compare.
+        has_long_scan = self._recorder.longest_scan > 2 * ABRIDGED_LENGTH
+        if (probe := nets.away_from(start, nearby=has_long_scan)) is None:
             return Findings(self._concessions, 0)
         self._probe = probe
+        if has_long_scan and self._is_sound_when_abridged(probe):
+            return Findings(self._concessions, probe.cost.abs().item())
         if nets.is_random(probe):
             raise random_cost(code_line(task))
         if nets.is_constant(probe, start):
@@ -153,6 +158,22 @@ class _Builder:
             compare = self._can_trust_differences(task.hessian is not Hessian.OF_COST)
             self._concede(differenced_hessian=nets.hessian_fault(probe, compare=compare))
         return Findings(self._concessions, probe.cost.abs().item())
+
+    def _is_sound_when_abridged(self, probe: Iterate) -> bool:
+        """A fault in a scan's step shows in a few steps. Any doubt is settled at full length."""
+        nets = self._nets
+        is_derived = self._live.uses_autodiff and self._task.functions.hessian is Hessian.OF_COST
+        if not (is_derived and largest_entry(probe.euclidean_gradient) > 0):
+            return False
+        compare = self._can_trust_differences(is_hand_written=False)
+        with abridged_scans(), contextlib.suppress(Exception):
+            short = nets.evaluate(probe.point)
+            return bool(short.is_finite) and not (
+                nets.is_random(short)
+                or (compare and nets.gradient_is_wrong(short))
+                or nets.hessian_fault(short, compare=compare)
+            )
+        return False
 
     def _can_trust_differences(self, is_hand_written: bool) -> bool:
         """In float32 they take a network's kinks for curvature, and count only given a doubt."""
@@ -251,7 +272,8 @@ class _Builder:
         recorded = record_iteration(self._outer_loop(oracle, hessian), self._inputs)
         if objection := recorded.recorder.objection:
             return objection
-        program = optimize(translate(recorded, oracle.recorder))
+        outline = takes_routines(task.options.backend, leaves(self._inputs.start)[0].device)
+        program = optimize(translate(recorded, oracle.recorder, outline=outline))
         examples = [*leaves(self._inputs), *captures.inputs(self._arguments)]
         with bound_to(live_oracle(task, self._arguments, concessions), self._inputs.start):
             executable = back_end(task.options.backend, program, examples, fuse=task.options.fuse)

@@ -1,7 +1,7 @@
 """Safety nets: comparisons of what was recorded or derived with the user's own functions."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from .task import Task
 
 # A frozen branch or value is a gross fault, while a cost may well be float32 inside.
 _SAME_VALUE = {torch.float64: 1e-5, torch.float32: 1e-3}
+_SHARES = 0.5, 0.05, 1e-3  # of the manifold's size, by which a probe leaves the start
 
 
 def same_value(a: Tensor, b: Tensor, magnitude: float) -> bool:
@@ -38,9 +39,9 @@ class Nets:
     def evaluate(self, point: Tree) -> Iterate:
         return self._problem.evaluate(point)
 
-    def away_from(self, start: Tree) -> Iterate | None:
+    def away_from(self, start: Tree, *, nearby: bool = False) -> Iterate | None:
         """A point as far off as the cost allows: at the start, branches and kinks tell nothing."""
-        for point in self._points_around(start):
+        for point in self._points_around(start, _SHARES[-1:] if nearby else _SHARES):
             try:
                 if (iterate := self.evaluate(point)).is_finite:
                     return iterate
@@ -114,10 +115,10 @@ class Nets:
     def _direction(self, at: Iterate) -> Tree:
         return self._M.random_tangent_vector(at.point, generator=self._generator)
 
-    def _points_around(self, start: Tree) -> Iterator[Tree]:
+    def _points_around(self, start: Tree, shares: Sequence[float]) -> Iterator[Tree]:
         M = self._M
         size = M.typical_dist * (1 if M._bounded else max(largest_entry(start).item(), 0.1))
-        for share in (0.5, 0.05, 1e-3):
+        for share in shares:
             direction = M.random_tangent_vector(start, generator=self._generator)
             yield M.retraction(start, scale(share * size, direction))
         yield start

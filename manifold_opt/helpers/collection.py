@@ -4,6 +4,8 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+_MANY_OBJECTS = 500_000
+
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
@@ -12,5 +14,9 @@ def without_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+            # This makes them old at once, which spares a walk over them for each generation.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()

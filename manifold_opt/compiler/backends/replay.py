@@ -1,5 +1,6 @@
 """Runs an optimised program as torch calls, with the host driving its loops."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -92,8 +93,16 @@ def block_runner(block: Block, followed_by: Node | None = None) -> BlockRunner:
     return run
 
 
+_routine_runner = functools.lru_cache(maxsize=64)(block_runner)
+
+
 def _action(node: Node) -> Callable[[Values], None]:
     inputs, outputs = node.inputs, node.outputs
+    if node.op == "invoke":
+        routine = _routine_runner(node.attribute)
+        return lambda values: values.update(
+            zip(outputs, routine({}, [values[value] for value in inputs]), strict=True)
+        )
     runners = [block_runner(block) for block in node.blocks]
     in_place = [i for b in node.blocks for i, p in enumerate(b.parameters) if p in b.stacks()]
     function = None if runners else evaluator(node)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from .arrays import Array, Buffer
-from .steps import Callback, If, Kernel, Statement, Step, While
+from .steps import Bundle, Callback, If, Kernel, Statement, Step, While
 
 _MAX_STATEMENTS = 64  # the C compiler's time grows faster than the size of a function
 _MAX_DISTANCE = 24  # how far back to look for a group to join, which keeps fusion linear
@@ -15,7 +15,7 @@ _MAX_DISTANCE = 24  # how far back to look for a group to join, which keeps fusi
 class Group:
     """Statements in order, or one step that fuses with nothing."""
 
-    def __init__(self, step: Statement | Kernel | Callback) -> None:
+    def __init__(self, step: Statement | Kernel | Callback | Bundle) -> None:
         self.opaque = None if isinstance(step, Statement) else step
         self.statements = [step] if isinstance(step, Statement) else []
         self.reduced_axes = step.reduced_axes if isinstance(step, Statement) else ()
@@ -60,7 +60,7 @@ def fuse(steps: Sequence[Step]) -> list[Fused]:
     fused: list[Fused] = []
     stretch: list[Group] = []
     for step in itertools.chain(steps, [None]):
-        if isinstance(step, (Statement, Kernel, Callback)):
+        if isinstance(step, (Statement, Kernel, Callback, Bundle)):
             stretch.append(Group(step))
             continue
         fused += _join_earlier_groups(_sink_to_first_use(stretch))
@@ -97,10 +97,15 @@ def _join_earlier_groups(groups: list[Group]) -> list[Group]:
     last_write: dict[Buffer, int] = defaultdict(int)
     for group in groups:
         barriers = [last_write[b] for b in group.reads] + [last_use[b] for b in group.writes]
-        first = max([0, *barriers])
+        first = max(barriers, default=0)
         nearby = range(max(first + 1, len(kept) - _MAX_DISTANCE), len(kept))
-        for index in (*[first] * bool(kept), *nearby):
-            if _related(kept[index], group) and kept[index].can_run_with(group):
+        for index in (*[first] * bool(kept), *nearby) if group.loop else ():
+            earlier = kept[index]
+            if (
+                earlier.loop == group.loop
+                and _related(earlier, group)
+                and earlier.can_run_with(group)
+            ):
                 kept[index].absorb(group)
                 break
         else:

@@ -1,11 +1,13 @@
 """A group of fused statements as one nest of C loops."""
 
+import functools
 import math
 from collections.abc import Container
 
 import torch
 
 from ..program import Node
+from ..windows import Shape, Window
 from . import c
 from .arrays import Array, Buffer, Literal
 from .expressions import expression, type_name
@@ -32,8 +34,10 @@ def lower_iota(schedule: Schedule, node: Node) -> list[Array]:
     return [out]
 
 
-def loaded_arrays(group: Group) -> list[Array]:
+def loads(group: Group) -> list[Array]:
     """What the group reads from memory, and not from its own registers."""
+    if group.opaque:
+        return group.opaque.reads
     computed: set[Array] = set()
     loaded = []
     for statement in group.statements:
@@ -44,7 +48,34 @@ def loaded_arrays(group: Group) -> list[Array]:
 
 def loop_kernel(group: Group, needed: Container[Buffer]) -> Kernel | None:
     """Only results in `needed` buffers are stored. None if there are none."""
-    return _LoopWriter(group, needed).kernel()
+    first, *others = group.statements
+    source = first.operands[0]
+    if others or first.op != "copy" or isinstance(source, Literal) or source == first.result:
+        return _LoopWriter(group, needed).kernel()
+    if first.result.buffer not in needed:
+        return None
+    # A model of thousands of tensors makes as many copies, most of them alike.
+    layouts = first.shape, source.strides, first.result.strides, source.buffer.parameter is None
+    lines = _copy_lines(*layouts, source.dtype, first.padded, first.lane_bytes)
+    return Kernel(lines, [source, first.result], [source], [first.result], math.prod(first.shape))
+
+
+@functools.lru_cache(maxsize=256)
+def _copy_lines(
+    shape: Shape,
+    source_strides: Shape,
+    strides: Shape,
+    in_workspace: bool,
+    dtype: torch.dtype,
+    padded: bool,
+    lane_bytes: int,
+) -> list[str]:
+    source = Array(Buffer(0, dtype, None if in_workspace else 0), Window(shape, source_strides))
+    target = Array(Buffer(0, dtype), Window(shape, strides))
+    group = Group(Statement("copy", [source], target, padded, lane_bytes))
+    kernel = _LoopWriter(group, {target.buffer}).kernel()
+    assert kernel is not None
+    return kernel.lines
 
 
 class _LoopWriter:

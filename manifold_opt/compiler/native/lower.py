@@ -1,6 +1,6 @@
 """From the nodes of a program to steps on arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy
@@ -17,6 +17,7 @@ from .rows import lower_put, lower_take, stacked_axis
 from .schedule import Schedule, Scope
 from .sparse import lower_sparse_matmul
 from .steps import Callback, If, Step, While
+from .templates import Template, layout_of
 
 KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
     "iota": lower_iota,
@@ -34,20 +35,29 @@ class Lowered(NamedTuple):
 
 
 def lower(program: Program) -> Lowered:
-    lowering = _Lowering(program)
+    parameters: dict[Value, Array | Literal] = {
+        value: Array(Buffer(value.size, value.dtype, position), whole(value.shape))
+        for position, value in enumerate(program.body.parameters)
+        if value.layout is torch.strided
+    }
+    lowering = _Lowering(Schedule(program.main_loop.outputs[program.log_row].dtype), parameters)
     lowering.nodes(program.body)
     state = [lowering.array(value) for value in program.main_loop.outputs]
     return Lowered(lowering.schedule.top.steps, state)
 
 
+def _lower_routine(
+    schedule: Schedule, routine: Block, inputs: Sequence[Array | Literal]
+) -> list[Array | Literal]:
+    where = dict(zip(routine.parameters, inputs, strict=True))
+    _Lowering(schedule, where).nodes(routine)
+    return [where[value] for value in routine.results]
+
+
 class _Lowering:
-    def __init__(self, program: Program) -> None:
-        self.schedule = Schedule(program.main_loop.outputs[program.log_row].dtype)
-        self._where: dict[Value, Array | Literal] = {
-            value: Array(Buffer(value.size, value.dtype, position), whole(value.shape))
-            for position, value in enumerate(program.body.parameters)
-            if value.layout is torch.strided
-        }
+    def __init__(self, schedule: Schedule, where: dict[Value, Array | Literal]) -> None:
+        self.schedule, self._where = schedule, where
+        self._templates: dict[Hashable, Template] = {}
 
     def array(self, value: Value) -> Array:
         return self.schedule.in_memory(self._where[value], value.shape)
@@ -63,6 +73,8 @@ class _Lowering:
             return [Literal(node.attribute.value, node.outputs[0].dtype)]
         if node.op == "view":
             return [self._view(self._where[node.inputs[0]], node.attribute)]
+        if node.op == "invoke":
+            return self._invoke(node.attribute, [self._where[value] for value in node.inputs])
         if node.op == "loop":
             return self._loop(node)
         if node.op == "branch":
@@ -87,6 +99,12 @@ class _Lowering:
         kernel = KERNELS.get(node.name)
         outputs = kernel(self.schedule, node, *self._operands(node)) if kernel else None
         return outputs or self._callback(node)
+
+    def _invoke(self, routine: Block, inputs: list[Array | Literal]) -> list[Array | Literal]:
+        key = routine, *(layout_of(self.schedule, operand) for operand in inputs)
+        if key not in self._templates:
+            self._templates[key] = Template(self.schedule, routine, inputs, _lower_routine)
+        return self._templates[key].invoke(self.schedule, inputs)
 
     def _operands(self, node: Node) -> list[Array | Value]:
         return [self.array(v) if v.layout is torch.strided else v for v in node.inputs]

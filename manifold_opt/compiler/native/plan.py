@@ -10,14 +10,14 @@ from ..backends.interface import MAX_STEPS, TorchCall
 from ..program import Program
 from .arrays import Array, Buffer, round_up, row_major_array
 from .fuse import Fused, Group, fuse
-from .loops import loaded_arrays, loop_kernel
+from .loops import loads, loop_kernel
 from .lower import lower
-from .steps import Callback, If, Kernel, Step, While, sequences
+from .steps import Bundle, Callback, If, Kernel, Step, While, sequences
 
 ALIGNMENT = 64
 
 
-class Code(enum.Enum):
+class Code(enum.IntEnum):
     KERNEL = enum.auto()
     CALL = enum.auto()
     JUMP = enum.auto()
@@ -84,12 +84,15 @@ class Plan:
             else:
                 self._loops.append((test, jump))
 
-    def _add_work(self, step: Kernel | Callback | None, depth: int) -> None:
+    def _add_work(self, step: Kernel | Callback | Bundle | None, depth: int) -> None:
         if depth and step and not self._state_buffers.isdisjoint(a.buffer for a in step.writes):
             self._first_update = min(self._first_update, len(self.instructions))
         if isinstance(step, Kernel):
             number = self.kernels.setdefault(tuple(step.lines), len(self.kernels))
             self._add(Code.KERNEL, number, step.arrays, step.work)
+        elif isinstance(step, Bundle):
+            for inner in step.steps:
+                self._add_work(inner, depth)
         elif step is not None:
             self._add(Code.CALL, len(self.callbacks), step.reads + step.writes)
             self.callbacks.append(step)
@@ -139,6 +142,4 @@ class Plan:
 
 
 def _loads(item: Fused) -> list[Array]:
-    if not isinstance(item, Group):
-        return [item.flag]
-    return item.opaque.reads if item.opaque else loaded_arrays(item)
+    return loads(item) if isinstance(item, Group) else [item.flag]

@@ -1,7 +1,8 @@
 """Collects the steps of a program while it is lowered."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import enum
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,15 +15,22 @@ from .steps import Callback, Statement, Step
 from .target import host
 
 
+class Layout(enum.Enum):
+    PADDED_ROWS = enum.auto()
+    ROW_MAJOR = enum.auto()
+
+
 @dataclass(eq=False)
 class Scope:
     loop_depth: int
     steps: list[Step] = field(default_factory=list)
     derived: dict[Any, Array] = field(default_factory=dict)  # so that no copy is made twice
+    copies: list[tuple[Array | Literal, Layout, Array]] = field(default_factory=list)
 
 
 class Schedule:
     def __init__(self, main_dtype: torch.dtype) -> None:
+        self.main_dtype = main_dtype
         self._mask_bytes = max(main_dtype.itemsize, 4)  # so that logic fuses with most arithmetic
         self.top = self.scope = Scope(0)
         self.home: dict[Any, Scope] = {}  # where each buffer or Python object gets its value
@@ -60,34 +68,36 @@ class Schedule:
         # In a fixed order of axes, so that a matrix and its transpose share their copy.
         order = sorted(range(len(array.shape)), key=lambda a: (a == axis, -distinct.strides[a]))
         source = array.seen_as(distinct.permute(order))
-        copy = self._copy_once(
-            source, lambda: self.allocate(source.shape, source.dtype, -1), "rows"
-        )
+        copy = self.copy_once(source, Layout.PADDED_ROWS)
         restored = copy.window.permute([order.index(a) for a in range(len(order))])
         return copy.seen_as(restored.expand(array.shape))
 
     def row_major(self, array: Array) -> Array:
-        return self._copy_once(
-            array, lambda: self.allocate_row_major(array.shape, array.dtype), "flat"
-        )
+        return self.copy_once(array, Layout.ROW_MAJOR)
 
-    def _copy_once(self, source: Array, allocate: Callable[[], Array], layout: str) -> Array:
-        home = self.home.get(source.buffer, self.top)
-        if (source, layout) not in home.derived:
+    def copy_once(self, source: Array | Literal, layout: Layout) -> Array:
+        """Made where `source` gets its value, and shared by all who ask for it."""
+        if isinstance(source, Array):
+            home, shape = self.home.get(source.buffer, self.top), source.shape
+        else:
+            home, shape = self.top, ()
+        key = source if isinstance(source, Array) else repr(source), layout  # 0.0 is not -0.0
+        if key not in home.derived:
             with self.inside(home):
-                copy = home.derived[source, layout] = allocate()
+                is_padded = layout is Layout.PADDED_ROWS
+                copy = home.derived[key] = (
+                    self.allocate(shape, source.dtype, -1)
+                    if is_padded
+                    else self.allocate_row_major(shape, source.dtype)
+                )
+                home.copies.append((source, layout, copy))
                 self.copy(source, copy)
-        return home.derived[source, layout]
+        return home.derived[key]
 
     def in_memory(self, operand: Array | Literal, shape: Shape) -> Array:
         if isinstance(operand, Array):
             return operand
-        key = repr(operand)
-        if key not in self.top.derived:
-            with self.inside(self.top):
-                self.top.derived[key] = self.allocate((), operand.dtype)
-                self.copy(operand, self.top.derived[key])
-        return self.top.derived[key].seen_as(Window((), ()).expand(shape))
+        return self.copy_once(operand, Layout.ROW_MAJOR).seen_as(Window((), ()).expand(shape))
 
     def copy(self, source: Array | Literal, target: Array) -> None:
         if target.dtype in PRIMITIVE_DTYPES:

@@ -32,18 +32,18 @@ def c_source(plan: Plan) -> str:
 
 def tables(plan: Plan) -> tuple["array[int]", "array[int]"]:
     """The instructions and their operands, as the structures of machine.h."""
-    instructions, operands = array("q"), array("q")
+    instructions: list[int] = []
+    operands: list[int] = []
     for step in plan.instructions:
         work = min(step.work + _WORK_OF_A_CALL, _FUEL // 2)
-        instructions.extend(
-            (step.code.value, step.argument, len(operands) // 2, work, step.may_pause)
-        )
+        instructions += step.code, step.argument, len(operands) // 2, work, step.may_pause
         for buffer, window in step.arrays if step.code is not Code.CALL else ():
-            base = 0 if buffer.parameter is None else 1 + buffer.parameter
-            operands.extend(
-                (base, plan.offsets.get(buffer, 0) + window.offset * buffer.dtype.itemsize)
-            )
-    return instructions, operands
+            first_byte = window.offset * buffer.dtype.itemsize
+            if buffer.parameter is None:
+                operands += 0, plan.offsets[buffer] + first_byte
+            else:
+                operands += 1 + buffer.parameter, first_byte
+    return array("q", instructions), array("q", operands)
 
 
 @functools.cache

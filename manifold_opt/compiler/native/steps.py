@@ -48,6 +48,10 @@ class Kernel:
     writes: list[Array]
     work: int  # roughly, in cycles
 
+    def moved(self, move: Callable[[Array], Array]) -> "Kernel":
+        """Inside a bundle, which knows what is read and written."""
+        return Kernel(self.lines, list(map(move, self.arrays)), [], [], self.work)
+
 
 @dataclass(eq=False, slots=True)
 class Callback:
@@ -66,6 +70,20 @@ class Callback:
     def writes(self) -> list[Array]:
         return [array for array in self.outputs if isinstance(array, Array)]
 
+    def moved(self, move: Callable[[Array], Array]) -> "Callback":
+        return Callback(
+            self.node, self.function, [*map(move, self.reads)], [*map(move, self.writes)]
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Bundle:
+    """One invocation of a routine, whose steps are fused already."""
+
+    steps: list[Kernel | Callback]
+    reads: list[Array]
+    writes: list[Array]
+
 
 @dataclass(eq=False, slots=True)
 class While:
@@ -80,7 +98,7 @@ class If:
     otherwise: list["Step"]
 
 
-Step: TypeAlias = Statement | Kernel | Callback | While | If
+Step: TypeAlias = Statement | Kernel | Callback | Bundle | While | If
 
 
 def sequences(steps: list[Step]) -> Iterator[list[Step]]:
