@@ -50,7 +50,9 @@ def script_in(folder, text):
 
 
 INTERRUPTED = """
-    import sys, torch, manifold_opt as mo
+    import signal, sys, torch, manifold_opt as mo
+    # A shell starts background jobs with SIGINT ignored, and Python leaves that so.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     n = 2000
     x0 = torch.ones(n, dtype=torch.float64)
     weights = torch.logspace(-14, 0, n, dtype=torch.float64)
