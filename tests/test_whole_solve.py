@@ -103,3 +103,25 @@ def test_kernel_count_does_not_grow_with_the_model():
         )
 
     assert 0 < kernels(120) <= kernels(40) + 4 < 50
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+def test_ragged_data_shares_its_kernels(dtype):
+    blocks = [normal(rows, 6).to(dtype) for rows in range(40, 100)]
+
+    def cost(x):
+        return sum(
+            torch.cat([(block @ x).tanh() * 1e-05, (block @ x).exp()]).mean() for block in blocks
+        )
+
+    x0 = 0.1 * normal(6).to(dtype)
+    native, eager = (
+        mo.compile(
+            mo.trust_regions, mo.Euclidean(6), cost, None, x0, backend=name, max_iterations=2
+        )
+        for name in ("native", "eager")
+    )
+    explanation = native.explain()
+    assert explanation.backend == "native"
+    assert explanation.source.count("static void kernel") < explanation.kernels / 3
+    torch.testing.assert_close(native(x0).point, eager(x0).point)

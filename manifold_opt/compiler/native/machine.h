@@ -27,7 +27,7 @@ i64 advance(struct machine *m, i64 steps) {
     }
     void **p = m->addresses + now->operands;
     if (now->code == KERNEL) {
-      kernels[now->argument](p);
+      kernels[now->argument].run(p, kernels[now->argument].sizes);
     } else if (now->code == JUMP_UNLESS) {
       if (!*(u8 *)p[0]) next = program + now->argument;
     } else if (now->code == JUMP) {

@@ -4,6 +4,8 @@ import functools
 import math
 from typing import NamedTuple
 
+import torch
+
 from ..program import Node
 from ..windows import Window
 from . import c
@@ -85,11 +87,12 @@ def _product(schedule: Schedule, a: Array, b: Array, out: Array) -> None:
     if inner >= lanes and by_dots < by_columns:
         a = a if a.strides[-1] == 1 else schedule.contiguous_along(a, -1)
         b = b if b.strides[-2] == 1 else schedule.contiguous_along(b, -2)
-        lines = _dot_products(a, b, out, dot_tile)
+        write, tile = _dot_products, dot_tile
     else:
         a = a if has_columns else schedule.contiguous_along(a, -2)
-        lines = _column_combinations(a, b, out, tile)
-    lines = c.for_each_matrix(lines, a=a, b=b, out=out)
+        write = _column_combinations
+    layouts = (Window(array.shape[-2:], array.strides[-2:]) for array in (a, b, out))
+    lines = c.for_each_matrix(write(*layouts, out.dtype, tile), a=a, b=b, out=out)
     schedule.add(Kernel(lines, [a, b, out], [a, b], [out], out.window.size * inner // lanes))
 
 
@@ -129,17 +132,19 @@ def _accumulators(tile: _Tile, kind: str) -> str:
     return f"{kind} {', '.join(names)};"
 
 
-def _column_combinations(a: Array, b: Array, out: Array, tile: _Tile) -> list[str]:
+@functools.lru_cache(maxsize=1024)
+def _column_combinations(
+    a: Window, b: Window, out: Window, dtype: torch.dtype, tile: _Tile
+) -> list[str]:
     """Each column of the result is a combination of the columns of `a`."""
-    kind, lanes = f"{c.TYPES[out.dtype]}v", host().lanes(out.dtype)
-    a_strides, b_strides, out_strides = (array.strides[-2:] for array in (a, b, out))
-    left = [f"LOAD({kind}, {c.address('a', 'ik', a_strides, i * lanes)})" for i in range(tile.rows)]
+    kind, lanes = f"{c.TYPES[dtype]}v", host().lanes(dtype)
+    left = [f"LOAD({kind}, {c.address('a', 'ik', a.strides, i * lanes)})" for i in range(tile.rows)]
     right = [
-        f"SPLAT({kind}, *({c.address('b', 'kj', b_strides, j * b_strides[1])}))"
+        f"SPLAT({kind}, *({c.address('b', 'kj', b.strides, j * b.strides[1])}))"
         for j in range(tile.columns)
     ]
     stores = [
-        f"STORE({kind}, {c.address('out', 'ij', out_strides, i * lanes + j * out_strides[1])}, "
+        f"STORE({kind}, {c.address('out', 'ij', out.strides, i * lanes + j * out.strides[1])}, "
         f"s{i}_{j});"
         for j in range(tile.columns)
         for i in range(tile.rows)
@@ -151,22 +156,22 @@ def _column_combinations(a: Array, b: Array, out: Array, tile: _Tile) -> list[st
     return c.tiles("i", round_up(a.shape[-2], lanes), tile.rows * lanes, row_of_tiles)
 
 
-def _dot_products(a: Array, b: Array, out: Array, tile: _Tile) -> list[str]:
+@functools.lru_cache(maxsize=1024)
+def _dot_products(a: Window, b: Window, out: Window, dtype: torch.dtype, tile: _Tile) -> list[str]:
     """Each entry of the result is a dot product along contiguous memory."""
-    kind, lanes, inner = f"{c.TYPES[out.dtype]}v", host().lanes(out.dtype), a.shape[-1]
-    a_strides, b_strides, out_strides = (array.strides[-2:] for array in (a, b, out))
+    kind, lanes, inner = f"{c.TYPES[dtype]}v", host().lanes(dtype), a.shape[-1]
     left = [
-        f"LOAD({kind}, {c.address('a', 'ik', a_strides, i * a_strides[0])})"
+        f"LOAD({kind}, {c.address('a', 'ik', a.strides, i * a.strides[0])})"
         for i in range(tile.rows)
     ]
     right = [
-        f"LOAD({kind}, {c.address('b', 'kj', b_strides, j * b_strides[1])})"
+        f"LOAD({kind}, {c.address('b', 'kj', b.strides, j * b.strides[1])})"
         for j in range(tile.columns)
     ]
     lines = [_accumulators(tile, kind)]
     if tail := inner % lanes:
         # The last vector ends where the row does; its lanes that the sweep covers are zeroed.
-        keep = f"LANES_i{8 * out.dtype.itemsize}v >= {lanes - tail}"
+        keep = f"LANES_i{8 * dtype.itemsize}v >= {lanes - tail}"
         masked = ([f"KEEP({kind}, {keep}, {load})" for load in side] for side in (left, right))
         edge = [f"long k = {inner - lanes};", *_multiply_add(tile, kind, *masked)]
         lines += ["{", *c.indent(edge), "}"]
@@ -176,7 +181,7 @@ def _dot_products(a: Array, b: Array, out: Array, tile: _Tile) -> list[str]:
         chunk = entries[start : start + lanes]
         lines.append(f"{kind} sums{start} = {_sums([f's{i}_{j}' for i, j in chunk], kind, lanes)};")
         for lane, (i, j) in enumerate(chunk):
-            at = c.address("out", "ij", out_strides, i * out_strides[0] + j * out_strides[1])
+            at = c.address("out", "ij", out.strides, i * out.strides[0] + j * out.strides[1])
             lines.append(f"*({at}) = sums{start}[{lane}];")
     return c.tiles("i", a.shape[-2], tile.rows, c.tiles("j", b.shape[-1], tile.columns, lines))
 

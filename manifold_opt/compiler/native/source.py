@@ -8,6 +8,7 @@ from array import array
 from pathlib import Path
 
 from . import c
+from .families import definitions
 from .plan import Code, Plan
 from .target import host
 
@@ -17,14 +18,11 @@ _WORK_OF_A_CALL = 20
 
 
 def c_source(plan: Plan) -> str:
-    lines = [_prelude()]
-    for kernel, number in plan.kernels.items():
-        lines += [f"static void kernel{number}(void **p) {{", *c.indent(kernel), "}", ""]
-    names = ", ".join(f"kernel{number}" for number in plan.kernels.values())
-    lines += [
+    lines = [
+        _prelude(),
+        *definitions(plan.kernels),
         f"enum {{ {', '.join(f'{code.name} = {code.value}' for code in Code)} }};",
         f"enum {{ PAUSED = {PAUSED}, OUT_OF_FUEL = {OUT_OF_FUEL}, FUEL = {_FUEL} }};",
-        f"static void (*const kernels[])(void **) = {{{names}}};",
         _header("machine.h"),
     ]
     return "\n".join(lines)
