@@ -73,6 +73,29 @@ def of_one_step(x):
     return mo.scan(lambda h, u: (h.sin() * u, h), x, x[None])[0].sum()
 
 
+def changed_afterwards(x):
+    W, h, _ = unpack(x)
+    shift, inputs = torch.ones_like(h), INPUT[:, 0].clone()
+    for _ in range(3):
+        h, _ = mo.scan(lambda h, u: (torch.tanh(W @ h + u + shift), None), h, inputs)
+        shift.sub_(0.5)
+        inputs *= 0.5
+    return h.square().sum()
+
+
+def indexed_by_tokens(x):
+    W, b, V = unpack(x)
+
+    def step(h, token):
+        i, j = token
+        cube = W[:, :, None] * V
+        h = torch.tanh(h + W[i] + V[:, j] + cube[None, ..., i, 1:][0, :, 0] + cube[j, :, i])
+        return h, h[j]
+
+    tokens = torch.tensor([[0, 2], [-1, 1], [1, 1], [2, -3]])
+    return mo.scan(step, b, tokens)[1].square().sum()
+
+
 def one_newton_like_step(cost, backend, x0):
     """Two CG steps show the value, the gradient and two Hessian products."""
     options = {"max_iterations": 2, "max_inner_iterations": 2, "check": False, "strict": True}
@@ -90,6 +113,8 @@ def one_newton_like_step(cost, backend, x0):
         in_place_and_complex,
         of_one_step,
         factored_afterwards,
+        changed_afterwards,
+        indexed_by_tokens,
     ],
 )
 def test_derivatives_match_the_python_loop(cost, backend):
@@ -144,6 +169,23 @@ def writing_outside(x):
     return total.square().sum()
 
 
+def writing_to_an_indexed_row(x):
+    def step(rows, i):
+        rows[i].mul_(2)
+        return rows.sin(), None
+
+    return mo.scan(step, x.view(7, 3), torch.tensor([1, 4, 1]))[0].sum()
+
+
+def writing_under_an_indexed_row(x):
+    def step(rows, i):
+        row = rows[i]
+        rows *= 2
+        return (rows + row).sin(), None
+
+    return mo.scan(step, x.view(7, 3), torch.tensor([1, 4, 1]))[0].sum()
+
+
 @pytest.mark.parametrize(
     ("cost", "words"),
     [
@@ -157,6 +199,8 @@ def writing_outside(x):
             ].sum(),
             "reads",
         ),
+        (writing_to_an_indexed_row, "unrolled"),
+        (writing_under_an_indexed_row, "unrolled"),
         (writing_outside, "outside a scan"),
         (escaping, "inside a scan's step"),
         (

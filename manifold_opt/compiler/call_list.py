@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..helpers.trees import Tree, leaves, map_leaves
-from .torch_private import inside_a_transform
+from .torch_private import count_of_writes, inside_a_transform
 
 
 class _Name(int):
@@ -26,14 +26,34 @@ class _Call(NamedTuple):
     results: list[_Name | None]
 
 
+_BASIC_INDICES = (int, slice, type(None), type(...))
+
+
+def _is_position(item: Any) -> bool:
+    return isinstance(item, Tensor) and not item.ndim and item.dtype in (torch.int32, torch.int64)
+
+
+def _gather(source: Tensor, index: Any) -> Tensor:
+    """`source[index]` as a copy, since to make a view torch reads each position in Python."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    axes_taken, axis = sum(item is not None and item is not ... for item in items), 0
+    for place, item in enumerate(items):
+        if isinstance(item, Tensor):
+            source, items[place] = source[(*[slice(None)] * axis, item[None])], 0
+        axis += source.ndim - axes_taken if item is ... else item is not None
+    return source[tuple(items)]
+
+
 class CallList(TorchFunctionMode):
     """Runs `function(*inputs)` once. Call it with new inputs, followed by its `captured`."""
 
     def __init__(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.captured: list[Tensor] = []
-        self.leaves_autograd = False
-        """Whether it differentiates, or disables grad as an `autograd.Function` does."""
+        self.is_faithful = True
+        """Not if it differentiates, disables grad as an `autograd.Function` does, or writes to a
+        view that `_gather` has made a copy."""
+        self._would_share_memory: list[tuple[Tensor, int]] = []
         self._alive: list[Tensor] = []  # so that no id is used twice
         self._names: dict[int, _Name] = {}
         self._parameters = list(map(self._new_name, inputs))
@@ -46,6 +66,7 @@ class CallList(TorchFunctionMode):
         finally:
             listing.reset(token)
         self._results = list(map(self._encode, results))
+        self.is_faithful &= all(count_of_writes(t) == n for t, n in self._would_share_memory)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -53,8 +74,12 @@ class CallList(TorchFunctionMode):
         if self._is_paused:
             return func(*args, **(kwargs or {}))
         differentiates = func is torch.autograd.grad or inside_a_transform()
-        self.leaves_autograd |= differentiates or not torch.is_grad_enabled()
-        result = func(*args, **(kwargs or {}))
+        self.is_faithful &= torch.is_grad_enabled() and not differentiates
+        if func is Tensor.__getitem__ and self._selects_by_own_tensor(args[1]):
+            func, result = _gather, _gather(*args)
+            self._would_share_memory += [(t, count_of_writes(t)) for t in (args[0], result)]
+        else:
+            result = func(*args, **(kwargs or {}))
         self.add(func, args, kwargs or {}, result)
         return result
 
@@ -78,6 +103,12 @@ class CallList(TorchFunctionMode):
             results = zip(names, leaves(function(*args, **kwargs)), strict=True)
             values.update((name, result) for name, result in results if name is not None)
         return [values[name] for name in self._results]
+
+    def _selects_by_own_tensor(self, index: Any) -> bool:
+        items = index if isinstance(index, tuple) else (index,)
+        positions = [item for item in items if type(item) not in _BASIC_INDICES]
+        made_here = self._names.keys() - map(id, self.captured) if positions else ()
+        return all(map(_is_position, positions)) and any(id(p) in made_here for p in positions)
 
     def _new_name(self, tensor: Tensor) -> _Name:
         self._alive.append(tensor)

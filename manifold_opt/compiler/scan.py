@@ -153,10 +153,10 @@ def _recorded(
         copies, _ = recorder.fresh([*carried, *(x[0] for x in scanned)])
         # They require grad, so that the recorder sees a detach in the step.
         calls = CallList(flat, [t.requires_grad_(_is_continuous(t)).clone() for t in copies])
-    slots = [] if calls.leaves_autograd else map(recorder.memory.find, calls.captured)
+    slots = map(recorder.memory.find, calls.captured) if calls.is_faithful else []
     # Made in the step, yet by no call that is on the list.
     has_gaps = any(s and s.number >= first_slot and s.captured is None for s in slots)
-    if calls.leaves_autograd or has_gaps:
+    if has_gaps or not calls.is_faithful:
         recorder.note_unrolled_scan()
         return None
 
@@ -168,8 +168,9 @@ def _recorded(
     body = _Body(function, len(carried), len(scanned), length, reverse=False)
 
     def run(*inputs: Tensor) -> tuple[Tensor, ...]:
-        # Through a call of torch, in which `fit` can put a parameter's stand-in.
-        return _apply(body, *(t.view_as(t) if t.requires_grad else t for t in inputs))
+        # The derivative keeps copies, as the cost may yet write to the originals. They are made by
+        # a call of torch, in which `fit` can put a parameter's stand-in.
+        return _apply(body, *(t.clone() if t.layout is torch.strided else t for t in inputs))
 
     inputs = [*carried, *scanned, *calls.captured]
     outputs = run(*inputs)

@@ -197,3 +197,8 @@ def pull_back(
         torch.zeros_like(x) if g is None else g.to_dense()
         for x, g in zip(inputs, gradients, strict=True)
     ]
+
+
+def count_of_writes(tensor: Tensor) -> int:
+    """To this tensor or to any view of the same base."""
+    return int(tensor._version)

@@ -220,7 +220,10 @@ class _Builder:
         objections = {} if asked_for_python else dict(oracle.objections)
         paths = slow_paths(concessions, objections, self._recorder.cut or code_line(task))
         if (line := self._recorder.unrolled_scan) and oracle.tapes:
-            cause = f"The scan at {line} meets an autograd.Function, no_grad or a derivative."
+            cause = (
+                f"The scan at {line} meets an autograd.Function, no_grad, a derivative, or a "
+                "write to what it has indexed by a tensor."
+            )
             paths.append((f"{cause} Use plain torch ops.", "that loop is unrolled"))
         self._say(paths)
         captures = Captures.of(

@@ -13,7 +13,8 @@ NUMPY = Objection(
 )
 UNFAITHFUL = Objection(
     "gives other values than its recording does",
-    "Look for state that it keeps between calls, or for values that pass through NumPy.",
+    "Look for state that it keeps between calls or between the steps of a scan, or for values "
+    "that pass through NumPy.",
     None,
 )
 OUTSIDE_AUTOGRAD = (
