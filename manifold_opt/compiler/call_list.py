@@ -39,7 +39,8 @@ def _gather(source: Tensor, index: Any) -> Tensor:
     axes_taken, axis = sum(item is not None and item is not ... for item in items), 0
     for place, item in enumerate(items):
         if isinstance(item, Tensor):
-            source, items[place] = source[(*[slice(None)] * axis, item[None])], 0
+            before: list[Any] = [slice(None)] * axis
+            source, items[place] = source[(*before, item[None])], 0
         axis += source.ndim - axes_taken if item is ... else item is not None
     return source[tuple(items)]
 
