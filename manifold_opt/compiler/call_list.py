@@ -108,8 +108,10 @@ class CallList(TorchFunctionMode):
     def _selects_by_own_tensor(self, index: Any) -> bool:
         items = index if isinstance(index, tuple) else (index,)
         positions = [item for item in items if type(item) not in _BASIC_INDICES]
-        made_here = self._names.keys() - map(id, self.captured) if positions else ()
-        return all(map(_is_position, positions)) and any(id(p) in made_here for p in positions)
+        return all(map(_is_position, positions)) and any(map(self._is_own, positions))
+
+    def _is_own(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._names and all(tensor is not other for other in self.captured)
 
     def _new_name(self, tensor: Tensor) -> _Name:
         self._alive.append(tensor)
