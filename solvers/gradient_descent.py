@@ -1,75 +1,99 @@
-"""Riemannian gradient descent with backtracking (Boumal's textbook, chapter 4)."""
+"""Riemannian gradient descent (Boumal's textbook, chapter 4).
 
-import math
+Barzilai and Borwein's step is as in Iannazzo and Porcelli (2018), with the nonmonotone test of
+Zhang and Hager (2004).
+"""
+
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..driver.entry import solver
-from ..driver.method import Setting
-from ..driver.options import fraction, positive
-from ..helpers.trees import Tree, scale
+from ..driver.checking import one_of, positive
+from ..driver.entry import FIRST_ORDER, solver
+from ..driver.settings import Setting
+from ..helpers.trees import Tree, add_scaled, scale
 from ..manifolds import Manifold
-from ..problem import Evaluations, Iterate, Problem
-from .line_search import backtrack
+from ..problem import Evaluations, Iterate, Needs, Problem
+from .line_search import LineSearch, make_line_search
+
+_MEMORY = 0.85  # of the average of past costs, as Zhang and Hager chose
 
 
 class State(NamedTuple):
     iterate: Iterate
     t: Tensor  # the multiple of the gradient to try first
+    slack: Tensor  # by how much an average of past costs exceeds the cost
     step_size: Tensor
     evaluations: Evaluations
 
 
 class GradientDescent(NamedTuple):
     initial_step_size: Setting
-    max_step_size: Setting
-    contraction: Setting
-    sufficient_decrease: Setting
+    step_rule: str
+    line_search: LineSearch
+
+    @property
+    def needs(self) -> Needs:
+        return Needs.GRADIENT
 
     def init(self, problem: Problem, start: Tree) -> State:
         first = problem.evaluate(start)
-        t, no_step = self.initial_step_size / first.gradient_norm, torch.zeros_like(first.cost)
-        return State(first, t, no_step, Evaluations.of_start(first))
+        t, zero = self.initial_step_size / first.gradient_norm, torch.zeros_like(first.cost)
+        return State(first, t, zero, zero, Evaluations.of_start(first))
 
     def step(self, problem: Problem, state: State) -> State:
-        current = state.iterate
-        t = torch.minimum(state.t, self.max_step_size / current.gradient_norm)
+        current, slack = state.iterate, state.slack
         downhill = scale(-1, current.gradient)
-        search = backtrack(
-            problem, current, downhill, t, self.contraction, self.sufficient_decrease
-        )
+        search = self.line_search.search(problem, current, downhill, state.t, slack)
+        t = 2 * search.t
+        if self.step_rule == "barzilai_borwein":
+            factor = _barzilai_borwein(problem.manifold, current, search.iterate)
+            t = torch.where(factor > 0, factor * search.t, t)
+            slack = _MEMORY * (slack + current.cost - search.iterate.cost).clamp(min=0)
         return State(
             iterate=search.iterate,
-            # Backtracking only shrinks the step, so the next search starts from a longer one.
-            t=torch.where(search.found, 2 * search.t, search.t),
+            t=torch.where(search.found, t, search.t),
+            slack=slack,
             step_size=torch.where(search.found, search.t * current.gradient_norm, 0.0),
             evaluations=state.evaluations.plus(search.trials),
         )
 
 
-@solver(uses_hessian=False)
+def _barzilai_borwein(M: Manifold, old: Iterate, new: Iterate) -> Tensor:
+    """⟨s, y⟩ / ⟨y, y⟩, as a multiple of the t of the step s = -t·gradient."""
+    x, g = new.point, M.transport(old.point, new.point, old.gradient)
+    y = add_scaled(new.gradient, -1, g)
+    return -M.inner_product(x, g, y) / M.inner_product(x, y, y)
+
+
+@solver(*FIRST_ORDER)
 def gradient_descent(
     M: Manifold,
     *,
     initial_step_size: float = 1.0,
     contraction: float = 0.5,
     sufficient_decrease: float = 0.1,
+    curvature: float = 0.9,
+    line_search: str = "armijo",
+    step_rule: str = "doubling",
 ) -> GradientDescent:
-    """Minimise `cost(x, *args)` over the manifold `M` by gradient descent with backtracking.
+    """Minimise `cost(x, *args)` over the manifold `M` by gradient descent with a line search.
 
     `grad(x, *args)` is the Euclidean gradient; without it, autodiff gives one. Without `x0` the
     start is random. Besides the options of every solver, it takes:
 
     initial_step_size: the length of the first step that is tried.
-    contraction: the factor by which a step that fails is shortened.
+    step_rule: how each later search begins. "doubling" tries twice the last step.
+        "barzilai_borwein" estimates the curvature and lets the cost rise at times; it is often
+        many times faster.
+    line_search: "armijo", or "wolfe" for the strong Wolfe conditions.
     sufficient_decrease: a step must gain this share of the decrease that its slope promises.
+    contraction: the factor by which "armijo" shortens a step that fails.
+    curvature: "wolfe" ends where the slope has fallen to this share.
     """
     return GradientDescent(
         initial_step_size=positive("initial_step_size", initial_step_size),
-        # On a bounded manifold a retraction saturates, and longer steps all land alike.
-        max_step_size=M.typical_dist if M._bounded else math.inf,
-        contraction=fraction("contraction", contraction),
-        sufficient_decrease=fraction("sufficient_decrease", sufficient_decrease),
+        step_rule=one_of("step_rule", step_rule, ("doubling", "barzilai_borwein")),
+        line_search=make_line_search(M, line_search, sufficient_decrease, contraction, curvature),
     )

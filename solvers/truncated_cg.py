@@ -7,7 +7,18 @@ from torch import Tensor
 
 from ..helpers.control import while_loop
 from ..helpers.trees import Tree, add_scaled, scale, select
-from ..problem import Iterate, Problem
+from ..manifolds import Manifold
+from ..problem import Iterate
+from ..problem.functions import Operator
+
+
+class Quadratic(NamedTuple):
+    """⟨g, η⟩ + ½⟨η, Hη⟩ on a tangent space, with g the gradient there."""
+
+    manifold: Manifold
+    at: Iterate
+    hessian: Operator
+    precondition: Operator
 
 
 class ModelStep(NamedTuple):
@@ -34,15 +45,11 @@ class _State(NamedTuple):
 
 
 def truncated_cg(
-    problem: Problem,
-    at: Iterate,
-    radius: Tensor,
-    kappa: Tensor,
-    theta: Tensor,
-    max_products: Tensor,
+    quadratic: Quadratic, radius: Tensor, tolerance: Tensor, max_products: Tensor
 ) -> ModelStep:
-    """Nearly minimise ⟨g, η⟩ + ½⟨η, Hη⟩ over the tangent vectors η with ‖η‖ ≤ radius."""
-    M, x, hessian = problem.manifold, at.point, problem.hessian(at)
+    """Nearly minimise it over the η with ‖η‖ ≤ radius, to a residual of `tolerance`·‖g‖."""
+    M, at, hessian, precondition = quadratic
+    x = at.point
 
     def inner(u: Tree, v: Tree) -> Tensor:
         return M.inner_product(x, u, v)
@@ -51,7 +58,6 @@ def truncated_cg(
     # with the cube of the cost's scale, and could overflow or vanish.
     unit = 1 / at.gradient_norm
     g = scale(unit, at.gradient)
-    tolerance = torch.minimum(at.gradient_norm**theta, kappa)
 
     def step(s: _State) -> _State:
         h_d = scale(unit, hessian(s.d))
@@ -70,7 +76,7 @@ def truncated_cg(
 
         # Not α, which is infinite at zero curvature: the preconditioner would be handed NaN.
         r = add_scaled(s.r, length, h_d)
-        z = problem.precondition(x, r)
+        z = precondition(r)
         r_z = inner(r, z)
         beta = r_z / s.r_z
         # Roundoff leads d out of the tangent space, where H is not even symmetric.
@@ -83,7 +89,7 @@ def truncated_cg(
             eta, h_eta, model, r, r_z, d, eta_eta, eta_d, d_d, on_boundary & fell, done, products
         )
 
-    z = problem.precondition(x, g)
+    z = precondition(g)
     r_z, origin = inner(g, z), M.zero_vector(x)
     zero = torch.zeros_like(r_z)
     start = _State(

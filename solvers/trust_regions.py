@@ -1,19 +1,20 @@
 """Riemannian trust regions (Absil, Baker and Gallivan, 2007; Boumal's textbook, chapter 6)."""
 
+import functools
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..driver.entry import solver
-from ..driver.method import Setting
-from ..driver.options import count, fraction, positive, real
+from ..driver.checking import count, fraction, not_negative, positive, real
+from ..driver.entry import SECOND_ORDER, solver
+from ..driver.settings import Setting
 from ..helpers.precision import cost_noise
 from ..helpers.trees import Tree, select
 from ..manifolds import Manifold
-from ..problem import Evaluations, Iterate, Problem
-from .truncated_cg import truncated_cg
+from ..problem import Evaluations, Iterate, Needs, Problem
+from .truncated_cg import Quadratic, truncated_cg
 
 
 class State(NamedTuple):
@@ -32,6 +33,10 @@ class TrustRegions(NamedTuple):
     theta: Setting
     max_inner_iterations: Setting
 
+    @property
+    def needs(self) -> Needs:
+        return Needs.GRADIENT | Needs.HESSIAN
+
     def init(self, problem: Problem, start: Tree) -> State:
         first = problem.evaluate(start)
         no_step = torch.zeros_like(first.cost)
@@ -40,9 +45,10 @@ class TrustRegions(NamedTuple):
     def step(self, problem: Problem, state: State) -> State:
         M, current, radius = problem.manifold, state.iterate, state.radius
 
-        model = truncated_cg(
-            problem, current, radius, self.kappa, self.theta, self.max_inner_iterations
-        )
+        precondition = functools.partial(problem.precondition, current.point)
+        quadratic = Quadratic(M, current, problem.hessian(current), precondition)
+        tolerance = torch.minimum(current.gradient_norm**self.theta, self.kappa)
+        model = truncated_cg(quadratic, radius, tolerance, self.max_inner_iterations)
         candidate = problem.evaluate(M.retraction(current.point, model.step))
 
         # Near a minimiser both decreases drown in roundoff. The shift then takes ρ to 1.
@@ -68,7 +74,7 @@ class TrustRegions(NamedTuple):
         )
 
 
-@solver(uses_hessian=True)
+@solver(*SECOND_ORDER, "preconditioner")
 def trust_regions(
     M: Manifold,
     *,
@@ -109,9 +115,9 @@ def trust_regions(
     return TrustRegions(
         initial_radius=min(initial_radius, max_radius),
         max_radius=max_radius,
-        max_step_size=max_step_size,
+        max_step_size=float(max_step_size),
         rho_prime=real("rho_prime", rho_prime, "in [0, 0.25)", lambda rho: 0 <= rho < 1 / 4),
         kappa=fraction("kappa", kappa),
-        theta=real("theta", theta, "at least 0", lambda power: power >= 0),
+        theta=not_negative("theta", theta),
         max_inner_iterations=count("max_inner_iterations", max_inner_iterations),
     )

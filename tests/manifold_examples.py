@@ -21,16 +21,19 @@ class Example:
     def __str__(self):
         return repr(self.manifold).replace(" ", "")
 
+    def features(self, point):
+        """A vector that tells points apart."""
+        return _projector_entries(point) if self.of_subspaces else flatten(point)
+
     def cost(self, dtype):
         """A seeded smooth cost that is bounded below, and whose Hessian is not constant."""
         point = self.manifold.random_point(generator=seeded(), dtype=dtype)
-        features = _projector_entries if self.of_subspaces else flatten
-        size = len(features(point))
+        size = len(self.features(point))
         target = torch.randn(size, generator=seeded(100), dtype=torch.float64).to(dtype)
         weights = torch.linspace(1, 3, size, dtype=dtype)
 
         def cost(x):
-            z = features(x)
+            z = self.features(x)
             return (weights * (z - target) ** 2 + z**4).sum() / size
 
         return cost

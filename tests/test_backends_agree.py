@@ -1,41 +1,72 @@
-"""The compiled back ends against the solvers' own Python, for each manifold, solver and dtype."""
+"""Every solver on every kind of manifold: a known answer, and the same steps on each back end."""
 
 import pytest
 import torch
 
 import manifold_opt as mo
+from manifold_opt.helpers.trees import scale
 
-from .manifold_examples import DTYPES, EXAMPLES, assert_near, seeded
+from .manifold_examples import DTYPES, EXAMPLES, assert_near, flatten, seeded
+from .solver_examples import ALL, DIRECT, cost_for, name_of, options_for
 
-SOLVERS = [getattr(mo.solvers, name) for name in mo.solvers.__all__]
+COMPILED = [example for example in EXAMPLES if example.compiled]
+
+
+def test_every_solver_is_listed():
+    assert sorted(map(name_of, ALL)) == mo.solvers.__all__
+
+
+@pytest.mark.parametrize("solver", ALL, ids=name_of)
+@pytest.mark.parametrize("example", COMPILED, ids=str)
+def test_solver_finds_a_planted_point(example, solver):
+    # The two precisions alternate, since each pair takes a compiler run.
+    dtype = DTYPES[(COMPILED.index(example) + ALL.index(solver)) % 2]
+    M, eps = example.manifold, torch.finfo(dtype).eps
+    answer = M.random_point(generator=seeded(1), dtype=dtype)
+    x0 = M.retraction(answer, scale(0.8, M.random_tangent_vector(answer, generator=seeded(2))))
+    target = example.features(answer)
+    weights = torch.linspace(1, 2, len(target), dtype=dtype)
+    cost = cost_for(solver, lambda x: weights * torch.sinh(example.features(x) - target))
+    options = options_for(solver, dtype)
+    if solver is mo.augmented_lagrangian:  # which the start violates, and the answer just meets
+        away = example.features(x0) - target
+        options["inequality"] = lambda x: away @ (example.features(x) - target)
+
+    def compiled(backend):
+        return mo.compile(solver, M, cost, None, x0, backend=backend, check=False, **options)
+
+    solves = {backend: compiled(backend) for backend in ("eager", "replay", "native")}
+    assert solves["replay"].explain().blockers == ()
+    early = {name: solve(max_iterations=3, generator=seeded()) for name, solve in solves.items()}
+    # The first steps agree to roundoff. Later ones may not, once it has tipped a comparison.
+    for backend, result in early.items():
+        expected = early["eager"]
+        assert result.backend == backend
+        assert_near(result.point, expected.point, 500 * eps)
+        for column in ("cost", "gradient_norm", "step_size"):
+            ours, theirs = (getattr(r.history, column).nan_to_num() for r in (result, expected))
+            assert_near(ours, theirs, 500 * eps)
+        assert result.status is expected.status
+        assert result.evaluations == expected.evaluations
+
+    final = solves["native"]()
+    assert final.converged, final.message
+    assert M.contains(final.point)
+    tolerance = {torch.float64: 2e-6, torch.float32: 2e-3}[dtype] * (5 if solver in DIRECT else 1)
+    assert_near(example.features(final.point), target, tolerance)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("solver", SOLVERS, ids=lambda solver: solver.__name__)
-@pytest.mark.parametrize("example", [example for example in EXAMPLES if example.compiled], ids=str)
-def test_back_ends_agree(example, solver, dtype):
-    M, cost = example.manifold, example.cost(dtype)
+@pytest.mark.parametrize("example", COMPILED, ids=str)
+def test_whole_solves_agree(example, dtype):
+    """With a cost whose gradient stays normal at the solution, so that curvature matters."""
+    M, cost, roundoff = example.manifold, example.cost(dtype), 500 * torch.finfo(dtype).eps
     x0 = M.random_point(generator=seeded(1), dtype=dtype)
-    roundoff = 500 * torch.finfo(dtype).eps
-
-    def early_and_final(backend):
-        solve = mo.compile(solver, M, cost, None, x0, backend=backend)
-        early, final = solve(max_iterations=3), solve()
-        assert early.backend == final.backend == backend
-        assert final.converged, final.message
-        assert M.contains(final.point)
-        return early, final
-
-    expected_early, expected_final = early_and_final("eager")
+    expected = mo.trust_regions(M, cost, x0=x0, backend="eager")
     for backend in ("replay", "native"):
-        early, final = early_and_final(backend)
-        # The first steps agree to roundoff. Later ones may not, once it has tipped a comparison.
-        assert_near(early.point, expected_early.point, roundoff)
-        for column in ("cost", "gradient_norm", "step_size"):
-            ours, expected = (getattr(r.history, column) for r in (early, expected_early))
-            assert_near(ours, expected, roundoff)
-        assert early.status is expected_early.status
-        assert early.evaluations == expected_early.evaluations
-        assert_near(final.cost, expected_final.cost, roundoff)
-        assert_near(final.cost, cost(final.point), roundoff)
-        assert_near(final.point, expected_final.point, roundoff**0.5)
+        result = mo.trust_regions(M, cost, x0=x0, backend=backend)
+        assert (result.backend, result.converged) == (backend, True)
+        assert_near(result.history.cost[:4], expected.history.cost[:4], roundoff)
+        assert_near(result.cost, expected.cost, roundoff)
+        assert_near(result.cost, cost(result.point), roundoff)
+        assert_near(flatten(result.point), flatten(expected.point), roundoff**0.5)

@@ -92,18 +92,19 @@ def test_swish_net_reaches_a_small_gradient():
         solve_workload(workload, start)
 
 
-@pytest.mark.parametrize("count", range(2, 13))
-def test_thomson_reaches_the_best_known_energy(count):
+@pytest.mark.parametrize("row", range(40))
+def test_lbfgs_reaches_the_best_known_energy_of_thomsons_problem(row):
     with or_skip(data_file, "thomson.csv").open() as file:
-        best = {int(row["N"]): float(row["energy"]) for row in csv.DictReader(file)}
+        count, best = [(int(r["N"]), float(r["energy"])) for r in csv.DictReader(file)][row]
     M, (i, j) = mo.Oblique(3, count), torch.triu_indices(count, count, 1)
 
     def energy(X):
         return (1 / (X[:, i] - X[:, j]).norm(dim=0)).sum()
 
-    # Up to twelve charges every local minimum is global, so one start is enough.
-    result = solve(mo.trust_regions, M, energy, M.random_point(generator=seeded(count)))
-    assert result.cost.item() == pytest.approx(best[count], abs=1e-8)
+    solve = mo.compile(mo.lbfgs, M, energy, generator=seeded(count), check=False)
+    results = [solve() for _ in range(12)]
+    assert {(result.backend, result.converged) for result in results} == {("native", True)}
+    assert min(result.cost.item() for result in results) == pytest.approx(best, abs=1e-7)
 
 
 def rosenbrock(x):
@@ -115,6 +116,9 @@ def rosenbrock(x):
     [
         (mo.trust_regions, [-1.2, 1], 50),
         (mo.trust_regions, [0] * 50, 300),
+        (mo.adaptive_cubic, [0] * 50, 300),
+        (mo.lbfgs, [0] * 50, 400),
+        (mo.conjugate_gradient, [-1.2, 1], 100),
         (mo.gradient_descent, [-1.2, 1], 50_000),
     ],
 )

@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "problem": {"helpers", "manifolds", "compiler"},
     "driver": {"helpers", "manifolds", "compiler", "problem"},
     "solvers": {"helpers", "manifolds", "problem", "driver"},
-    "fitting": {"helpers", "manifolds", "compiler", "driver", "solvers"},
+    "fitting": {"helpers", "manifolds", "compiler", "problem", "driver", "solvers"},
 }
 MODULES = [
     module.name

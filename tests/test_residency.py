@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import manifold_opt as mo
-from manifold_opt import solvers
 from manifold_opt.helpers.trees import leaves
 
 from .manifold_examples import EXAMPLES
@@ -17,9 +16,9 @@ def explain(cost, M=None, solver=mo.trust_regions, **options):
     return mo.compile(solver, M or mo.Sphere(4), cost, backend="replay", **options).explain()
 
 
-@pytest.mark.parametrize("solver", solvers.__all__)
+@pytest.mark.parametrize("solver", ["trust_regions", "lbfgs"])
 @pytest.mark.parametrize("M", [example.manifold for example in EXAMPLES], ids=repr)
-def test_every_manifold_and_solver_stays_on_the_device(M, solver):
+def test_every_manifold_stays_on_the_device(M, solver):
     explanation = explain(lambda x: sum(p.cos().sum() for p in leaves(x)), M, getattr(mo, solver))
     assert explanation.blockers == ()
     assert explanation.device_resident

@@ -308,6 +308,7 @@ def mixed_type_cases():
         with_numbers.append(lambda x: x.view(2, 4).index_put((x[:2] > 0,), x[3]))
         cases += values_of(with_numbers, Draw(dtype).whole(8), compare=exactly)
     masks = Draw(torch.bool).whole(9), Draw(torch.bool, seed=1).whole(9)
+    cases += values_of([lambda x: x.bitwise_right_shift(1)], Draw(torch.int64).whole(9))
     return cases + values_of([lambda a, b: (a & b, a | b, a ^ b, ~a)], *masks)
 
 
@@ -357,8 +358,8 @@ def test_a_number_that_chooses_a_formula_is_baked():
 def test_operators_without_a_rule_are_called():
     x = Draw(torch.float64).normal(4, 6)
     cases = derivatives_of([lambda x: x.cumsum(1)], x)
-    cases += values_of([lambda x: x.round(decimals=1), lambda x: x.long() & 5], x)
-    check(cases, callbacks={"cumsum", "flip", "round", "bitwise_and"})
+    cases += values_of([lambda x: x.round(decimals=1), lambda x: x.long() << 2], x)
+    check(cases, callbacks={"cumsum", "flip", "round", "__lshift__"})
 
 
 def test_every_rule_is_tested(monkeypatch):

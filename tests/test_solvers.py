@@ -10,6 +10,10 @@ import torch
 import manifold_opt as mo
 
 from .manifold_examples import DTYPES, assert_near, seeded
+from .solver_examples import SMOOTH, name_of
+
+BARZILAI_BORWEIN = partial(mo.gradient_descent, step_rule="barzilai_borwein")
+BARZILAI_BORWEIN.__name__ = "barzilai_borwein"
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -25,7 +29,7 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(params=[mo.trust_regions, mo.gradient_descent], ids=lambda solver: solver.__name__)
+@pytest.fixture(params=[*SMOOTH, BARZILAI_BORWEIN], ids=name_of)
 def solve(request, backend):
     return partial(run, request.param, backend)
 

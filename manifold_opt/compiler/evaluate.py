@@ -89,7 +89,7 @@ def _assemble(base: Tensor, pieces: Sequence[Tensor], placements: Sequence[Place
     return result
 
 
-def call_arguments(call: Call, tensors: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+def call_arguments(call: Call, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     def fill(arg: Any) -> Any:
         if type(arg) is Operand:
             return tensors[arg.position]

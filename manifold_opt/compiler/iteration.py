@@ -9,7 +9,8 @@ from torch import Tensor
 from ..helpers import control
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten
 from .recorder import Recorder
-from .tape import Branch, Invocation, Loop, Place, PythonCode, Tape
+from .tape import Branch, Invocation, Loop, Place, PythonCode, Scan, Tape
+from .torch_private import unobserved
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ class RecordedIteration(NamedTuple):
     recorder: Recorder
     log_row: int  # a position in the main loop's state
     outputs: Tree  # of such positions
+    state: Tree  # all of them
 
 
 def record_iteration(iteration: Iteration, example_inputs: Tree) -> RecordedIteration:
@@ -48,8 +50,8 @@ def record_iteration(iteration: Iteration, example_inputs: Tree) -> RecordedIter
         )
         tape = recorder.tape(places, [])
     position = {id(leaf): index for index, leaf in enumerate(leaves(state))}
-    outputs = map_leaves(lambda leaf: position[id(leaf)], iteration.outputs(state))
-    return RecordedIteration(tape, recorder, position[id(iteration.log_row(state))], outputs)
+    wanted = iteration.log_row(state), iteration.outputs(state), state
+    return RecordedIteration(tape, recorder, *map_leaves(lambda leaf: position[id(leaf)], wanted))
 
 
 class RecordedFunction(NamedTuple):
@@ -94,6 +96,17 @@ class _RecordedFlow:
         chosen, outputs = recorder.fresh(leaves(example))
         recorder.entries.append(Branch(recorder.places([condition])[0], (first, second), outputs))
         return unflatten(example, chosen)
+
+    def map_rows(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree:
+        recorder, length = self._recorder, len(leaves(stack)[0])
+        row, parameters = recorder.fresh([leaf[0] for leaf in leaves(stack)])
+        tape, example = self._nested(parameters, lambda: function(unflatten(stack, row)))
+        with unobserved():
+            repeated = [leaf.expand(length, *leaf.shape) for leaf in leaves(example)]
+        results, outputs = recorder.fresh(repeated)
+        inputs = recorder.places(leaves(stack))
+        recorder.entries.append(Scan(tape, inputs, outputs, 0, length, reverse=False))
+        return unflatten(example, results)
 
     def invoke(self, function: RecordedFunction, arguments: Sequence[Tensor]) -> Tree:
         recorder = self._recorder

@@ -40,7 +40,8 @@ REAL_FUNCTIONS = frozenset(
     | {"asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "erf", "erfc"}
     | {"exp2", "log2", "log10", "floor", "ceil", "round", "trunc", "hypot", "fmod", "copysign"}
 )
-POINTWISE = COMPARISONS | LOGIC | ARITHMETIC | REAL_FUNCTIONS | {"where"}
+BITWISE = frozenset({"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_right_shift"})
+POINTWISE = COMPARISONS | LOGIC | BITWISE | ARITHMETIC | REAL_FUNCTIONS | {"where"}
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin", "any", "all"})
 
 PRIMITIVE_DTYPES = frozenset({torch.float64, torch.float32, torch.int64, torch.int32, torch.bool})
@@ -145,6 +146,7 @@ class Program:
     body: Block
     log_row: int  # a position in the main loop's state
     outputs: Tree  # of such positions
+    state: Tree  # all of them
     constants: list[torch.Tensor]  # the values of the last parameters
     baked_numbers: dict[int, str]  # the user's numbers that are not inputs, in hexadecimal
 

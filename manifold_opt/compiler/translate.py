@@ -57,6 +57,7 @@ class _Translation:
             body,
             iteration.log_row,
             iteration.outputs,
+            iteration.state,
             iteration.recorder.memory.captured,
             self._users.numbers.baked,
         )

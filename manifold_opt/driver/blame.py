@@ -1,5 +1,6 @@
 """Adds to an exception that passes through a solve what the user needs to act on it."""
 
+import dataclasses
 import re
 import traceback
 from collections.abc import Iterator
@@ -10,12 +11,45 @@ import torch
 from torch import Tensor
 
 from ..helpers.frames import is_users
+from ..problem.numpy_functions import to_numpy
+from .call import Call
+from .result import Result
 
 _ABOUT_TYPES = re.compile("dtype|scalar type|device|Double|Float|double|float")
 _DEPTH = 3
 
 
-def name_mismatched_tensors(error: RuntimeError, like: Tensor) -> None:
+class Explaining:
+    """Lets exceptions pass as themselves, with what they lack added."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RuntimeError):
+            _name_mismatched_tensors(error, self._call.like)
+        if isinstance(error, TypeError) and "positional argument" in str(error):
+            error.add_note(
+                "A solver calls cost(x, *args), grad(x, *args) and hess(x, v, *args). The parts of "
+                "a Product's point arrive together, in x."
+            )
+        if isinstance(error, TypeError) and self._call.gives_numpy:
+            error.add_note("Unless grad is given too, the cost is handed tensors, for autodiff.")
+        if isinstance(error, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+            error.add_note(
+                "If this is at a trial point, use the function's _ex form, and make the cost NaN "
+                "where its info is not 0. The solver then steps back."
+            )
+        if isinstance(error, KeyboardInterrupt):
+            vars(error).setdefault("result", None)
+        if isinstance(result := getattr(error, "result", None), Result) and self._call.gives_numpy:
+            vars(error)["result"] = dataclasses.replace(result, point=to_numpy(result.point))
+
+
+def _name_mismatched_tensors(error: RuntimeError, like: Tensor) -> None:
     """torch says that dtypes or devices differ, but not whose."""
     if not (error.args and isinstance(error.args[0], str) and _ABOUT_TYPES.search(error.args[0])):
         return

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..helpers.extras import new_axes
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CheckResult:
@@ -30,14 +32,7 @@ class CheckResult:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the errors against the steps, on matplotlib's axes `ax` or new ones. Gives those."""
-        if ax is None:
-            try:
-                import matplotlib.pyplot as plt  # type: ignore[import-not-found, unused-ignore]
-            except ImportError as error:
-                raise ImportError(
-                    "plot needs matplotlib. Install it, as with `pip install matplotlib`."
-                ) from error
-            _, ax = plt.subplots()
+        ax = ax or new_axes()
         steps, errors = self.steps.numpy(), self.errors.numpy()
         ax.set(xscale="log", yscale="log", xlabel="step", ylabel="error of the Taylor model")
         ax.set_title("Passed" if self.passed else "Failed")

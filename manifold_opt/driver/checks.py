@@ -13,12 +13,14 @@ from ..compiler.reads import ReadWatcher
 from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, map_leaves, scale
 from ..manifolds import Manifold
 from ..problem import Problem
-from ..problem.functions import Function, Functions, Hessian, LiveOracle, Operator
+from ..problem.functions import Function, Functions, Hessian, Operator
+from ..problem.live import LiveOracle
 from ..problem.numpy_functions import taking_tensors
 from .arguments import Arguments
 from .check_result import CheckResult
 from .nets import missing_hessian
-from .options import Options, starting_point
+from .options import Options
+from .start import starting_point
 from .taylor import Remainder, Samples
 
 _DIRECTIONS = 3  # an error may be nearly orthogonal to one
@@ -106,7 +108,7 @@ class _Derivatives:
     ) -> None:
         self._M, self._x, self._generator, self._source = M, x, generator, functions.hessian
         self._live = LiveOracle(M, functions, Arguments(Options(args=args).args).values)
-        self._problem = Problem(M, self._live, functions.hessian, preconditioned=False)
+        self._problem = Problem(M, self._live, functions.hessian)
         self._at = self._problem.evaluate(x)
         self._tolerance = _TOLERANCE[self._at.cost.dtype]
         self._caveat = _KINKS if self._at.cost.dtype == torch.float32 else ""
@@ -291,9 +293,8 @@ def _point_and_directions(
 
 
 def _as_solvers_call(functions: Functions, x: Tree | None) -> Functions:
-    has_gradient = functions.grad is not None or functions.riemannian_gradient is not None
     is_numpy = isinstance(next(iter(leaves(x)), None), numpy.ndarray)
-    return taking_tensors(functions) if has_gradient and is_numpy else functions
+    return taking_tensors(functions) if functions.has_derivative and is_numpy else functions
 
 
 def _sample(function: Callable[[float], Tensor], x: Tree, magnitude: float) -> Samples:

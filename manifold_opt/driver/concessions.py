@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..compiler.recorder import Objection
 from ..helpers.frames import Line
-from ..problem.recorded import PRECONDITION
+from ..problem.functions import PRECONDITION, SCHEDULE
 
 NUMPY = Objection(
     "is written for NumPy",
@@ -21,6 +21,7 @@ OUTSIDE_AUTOGRAD = (
     "depends on x outside autograd",
     "Use torch's functions on x throughout, with no detach, .data or no_grad, or pass grad.",
 )
+_SUBJECTS = {PRECONDITION: "The preconditioner", SCHEDULE: "The schedule"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def slow_paths(
     """Causes and consequences. `suspect` is where autograd's graph was first cut."""
     paths: list[tuple[str, str]] = []
     for name, objection in objections.items():
-        subject = "The preconditioner" if name == PRECONDITION else "Your function"
+        subject = _SUBJECTS.get(name, "Your function")
         if not any(objection.remedy in cause for cause, _ in paths):
             cause = f"{subject} {objection.deed}{at(objection.line)}, so it cannot be compiled."
             paths.append((f"{cause} {objection.remedy}", "it runs in Python on each step"))

@@ -3,8 +3,8 @@
 import difflib
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
@@ -15,7 +15,12 @@ from .options import Options
 from .result import Result
 from .task import Task
 
-_SECOND_ORDER = {"hess", "riemannian_hessian", "preconditioner"}
+FIRST_ORDER = ("riemannian_gradient",)
+SECOND_ORDER = *FIRST_ORDER, "hess", "riemannian_hessian"
+STOCHASTIC = *FIRST_ORDER, "batch_size", "data", "epochs", "schedule"
+
+# As other libraries call them.
+_OTHER_NAMES = {"lr": "learning_rate", "maxiter": "max_iterations", "jac": "jacobian"}
 
 
 class Solver(Protocol):
@@ -29,18 +34,24 @@ class Solver(Protocol):
     ) -> Result: ...
 
 
-_task_makers: dict[Solver, Callable[..., Task]] = {}
+class _Registered(NamedTuple):
+    task_of: Callable[..., Task]
+    configure: Callable[..., Method]
 
 
-def solver(*, uses_hessian: bool) -> Callable[[Callable[..., Method]], Solver]:
-    """Make a public solver of `configure(M, **its own options)`, which gives its `Method`."""
+_registry: dict[Solver, _Registered] = {}
+
+
+def solver(*takes: str) -> Callable[[Callable[..., Method]], Solver]:
+    """Make a public solver of `configure(M, **its own options)`, which gives its `Method`.
+
+    `takes` names those functions and shared options that not every solver has.
+    """
 
     def decorate(configure: Callable[..., Method]) -> Solver:
         own = _keywords(configure)
-        functions = _keywords(Functions)
-        for name in {"cost", "grad"} | (set() if uses_hessian else _SECOND_ORDER):
-            del functions[name]
-        common = _keywords(Options)
+        functions = {name: p for name, p in _keywords(Functions).items() if name in takes}
+        common = {n: p for n, p in _keywords(Options).items() if n in takes or n not in STOCHASTIC}
         known = common | functions | own
 
         def task_of(M: Manifold, cost: Function, grad: Function | None, **options: Any) -> Task:
@@ -54,9 +65,12 @@ def solver(*, uses_hessian: bool) -> Callable[[Callable[..., Method]], Solver]:
                 return {name: value for name, value in options.items() if name in names}
 
             given = Functions(cost, grad, **among(functions))
-            return Task(
-                M, given, configure(M, **among(own)), uses_hessian, Options(**among(common))
-            )
+            if grad is not None and "jacobian" in takes:
+                raise TypeError(
+                    f"{configure.__name__} takes no grad, since its cost gives residuals. "
+                    "Pass their Jacobian as jacobian=, or nothing."
+                )
+            return Task(M, given, configure(M, **among(own)), Options(**among(common)))
 
         def solve(
             M: Manifold,
@@ -73,7 +87,7 @@ def solver(*, uses_hessian: bool) -> Callable[[Callable[..., Method]], Solver]:
             solve, configure, ("__module__", "__name__", "__qualname__", "__doc__")
         )
         vars(solve)["__signature__"] = signature.replace(parameters=[*positional, *known.values()])
-        _task_makers[solve] = task_of
+        _registry[solve] = _Registered(task_of, configure)
         return solve
 
     return decorate
@@ -90,8 +104,9 @@ def compile(
     """Record and compile `solver(M, cost, grad, x0, **options)`, without running it.
 
     Call the result as `solve(x0, *args)`, with new values of the same shapes, and with new
-    `max_iterations`, `min_gradient_norm` or `max_time` if need be. It reads the tensors that the
-    functions capture as they are then. Python values that they capture are fixed now.
+    `max_iterations`, `min_gradient_norm`, `max_time` or `generator` if need be. It reads the
+    tensors that the functions capture as they are then. Python values that they capture are fixed
+    now.
     """
     return CompiledSolve(make_task(solver, M, cost, grad, options), x0)
 
@@ -99,9 +114,20 @@ def compile(
 def make_task(
     solver: Solver, M: Manifold, cost: Function, grad: Function | None, options: dict[str, Any]
 ) -> Task:
-    if not callable(solver) or solver not in _task_makers:
+    return _registered(solver).task_of(M, cost, grad, **options)
+
+
+def make_method(solver: Solver, M: Manifold, options: Mapping[str, Any]) -> Method:
+    """For a solver that runs inside another. `options` are only its own."""
+    configure = _registered(solver).configure
+    _require_known(configure.__name__, options, _keywords(configure))
+    return configure(M, **options)
+
+
+def _registered(solver: Solver) -> _Registered:
+    if not callable(solver) or solver not in _registry:
         raise TypeError(f"The solver must be one such as mo.trust_regions, but is {solver!r}.")
-    return _task_makers[solver](M, cost, grad, **options)
+    return _registry[solver]
 
 
 def _keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -109,8 +135,8 @@ def _keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {p.name: p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name != "M"}
 
 
-def _require_known(solver_name: str, options: dict[str, Any], known: dict[str, Any]) -> None:
+def _require_known(solver_name: str, options: Mapping[str, Any], known: dict[str, Any]) -> None:
     for name in options.keys() - known.keys():
-        close = difflib.get_close_matches(name, known, n=1)
+        close = difflib.get_close_matches(_OTHER_NAMES.get(name, name), known, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
         raise TypeError(f"{solver_name} has no option {name!r}. {hint}")

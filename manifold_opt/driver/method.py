@@ -1,19 +1,20 @@
 """What the driver needs of an algorithm."""
 
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from ..helpers.trees import Tree
-from ..problem import Evaluations, Iterate, Problem
-
-Setting: TypeAlias = Any
-"""A Python number in a configured method. In `init` and `step` it is a scalar tensor, an input
-of the program, so that a new value compiles nothing."""
+from ..problem import Evaluations, Iterate, Needs, Problem
 
 
 class State(Protocol):
-    """A named tuple of trees of tensors, with at least these fields."""
+    """A named tuple of trees of tensors, with at least these fields.
+
+    It may also have `is_solved`, a test of its own that takes the place of the default tolerance;
+    `may_converge`, without which a small gradient does not count; `is_finite`, if the start can be
+    unusable in other ways than its iterate; and `report`, a dict of leaves for the host to see.
+    """
 
     @property
     def iterate(self) -> Iterate: ...
@@ -29,8 +30,9 @@ class State(Protocol):
 class Method(Protocol):
     """A named tuple of settings. Its two functions are pure, and never read a tensor's value."""
 
+    @property
+    def needs(self) -> Needs: ...
+
     def init(self, problem: Problem, start: Tree) -> State: ...
 
     def step(self, problem: Problem, state: Any) -> State: ...
-
-    def _asdict(self) -> dict[str, Any]: ...

@@ -9,10 +9,11 @@ from torch import Tensor
 from ..compiler.recorder import as_when_recorded
 from ..helpers.precision import cost_noise
 from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, scale
+from ..manifolds import Manifold
 from ..problem import Iterate, Problem
 from ..problem.differences import gradient_is_wrong, hessian_is_wrong
-from ..problem.functions import Hessian, LiveOracle
-from .task import Task
+from ..problem.functions import Hessian
+from ..problem.live import LiveOracle
 
 # A frozen branch or value is a gross fault, while a cost may well be float32 inside.
 _SAME_VALUE = {torch.float64: 1e-5, torch.float32: 1e-3}
@@ -27,10 +28,9 @@ def same_value(a: Tensor, b: Tensor, magnitude: float) -> bool:
 
 
 class Nets:
-    def __init__(self, task: Task, live: LiveOracle) -> None:
-        self._M, self._live = task.manifold, live
-        self._problem = Problem(task.manifold, live, task.hessian, preconditioned=False)
-        self._has_exact_hessian = task.hessian not in (Hessian.UNUSED, Hessian.DIFFERENCES)
+    def __init__(self, manifold: Manifold, live: LiveOracle, hessian: Hessian) -> None:
+        self._M, self._live, self.hessian = manifold, live, hessian
+        self._problem = Problem(manifold, live, hessian)
 
     @functools.cached_property
     def _generator(self) -> torch.Generator:
@@ -83,16 +83,18 @@ class Nets:
         def cost(point: Tree) -> Tensor:
             return self._live.cost(point).detach()
 
-        return bool(at.is_finite) and gradient_is_wrong(
+        return bool(at.is_finite and leaves(at.gradient)) and gradient_is_wrong(
             self._problem, cost, at, self._direction(at), tolerance
         )
 
     def hessian_fault(self, at: Iterate, *, compare: bool) -> str | None:
-        if not (self._has_exact_hessian and at.is_finite):
+        if not (self.hessian.is_exact and at.is_finite):
             return None
         direction = self._direction(at)
         try:
             with as_when_recorded():
+                if self.hessian is Hessian.GAUSS_NEWTON:
+                    return self._jacobian_fault(at, direction)
                 product = self._problem.hessian(at)(direction)
         except RuntimeError as error:
             return missing_hessian(error)
@@ -101,6 +103,15 @@ class Nets:
         if compare and hessian_is_wrong(self._problem, product, at, direction):
             return "disagrees with differences of the gradient"
         return None if compare else self._differs_from_eager(product, at, direction)
+
+    def _jacobian_fault(self, at: Iterate, direction: Tree) -> str | None:
+        """Jv is a second derivative to autograd, and must agree with the gradient Jᵀr."""
+        (residuals,) = self._problem.values(at.point)
+        image = self._problem.push(at.point, direction)
+        slope = self._M.inner_product(at.point, at.gradient, direction)
+        size = (residuals.norm() * image.norm() + at.gradient_norm).item()
+        is_right = image.isfinite().all() and same_value(slope, residuals @ image, size)
+        return None if is_right else "of the Gauss-Newton model disagrees with the gradient"
 
     def _differs_from_eager(self, product: Tree, at: Iterate, direction: Tree) -> str | None:
         try:

@@ -1,27 +1,27 @@
-"""The options that all solvers take, and checks of what users pass."""
+"""The options that solvers share."""
 
-import math
-import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..compiler.choose import NAMES
-from ..helpers.precision import PRECISION
-from ..helpers.trees import Tree, leaves, map_leaves
-from ..manifolds import Manifold
-
-_MAX_COUNT = 2**53  # settings travel as float64
+from .checking import count, not_negative, one_of, positive
+from .stop import Criterion
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     args: Sequence[Any] = ()
-    max_iterations: int = 1000
+    max_iterations: int | None = None
     min_gradient_norm: float | None = None
     max_time: float | None = None
+    stop: Criterion | None = None
+    verbose: bool | int = False
+    progress: bool | float = False
+    callback: Callable[[Any], Any] | None = None
+    callback_interval: int = 1
     backend: str = "auto"
     strict: bool = False
     fuse: bool = False
@@ -29,100 +29,62 @@ class Options:
     generator: torch.Generator | None = None
     dtype: torch.dtype | None = None
     device: torch.device | str | None = None
+    # Only stochastic solvers take these.
+    batch_size: int | None = None
+    data: Iterable[Any] | None = None
+    epochs: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.args, (tuple, list)):
+            is_loader = isinstance(self.args, torch.utils.data.DataLoader)
+            remedy = "Pass it as data=." if is_loader else "For one argument A, write args=(A,)."
             raise TypeError(
-                f"args must be a tuple, but is of type {type(self.args).__name__}. "
-                "For one argument A, write args=(A,)."
+                f"args must be a tuple, but is of type {type(self.args).__name__}. {remedy}"
             )
-        count("max_iterations", self.max_iterations, least=0)
+        if self.max_iterations is not None:
+            count("max_iterations", self.max_iterations, least=0)
         for name in ("min_gradient_norm", "max_time"):
             if getattr(self, name) is not None:
-                real(name, getattr(self, name), "at least 0", lambda value: value >= 0)
-        if self.backend not in NAMES:
-            raise ValueError(f"backend must be one of {NAMES}, but is {self.backend!r}.")
-
-
-def real(name: str, value: Any, wanted: str, holds: Callable[[float], bool]) -> float:
-    is_scalar_tensor = isinstance(value, torch.Tensor) and value.numel() == 1
-    if not (isinstance(value, numbers.Real) or is_scalar_tensor):
-        raise TypeError(f"{name} must be a number, but is of type {type(value).__name__}.")
-    number = float(value.item() if is_scalar_tensor else value)
-    if not holds(number):
-        raise ValueError(f"{name} must be {wanted}, but is {value}.")
-    return number
-
-
-def positive(name: str, value: Any) -> float:
-    return real(name, value, "positive and finite", lambda number: 0 < number < math.inf)
-
-
-def fraction(name: str, value: Any, below: float = 1) -> float:
-    return real(name, value, f"between 0 and {below}", lambda number: 0 < number < below)
-
-
-def count(name: str, value: Any, least: int = 1) -> int:
-    def holds(number: float) -> bool:
-        return number >= least and (number.is_integer() or number == math.inf)
-
-    return int(min(real(name, value, f"a whole number of at least {least}", holds), _MAX_COUNT))
-
-
-def starting_point(
-    manifold: Manifold, x0: Tree | None, options: Options, like: torch.Tensor | None = None
-) -> Tree:
-    """`x0` as contiguous tensors of one dtype and device, or else a random point.
-
-    What has no float dtype of its own, as integers and lists, follows the other parts, or `like`.
-    """
-    if x0 is None:
-        dtype = options.dtype or torch.float64
-        if dtype not in PRECISION:
-            raise TypeError(f"dtype must be torch.float64 or torch.float32, but is {dtype}.")
-        x0 = manifold.random_point(generator=options.generator, dtype=dtype, device=options.device)
-    start = map_leaves(_plain, manifold._conform(x0, "x0"))
-    if not isinstance(x0, torch.Tensor) or not x0.is_floating_point():
-        start = _with_common_type(start, x0, options, like)
-    first, *others = leaves(start)
-    if first.dtype not in PRECISION:
-        raise TypeError(
-            f"x0 must be float64 or float32, but is {first.dtype}. Convert it, as with .double()."
-        )
-    for other in others:
-        if other.dtype != first.dtype or other.device != first.device:
+                not_negative(name, getattr(self, name))
+        one_of("backend", self.backend, NAMES)
+        if self.stop is not None and not isinstance(self.stop, Criterion):
             raise TypeError(
-                f"The parts of x0 must share a dtype and a device, but one is {first.dtype} on "
-                f"{first.device} and another {other.dtype} on {other.device}. "
-                "Convert them with .to()."
+                "stop must be made of the criteria in mo.stop, as in mo.stop.gradient_norm(1e-8) | "
+                f"mo.stop.time(60), but is {self.stop!r}. For a test of your own, use callback=."
             )
-    wrong_device = (
-        options.device is not None and torch.device(options.device).type != first.device.type
-    )
-    if options.dtype not in (None, first.dtype) or wrong_device:
-        raise ValueError(
-            f"x0 is {first.dtype} on {first.device}, and the solve follows x0. dtype= and device= "
-            "are for a random start: leave them out, and convert x0 with .to()."
+        if self.is_watched:
+            self._check_watching()
+        if self.batch_size is not None or self.data is not None or self.epochs is not None:
+            self._check_data()
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the host has work between steps."""
+        has_limit = self.max_time is not None or self.stop is not None
+        return bool(self.verbose or self.progress) or self.callback is not None or has_limit
+
+    def _check_watching(self) -> None:
+        count("verbose", self.verbose or 0, least=0)
+        not_negative("progress", self.progress or 0)
+        count("callback_interval", self.callback_interval)
+        if not (self.callback is None or callable(self.callback)):
+            raise TypeError(f"callback must be a function of the result, but is {self.callback!r}.")
+
+    def _check_data(self) -> None:
+        if self.batch_size is not None:
+            count("batch_size", self.batch_size)
+            if self.data is not None:
+                raise TypeError("data brings its own batches. Set batch_size on the DataLoader.")
+        is_collection = isinstance(self.data, Iterable) and not isinstance(
+            self.data, (Iterator, torch.Tensor, torch.utils.data.Dataset)
         )
-    return start
-
-
-def _with_common_type(start: Tree, x0: Tree, options: Options, like: torch.Tensor | None) -> Tree:
-    given = [leaf for leaf in leaves(x0) if isinstance(leaf, torch.Tensor)]
-    floats = [leaf.dtype for leaf in given if leaf.is_floating_point()]
-    fallback = like.dtype if like is not None else options.dtype or torch.float64
-    dtype = next(iter(floats), fallback)
-    device = given[0].device if given else like.device if like is not None else options.device
-
-    def converted(part: torch.Tensor, original: Any) -> torch.Tensor:
-        has_own = hasattr(original, "dtype") and (part.is_floating_point() or part.is_complex())
-        part = part if has_own or part.is_complex() else part.to(dtype)
-        return part if isinstance(original, torch.Tensor) else part.to(device)
-
-    return map_leaves(converted, start, x0)
-
-
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.requires_grad or not tensor.is_contiguous() or tensor.is_neg():
-        return tensor.detach().resolve_neg().contiguous()
-    return tensor
+        if not (self.data is None or is_collection):
+            raise TypeError(
+                "data must give batches anew in each epoch, as a DataLoader or a list of them "
+                f"does, but is of type {type(self.data).__name__}. For tensors, use args= and "
+                "batch_size=."
+            )
+        if self.epochs is not None:
+            positive("epochs", self.epochs)
+            if self.max_iterations is not None:
+                raise TypeError("epochs and max_iterations say the same thing. Pass only one.")

@@ -1,42 +1,45 @@
 """A method with its stopping tests and its log: the iteration that gets compiled."""
 
+import dataclasses
 import enum
+import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..compiler.translate import numbers_device
-from ..helpers.precision import PRECISION
+from ..helpers.precision import huge
 from ..helpers.trees import Tree
-from ..problem import Evaluations, Problem
+from ..problem import Evaluations, Needs, Problem
+from .limits import Limits
 from .method import Method, State
-
-PATIENCE = 50
-"""Steps in a row without progress that make a stall. They shrink a radius by up to 10³⁰."""
-
-_GRADIENT_PROGRESS = 0.99
+from .records import PATIENCE, Records
+from .settings import unpack
+from .stop import Criterion, limits_of
 
 
 class Outcome(enum.IntEnum):
+    """The first that holds wins, so the last allowed step may still converge."""
+
     RUNNING = 0
     OFF_MANIFOLD = enum.auto()
     NONFINITE_START = enum.auto()
     CONVERGED = enum.auto()
+    SOLVED = enum.auto()  # by the method's own test
     UNBOUNDED = enum.auto()
+    STOPPED = enum.auto()
     STALLED = enum.auto()
     MAX_ITERATIONS = enum.auto()
-
-
-class Limits(NamedTuple):
-    max_iterations: Any
-    min_gradient_norm: Any
+    MAX_TIME = enum.auto()
+    CALLED_OFF = enum.auto()
+    INTERRUPTED = enum.auto()
 
 
 class Inputs(NamedTuple):
     start: Tree
     settings: Tensor
+    resumed: Any = ()  # the `Progress` to go on from
 
 
 class Outputs(NamedTuple):
@@ -46,62 +49,46 @@ class Outputs(NamedTuple):
     iterations: Tensor
     evaluations: Evaluations
     outcome: Tensor
-
-
-class Records(NamedTuple):
-    """The lowest values so far, and the steps since either fell."""
-
-    cost: Tensor
-    gradient_norm: Tensor
-    age: Tensor
+    report: dict[str, Tree]
 
 
 class Progress(NamedTuple):
     state: State
     iterations: Tensor
     records: Records
+    cost_change: Tensor  # in the last step
     outcome: Tensor
     log_row: Tensor
 
 
-def pack_settings(limits: Limits, method: Method, device: torch.device) -> Tensor:
-    numbers = [*limits, *method._asdict().values()]
-    return torch.tensor(numbers, dtype=torch.float64, device=numbers_device(device))
-
-
 class OuterLoop:
-    def __init__(self, problem: Problem, method: Method, like: Tensor) -> None:
-        self._problem, self._method = problem, method
-        self._dtype, self._device = like.dtype, like.device
+    def __init__(self, problem: Problem, limits: Limits, method: Method, like: Tensor) -> None:
+        """`limits` and `method` give only a structure. Their numbers arrive as `settings`."""
+        self._problem, self._structure, self._like = problem, (limits, method), like
+        self._needs = method.needs
 
     def init(self, inputs: Inputs) -> Progress:
-        limits, method = self._unpack(inputs.settings)
-        state = method.init(self._problem, inputs.start)
-        zero = torch.zeros_like(state.evaluations.cost)
-        records = Records(state.iterate.cost, state.iterate.gradient_norm, zero)
+        problem, limits, method = self._unpack(inputs.settings)
+        if inputs.resumed:
+            state, iterations, records, cost_change, *_ = inputs.resumed
+            return self._judged(limits, state, iterations, records, cost_change, {})
+        state = method.init(problem, inputs.start)
+        first = state.iterate
         tests = {
-            Outcome.OFF_MANIFOLD: ~self._problem.manifold.contains(inputs.start),
-            Outcome.NONFINITE_START: ~state.iterate.is_finite,
+            Outcome.OFF_MANIFOLD: ~problem.manifold.contains(inputs.start),
+            Outcome.NONFINITE_START: ~getattr(state, "is_finite", first.is_finite),
         }
-        return _judged(limits, state, zero, records, tests)
+        records, no_change = Records.of_start(first), torch.zeros_like(first.cost)
+        return self._judged(limits, state, torch.zeros_like(records.age), records, no_change, tests)
 
     def step(self, inputs: Inputs, progress: Progress) -> Progress:
-        limits, method = self._unpack(inputs.settings)
-        state = method.step(self._problem, progress.state)
-        now, best = state.iterate, progress.records
-        # Once the cost is flat to roundoff, only the gradient can show progress.
-        flatter = now.gradient_norm < _GRADIENT_PROGRESS * best.gradient_norm
-        lower = now.cost < best.cost - PRECISION[self._dtype].least_progress * best.cost.abs()
-        records = Records(
-            torch.where(lower, now.cost, best.cost),
-            torch.where(flatter, now.gradient_norm, best.gradient_norm),
-            torch.where(flatter | lower, 0, best.age + 1),
-        )
-        # Solvers square lengths, and norms square gradients: stop before either overflows.
-        huge = math.sqrt(torch.finfo(self._dtype).max) / 1024
-        plunging = (now.cost < -huge) & (now.cost < best.cost - 0.5 * best.cost.abs())
-        tests = {Outcome.UNBOUNDED: (state.step_size > huge) | plunging}
-        return _judged(limits, state, progress.iterations + 1, records, tests)
+        problem, limits, method = self._unpack(inputs.settings)
+        state = method.step(problem, progress.state)
+        now, best, limit = state.iterate, progress.records, huge(self._like.dtype)
+        plunging = (now.cost < -limit) & (now.cost < best.cost - 0.5 * best.cost.abs())
+        tests = {Outcome.UNBOUNDED: (state.step_size > limit) | plunging}
+        change = now.cost - progress.state.iterate.cost
+        return self._judged(limits, state, progress.iterations + 1, best.after(now), change, tests)
 
     def running(self, progress: Progress) -> Tensor:
         return progress.outcome == Outcome.RUNNING.value
@@ -110,38 +97,78 @@ class OuterLoop:
         return progress.log_row
 
     def outputs(self, progress: Progress) -> Outputs:
-        now, evaluations = progress.state.iterate, progress.state.evaluations
+        state, now = progress.state, progress.state.iterate
         return Outputs(
             now.point,
             now.cost,
             now.gradient_norm,
             progress.iterations,
-            evaluations,
+            state.evaluations,
             progress.outcome,
+            getattr(state, "report", {}),
         )
 
-    def _unpack(self, settings: Tensor) -> tuple[Limits, Method]:
-        examples = {**Limits(0, 0.0)._asdict(), **self._method._asdict()}
-        tensors = {
-            name: setting.to(self._device, torch.int64 if type(example) is int else self._dtype)
-            for (name, example), setting in zip(examples.items(), settings, strict=True)
-        }
-        limits = Limits(*map(tensors.pop, Limits._fields))
-        return limits, type(self._method)(**tensors)
+    def _unpack(self, settings: Tensor) -> tuple[Problem, Limits, Method]:
+        limits, method = unpack(self._structure, settings, self._like)
+        wanted = list(limits_of(limits.stop, "gradient_norm"))
+        tightest = functools.reduce(torch.minimum, wanted or [limits.min_gradient_norm])
+        problem = dataclasses.replace(self._problem, tolerance=tightest, seed=limits.seed)
+        return problem, limits, method
+
+    def _judged(
+        self,
+        limits: Limits,
+        state: State,
+        iterations: Tensor,
+        records: Records,
+        cost_change: Tensor,
+        tests: dict[Outcome, Tensor],
+    ) -> Progress:
+        now = state.iterate
+        row = torch.stack([now.cost, now.gradient_norm, state.step_size])
+        progress = Progress(state, iterations, records, cost_change, iterations, row)
+        rule = Criterion("gradient_norm", limits.min_gradient_norm)
+        rule |= Criterion("iterations", limits.max_iterations)
+        outcome = judge(rule if limits.stop is None else rule | limits.stop, progress, -math.inf)
+        is_solved: Any = getattr(state, "is_solved", None)
+        if is_solved is not None:
+            tests = tests | {Outcome.SOLVED: is_solved & (limits.uses_own_test == 1)}
+        if Needs.GRADIENT not in self._needs:  # a search may well go long without a gain
+            tests = tests | {Outcome.STALLED: (records.age >= PATIENCE) & is_solved}
+        elif Needs.NOISE not in self._needs:
+            tests = tests | {Outcome.STALLED: records.age >= PATIENCE}
+        for candidate, holds in tests.items():
+            outcome = _either(outcome, torch.where(holds, candidate.value, 0))
+        return progress._replace(outcome=outcome)
 
 
-def _judged(
-    limits: Limits, state: State, iterations: Tensor, records: Records, tests: dict[Outcome, Tensor]
-) -> Progress:
-    now = state.iterate
-    tests = tests | {
-        Outcome.CONVERGED: now.gradient_norm <= limits.min_gradient_norm,
-        Outcome.STALLED: records.age >= PATIENCE,
-        Outcome.MAX_ITERATIONS: iterations >= limits.max_iterations,
-    }
-    # The first outcome that holds wins, so the last allowed step may still converge.
-    outcome = torch.zeros_like(iterations)
-    for candidate in sorted(tests, reverse=True):
-        outcome = torch.where(tests[candidate], candidate.value, outcome)
-    row = torch.stack([now.cost, now.gradient_norm, state.step_size])
-    return Progress(state, iterations, records, outcome, row)
+def judge(criterion: Criterion, progress: Progress, seconds: float) -> Tensor:
+    """The outcome that `criterion` gives, which is `RUNNING` unless it is met."""
+    if criterion.parts:
+        a, b = (judge(part, progress, seconds) for part in criterion.parts)
+        return _either(a, b) if criterion.kind == "|" else torch.minimum(a, b)
+    holds, outcome = _test(criterion.kind, criterion.limit, progress, seconds)
+    return torch.where(holds, outcome.value, 0)
+
+
+def _test(kind: str, limit: Any, progress: Progress, seconds: float) -> tuple[Tensor, Outcome]:
+    state, now = progress.state, progress.state.iterate
+    if kind == "gradient_norm":
+        is_small = now.gradient_norm <= limit
+        if hasattr(state, "may_converge"):
+            is_small = is_small & state.may_converge
+        return is_small, Outcome.CONVERGED
+    if kind == "iterations":
+        return progress.iterations >= limit, Outcome.MAX_ITERATIONS
+    if kind == "evaluations":
+        return state.evaluations.cost + state.evaluations.hessian >= limit, Outcome.MAX_ITERATIONS
+    if kind == "time":
+        return torch.full_like(now.cost, seconds) >= limit, Outcome.MAX_TIME
+    measure = state.step_size if kind == "step_size" else progress.cost_change.abs()
+    if kind == "relative_cost_change":
+        limit = limit * now.cost.abs()
+    return (state.step_size > 0) & (measure <= limit), Outcome.STOPPED  # a rejection tells nothing
+
+
+def _either(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a == 0) | (b == 0), a + b, torch.minimum(a, b))

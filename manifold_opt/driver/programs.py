@@ -14,6 +14,7 @@ from ..helpers.recent import Recent
 from ..helpers.slow_path import RecompileWarning, warn_user
 from ..problem.recorded import RecordedOracle
 from .concessions import at
+from .settings import structure
 from .task import Task
 
 MAX_PROGRAMS = 32
@@ -65,6 +66,7 @@ def note_compilation(task: Task, oracle: RecordedOracle, dtype: object) -> None:
     settings = {
         "the manifold": repr(task.manifold),
         "the solver": type(task.method).__name__,
+        "the solver's choices": repr(structure((task.method, task.options.stop))),
         "the dtype": str(dtype),
         "the Hessian": task.hessian.value,
         "the back end": task.options.backend,

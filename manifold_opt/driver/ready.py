@@ -1,18 +1,20 @@
 """A solve that can run."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from ..compiler.backends.interface import Executable
+from ..compiler.backends.interface import Executable, Run
 from ..compiler.recorder import Objection
 from ..helpers.frames import Line
 from ..helpers.slow_path import step_down
+from ..helpers.trees import leaves
 from ..problem.functions import Hessian
-from .arguments import Captures
+from .arguments import Arguments, Captures
 from .blockers import blockers_of
 from .concessions import Concessions
+from .outer_loop import Inputs
 from .programs import Compiled
 
 
@@ -33,7 +35,19 @@ class Ready:
     undoing_writes: AbstractContextManager[object] = field(default_factory=contextlib.nullcontext)
     notes: list[str] = field(default_factory=list)
     said: Sequence[str] = ()
+    # With a DataLoader: the programs that take one step, by the layout of the batch.
+    steps: dict[Hashable, tuple[Arguments, "Ready"]] = field(default_factory=dict)
     _reported: int = 0
+
+    def suits(self, arguments: Arguments, recorded_for: Arguments) -> bool:
+        return self.captures is None or (
+            arguments.differs_only_in_tensors_from(recorded_for)
+            and self.captures.still_hold(arguments)
+        )
+
+    def start(self, inputs: Inputs, arguments: Arguments) -> Run:
+        data = self.captures.inputs(arguments) if self.captures else []
+        return self.executable.start([*leaves(inputs), *data])
 
     def report_step_downs(self, strict: bool) -> None:
         """Those of the back end, which may add one on any start."""

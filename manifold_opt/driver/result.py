@@ -2,12 +2,13 @@
 
 import enum
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree
 from ..problem import Evaluations
+from .history import History
 
 
 class Status(enum.IntEnum):
@@ -19,41 +20,16 @@ class Status(enum.IntEnum):
     STALLED = 4
     NONFINITE = 5
     STOPPED = 6
+    RUNNING = 7  # only a callback sees this
 
     __str__ = enum.Enum.__str__
 
 
-class History:
-    """One entry for the start, and one for each iteration after it."""
+class Multipliers(NamedTuple):
+    """Vectors λ and μ ≥ 0, with which f + ⟨λ, h⟩ + ⟨μ, g⟩ is stationary at a solution."""
 
-    def __init__(self, rows: Tensor) -> None:
-        self._rows = rows
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __repr__(self) -> str:
-        return f"History({len(self)} entries of iteration, cost, gradient_norm, step_size)"
-
-    @property
-    def iteration(self) -> Tensor:
-        """0, 1, 2 and so on."""
-        return torch.arange(len(self), device=self._rows.device)
-
-    @property
-    def cost(self) -> Tensor:
-        """The cost at each iterate."""
-        return self._rows[:, 0]
-
-    @property
-    def gradient_norm(self) -> Tensor:
-        """The norm of the Riemannian gradient at each iterate."""
-        return self._rows[:, 1]
-
-    @property
-    def step_size(self) -> Tensor:
-        """The length of the step to each iterate: 0 at the start, and if it was rejected."""
-        return self._rows[:, 2]
+    equality: Tensor
+    inequality: Tensor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -64,7 +40,8 @@ class Result:
     """The last accepted iterate, with the structure, dtype and device of the start."""
     cost: Tensor
     gradient_norm: Tensor
-    """The norm of the Riemannian gradient at `point`."""
+    """Of the Riemannian gradient at `point`. With constraints it is the Lagrangian's, and for a
+    solver without derivatives NaN."""
     iterations: Tensor
     """Outer steps, rejected ones included."""
     status: Status
@@ -78,6 +55,10 @@ class Result:
     """Seconds in the solve itself."""
     compile_time: float
     """Seconds that this call spent on recording and compiling."""
+    multipliers: Multipliers | None = field(default=None, repr=False)
+    """Of the constraints, flattened, if the solver takes any."""
+    violation: Tensor | None = None
+    """The largest of all |h(x)| and g(x), or 0, if the solver takes constraints."""
 
     @property
     def converged(self) -> bool:
@@ -85,10 +66,11 @@ class Result:
         return self.status is Status.CONVERGED
 
     def __repr__(self) -> str:
+        violation = "" if self.violation is None else f"violation={self.violation:.3g}, "
+        norm = "" if self.gradient_norm.isnan() else f"gradient_norm={self.gradient_norm:.3g}, "
         return (
-            f"Result({self.status.name}, cost={self.cost:.10g}, "
-            f"gradient_norm={self.gradient_norm:.3g}, iterations={int(self.iterations)}, "
-            f"backend={self.backend!r})"
+            f"Result({self.status.name}, cost={self.cost:.10g}, {norm}{violation}"
+            f"iterations={int(self.iterations)}, backend={self.backend!r})"
         )
 
     def __str__(self) -> str:

@@ -5,31 +5,104 @@ import math
 import time
 from collections.abc import Callable
 
+import numpy
 import torch
 from torch import Tensor
 
 from ..compiler.backends.interface import MAX_STEPS, Run
-from ..helpers.trees import Tree
-from .outer_loop import Outcome
-from .result import History, Result, Status
+from .displays import Display, displays_for
+from .history import History
+from .limits import Limits
+from .options import Options
+from .outer_loop import Outcome, judge
+from .result import Result
+from .stop import limits_of
 from .verdict import verdict
 
 
-def run_to_end(
-    run: Run,
-    backend: str,
-    tolerance: float,
-    max_time: float | None,
-    began: float,
-    after_accepted_step: Callable[[Tree], None] | None,
-) -> Result:
-    rows: list[Tensor] = []
+class Supervisor:
+    """Advances a run, and between advances does all that the user wants of the host."""
 
-    def result(interrupted: bool = False) -> Result:
-        outputs = run.outputs()
-        status, message = verdict(Outcome(outputs.outcome.item()), outputs, tolerance)
-        if interrupted and status is Status.MAX_TIME:
-            status, message = Status.STOPPED, "Interrupted. Go on from result.point."
+    def __init__(
+        self, run: Run, backend: str, options: Options, limits: Limits, began: float
+    ) -> None:
+        self._run, self._backend, self._began = run, backend, began
+        self._options, self._limits = options, limits
+        self._rows: list[Tensor] = []
+        self._displays: list[Display] = []
+        self._iteration = -1  # of the last row
+
+    def to_end(self, after_accepted_step: Callable[[], None] | None = None) -> Result:
+        run, options, result = self._run, self._options, None
+        try:
+            if options.is_watched or after_accepted_step:
+                self._displays = displays_for(options, self._limits)
+                return (result := self._result(self._watch(after_accepted_step)))
+            self._rows.append(run.advance(MAX_STEPS))
+            while run.running():
+                self._rows.append(run.advance(MAX_STEPS))
+            return self._result()
+        except BaseException as error:
+            with contextlib.suppress(Exception):  # a broken device must not hide the first error
+                self._rows += run.undelivered_rows()
+                if self._rows:
+                    vars(error).setdefault("result", self._result(Outcome.INTERRUPTED))
+            raise
+        finally:
+            for display in self._displays:
+                display.close(result)
+
+    def _watch(self, after_accepted_step: Callable[[], None] | None) -> Outcome:
+        run, callback = self._run, self._options.callback
+        interval = int(self._options.callback_interval)
+        self._rows.append(run.advance(0))
+        self._iteration = int(run.outputs().iterations)
+        for display in self._displays:
+            display.show(self._iteration, self._rows[0])
+        steps = 1 if self._next_pause() < math.inf else MAX_STEPS
+        while run.running():
+            if outcome := self._timed_out():
+                return outcome
+            if callback is not None:
+                steps = min(steps, interval - self._iteration % interval)
+            began = time.perf_counter()
+            rows = self._advance(1 if after_accepted_step else steps)
+            # Later steps may be slower, so advances grow by doubling.
+            affordable = self._next_pause() * len(rows) / max(time.perf_counter() - began, 1e-9)
+            steps = math.ceil(max(1, min(affordable, 2 * steps, MAX_STEPS)))
+            if after_accepted_step and History([rows]).step_size.item() > 0:
+                after_accepted_step()
+            is_due = self._iteration % interval == 0 or not run.running()
+            if callback is not None and is_due and _is_true(callback(self._result())):
+                return Outcome.CALLED_OFF
+        return Outcome.RUNNING
+
+    def _advance(self, steps: int) -> Tensor:
+        self._rows.append(rows := self._run.advance(steps))
+        for display in self._displays:
+            display.show(self._iteration + 1, rows)
+        self._iteration += len(rows)
+        return rows
+
+    def _timed_out(self) -> Outcome:
+        seconds, stop = time.perf_counter() - self._began, self._limits.stop
+        if self._options.max_time is not None and seconds >= self._options.max_time:
+            return Outcome.MAX_TIME
+        if stop is not None and any(seconds >= limit for limit in limits_of(stop, "time")):
+            return Outcome(int(judge(stop, self._run.state(), seconds)))
+        return Outcome.RUNNING
+
+    def _next_pause(self) -> float:
+        """In seconds. A tenth of the time that is left leaves room for steps that take longer."""
+        seconds = time.perf_counter() - self._began
+        limits = [*limits_of(self._limits.stop, "time"), self._options.max_time]
+        left = [0.1 * (limit - seconds) for limit in limits if limit is not None]
+        return min([math.inf, *left, *(display.seconds for display in self._displays)])
+
+    def _result(self, host_outcome: Outcome = Outcome.RUNNING) -> Result:
+        outputs = self._run.outputs()
+        outcome = Outcome(outputs.outcome.item()) or host_outcome
+        status, message = verdict(outcome, outputs, self._limits)
         return Result(
             point=outputs.point,
             cost=outputs.cost,
@@ -37,48 +110,17 @@ def run_to_end(
             iterations=outputs.iterations,
             status=status,
             message=message,
-            history=History(rows[0] if len(rows) == 1 else torch.cat(rows)),
+            history=History(self._rows),
             evaluations=outputs.evaluations,
-            backend=backend,
-            time=time.perf_counter() - began,
+            multipliers=outputs.report.get("multipliers"),
+            violation=outputs.report.get("violation"),
+            backend=self._backend,
+            time=time.perf_counter() - self._began,
             compile_time=0.0,
         )
 
-    try:
-        if after_accepted_step:
-            deadline = math.inf if max_time is None else began + max_time
-            _advance_singly(run, deadline, rows, after_accepted_step)
-        elif max_time is None:
-            rows.append(run.advance(MAX_STEPS))
-            while run.running():
-                rows.append(run.advance(MAX_STEPS))
-        else:
-            _advance_until(run, began + max_time, rows)
-        return result()
-    except BaseException as error:
-        with contextlib.suppress(Exception):  # a broken device must not hide the first error
-            rows += run.undelivered_rows()
-            if rows:
-                vars(error).setdefault("result", result(interrupted=True))
-        raise
 
-
-def _advance_singly(
-    run: Run, deadline: float, rows: list[Tensor], after_accepted_step: Callable[[Tree], None]
-) -> None:
-    rows.append(run.advance(0))
-    while run.running() and time.perf_counter() < deadline:
-        rows.append(run.advance(1))
-        if History(rows[-1]).step_size.item() > 0:
-            after_accepted_step(run.outputs().point)
-
-
-def _advance_until(run: Run, deadline: float, rows: list[Tensor]) -> None:
-    """Each advance is sized to a tenth of the time left, since later steps may be slower."""
-    rows.append(run.advance(0))
-    steps = 1
-    while run.running() and (began := time.perf_counter()) < deadline:
-        rows.append(run.advance(steps))
-        now = time.perf_counter()
-        affordable = 0.1 * (deadline - now) * len(rows[-1]) / max(now - began, 1e-9)
-        steps = math.ceil(max(1, min(affordable, 2 * steps, MAX_STEPS)))
+def _is_true(answer: object) -> bool:
+    """A callback that ends in a call such as `file.write` gives a number, and means nothing."""
+    is_flag = isinstance(answer, Tensor) and answer.dtype == torch.bool
+    return (is_flag or isinstance(answer, (bool, numpy.bool_))) and bool(answer)

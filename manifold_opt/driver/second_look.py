@@ -2,9 +2,14 @@
 
 import dataclasses
 
-from ..problem.functions import Hessian, LiveOracle
-from .build import code_line, random_cost
+import torch
+
+from ..helpers.trees import largest_entry
+from ..problem import Needs
+from ..problem.functions import Hessian
+from ..problem.live import LiveOracle
 from .concessions import Concessions
+from .examination import random_cost
 from .nets import Nets, same_value
 from .ready import Ready
 from .result import Result, Status
@@ -27,16 +32,21 @@ def second_look(
     them anyway they are consulted only about a stall.
     """
     conceded, stalled = ready.concessions, result.status is Status.STALLED
-    if result.status is Status.NONFINITE or conceded.differenced_gradient:
+    if result.status is Status.NONFINITE or conceded.differenced_gradient or task.is_sampled:
         return result
-    nets = Nets(task, live)
+    nets = Nets(task.manifold, live, task.hessian)
     if is_plain_call and ready.is_cost_recorded:
         magnitude = max(ready.magnitude, abs(result.history.cost[0].item()))
         if not same_value(result.cost, live.cost(result.point), magnitude):
             if nets.is_random(end := nets.evaluate(result.point)):
-                raise random_cost(code_line(task))
+                if Needs.NOISE in task.needs:
+                    return result
+                raise random_cost(task.cost_line)
             if not nets.agrees(end, magnitude, result.cost):
                 return dataclasses.replace(conceded, in_python=True)
+    is_recorded = is_plain_call and ready.compiled and not conceded.in_python
+    if is_recorded and result.violation is not None and not _is_as_feasible(result, live):
+        return dataclasses.replace(conceded, in_python=True)
     if ready.doubts_gradient and not result.converged:
         return _blaming_the_gradient(result, live)
     may_call = is_plain_call or not ready.is_cost_recorded
@@ -53,6 +63,13 @@ def second_look(
         fault = nets.hessian_fault(end, compare=False)
         return dataclasses.replace(conceded, differenced_hessian=fault) if fault else result
     return result
+
+
+def _is_as_feasible(result: Result, live: LiveOracle) -> bool:
+    assert result.violation is not None
+    equalities, inequalities = live.values(result.point)
+    violation = torch.cat([equalities.abs(), inequalities, result.cost.new_zeros(1)]).amax()
+    return same_value(violation, result.violation, max(largest_entry(result.point).item(), 1))
 
 
 def _blaming_the_gradient(result: Result, live: LiveOracle) -> Result:

@@ -15,9 +15,9 @@ from ..helpers.recent import Key
 from ..helpers.trees import Tree, leaves, map_leaves
 from ..problem.functions import ARITY, Hessian
 from . import programs
-from .arguments import Arguments, Captures
+from .arguments import Captures
 from .build import build
-from .outer_loop import Inputs
+from .call import Call
 from .programs import Compiled
 from .ready import Ready
 from .task import Task
@@ -32,14 +32,16 @@ class _Shortcut:
     magnitude: float
 
 
-def build_or_reuse(task: Task, inputs: Inputs, arguments: Arguments) -> Ready:
+def build_or_reuse(task: Task, call: Call) -> Ready:
+    if task.is_sampled:  # a fingerprint would run the cost on all the data
+        return build(task, call)
     # A first call, and code that had no shortcut the last time, spare the extra run.
     site = task.cost_code, task.choices
-    mark = _fingerprint(task, inputs.start, arguments) if programs.shortcuts.get(site) else None
+    mark = _fingerprint(task, call) if programs.shortcuts.get(site) else None
     key = Key(site, mark.key) if mark else None
     if mark and (ready := _reuse(programs.shortcuts.get(key), mark)):
         return ready
-    ready = build(task, inputs, arguments)
+    ready = build(task, call)
     captures = ready.captures
     is_plain = not (
         ready.notes or ready.runs_python or ready.may_evade_autograd or ready.doubts_gradient
@@ -57,16 +59,21 @@ def build_or_reuse(task: Task, inputs: Inputs, arguments: Arguments) -> Ready:
     return ready
 
 
-def _fingerprint(task: Task, start: Tree, arguments: Arguments) -> Fingerprint | None:
+def _fingerprint(task: Task, call: Call) -> Fingerprint | None:
+    start, arguments = call.inputs.start, call.arguments
+
     def run_each_function() -> Tree:
-        return [function(*copies[name], *arguments.values) for name, function in functions.items()]
+        results = [f(*copies[name], *arguments.values) for name, f in functions.items()]
+        return [*results, schedule(step)] if schedule else results
 
     functions = {name: f for name, f in vars(task.functions).items() if callable(f)}
+    schedule = functions.pop("schedule", None)
     try:
         with torch.inference_mode(False), torch.enable_grad():
             # Copies, which a function may change in place.
             copies = {name: map_leaves(torch.clone, [start] * ARITY[name]) for name in functions}
-            return fingerprint(run_each_function, leaves(copies), arguments.tensors)
+            step = leaves(start)[0].new_zeros(()) if schedule else ()
+            return fingerprint(run_each_function, leaves([copies, step]), arguments.tensors)
     except Exception:  # the recording will raise it, unless it came of x requiring no grad
         return None
 

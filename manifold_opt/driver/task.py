@@ -4,13 +4,29 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
+from ..helpers.frames import Line
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
-from ..problem.functions import Functions, Hessian
+from ..problem import Needs
+from ..problem.functions import (
+    CURVATURE,
+    EVALUATE,
+    HESSIAN,
+    PRECONDITION,
+    PULL,
+    PUSH,
+    SCHEDULE,
+    VALUES,
+    Functions,
+    Hessian,
+)
+from ..problem.minibatches import Minibatches, count_samples
 from .method import Method
 from .options import Options
+from .settings import structure
 
 
 @dataclass(frozen=True)
@@ -20,26 +36,63 @@ class Task:
     manifold: Manifold
     functions: Functions
     method: Method
-    uses_hessian: bool
     options: Options
     takes_numpy: bool = False  # whether the user's own functions are handed arrays
-    after_accepted_step: Callable[[Tree], None] | None = None
+    after_accepted_step: Callable[[Tree, tuple[Any, ...]], None] | None = None  # (point, args)
 
-    @property
+    @functools.cached_property
+    def needs(self) -> Needs:
+        return self.method.needs
+
+    @functools.cached_property
     def hessian(self) -> Hessian:
-        return self.functions.hessian if self.uses_hessian else Hessian.UNUSED
+        if Needs.RESIDUALS in self.needs:
+            return Hessian.GAUSS_NEWTON
+        return self.functions.hessian if Needs.HESSIAN in self.needs else Hessian.UNUSED
 
-    @property
-    def preconditioned(self) -> bool:
-        return self.functions.preconditioner is not None
+    @functools.cached_property
+    def function_names(self) -> list[str]:
+        """All that the method may ask of its oracle."""
+        functions, has_residuals = self.functions, Needs.RESIDUALS in self.needs
+        is_exact = Needs.HESSIAN in self.needs and self.hessian.is_exact
+        has_values = has_residuals or Needs.CONSTRAINTS in self.needs
+        wanted = {
+            EVALUATE: True,
+            HESSIAN: is_exact,
+            PRECONDITION: functions.preconditioner is not None,
+            SCHEDULE: functions.schedule is not None,
+            VALUES: has_values,
+            PULL: has_values,
+            PUSH: has_residuals or (has_values and is_exact),
+            CURVATURE: has_values and is_exact,
+        }
+        return [name for name in wanted if wanted[name]]
+
+    @functools.cached_property
+    def minibatches(self) -> Minibatches | None:
+        if (size := self.options.batch_size) is None:
+            return None
+        total = count_samples(self.options.args)
+        return Minibatches(total, int(size)) if size < total else None
+
+    @functools.cached_property
+    def is_sampled(self) -> bool:
+        """Whether a step sees only part of the data."""
+        return self.minibatches is not None or self.options.data is not None
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        return self.minibatches is not None or Needs.SEED in self.needs
 
     @functools.cached_property
     def choices(self) -> Hashable | None:
         """All that decides the program besides the functions, or None if that cannot be known."""
         geometry, options = self.manifold._cache_key(), self.options
+        if geometry is None:
+            return None
         given = tuple(function is not None for function in vars(self.functions).values())
-        rest = type(self.method), given, self.hessian, options.backend, options.fuse, options.check
-        return None if geometry is None else (geometry, *rest)
+        algorithm = structure((self.method, options.stop)), given, self.hessian, self.minibatches
+        return geometry, *algorithm, options.backend, options.fuse, options.check
 
     @functools.cached_property
     def cost_code(self) -> Any:
@@ -48,3 +101,8 @@ class Task:
         while isinstance(function, functools.partial):
             function = function.func
         return getattr(function, "__code__", type(function))
+
+    @property
+    def cost_line(self) -> Line | None:
+        code = self.cost_code
+        return Line(code.co_filename, code.co_firstlineno) if isinstance(code, CodeType) else None

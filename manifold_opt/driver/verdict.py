@@ -1,9 +1,14 @@
 """From the outcome of the outer loop to a status and a message."""
 
+import math
+
 from ..helpers.trees import Tree, leaves
 from ..manifolds import Manifold
-from .outer_loop import PATIENCE, Outcome, Outputs
+from .limits import NEVER, Limits
+from .outer_loop import Outcome, Outputs
+from .records import PATIENCE
 from .result import Status
+from .stop import limits_of
 
 WRONG_GRADIENT = (
     "{} disagrees with differences of the cost, and is the likely cause if the solve stalls or "
@@ -25,37 +30,65 @@ def require_on_manifold(manifold: Manifold, start: Tree, *, is_off: bool = False
         ) from None
 
 
-def verdict(outcome: Outcome, outputs: Outputs, tolerance: float) -> tuple[Status, str]:
+def convergence(norm: float, tolerance: float) -> str:
+    return f"Converged: the gradient norm {norm:.3g} is within {tolerance:.3g}."
+
+
+def verdict(outcome: Outcome, outputs: Outputs, limits: Limits) -> tuple[Status, str]:
     if outcome is Outcome.OFF_MANIFOLD:
         raise OffManifold
-    norm = outputs.gradient_norm.item()
+    norm, tolerance = outputs.gradient_norm.item(), limits.min_gradient_norm
+    if limits.stop is not None:
+        tolerance = max([tolerance, *limits_of(limits.stop, "gradient_norm")])
     if outcome is Outcome.CONVERGED:
-        return (
-            Status.CONVERGED,
-            f"Converged: the gradient norm {norm:.3g} is within {tolerance:.3g}.",
-        )
+        return Status.CONVERGED, convergence(norm, tolerance)
+    if outcome is Outcome.SOLVED:
+        return Status.CONVERGED, "Converged: steps have fallen to step_tolerance or to roundoff."
     cost = outputs.cost.item()
-    short = f"with gradient norm {norm:.3g} above {tolerance:.3g}"
+    if outcome is Outcome.NONFINITE_START:
+        values = f"the cost is {cost:.6g} and the gradient norm is {norm:.3g}"
+        if "violation" in outputs.report:
+            values += f", with constraints violated by {outputs.report['violation'].item():.3g}"
+        remedy = "Start elsewhere, or look for a log, a root or a division at 0."
+        return Status.NONFINITE, f"At x0 {values}, where finite values are needed. {remedy}"
+    if outcome is Outcome.UNBOUNDED:
+        return Status.NONFINITE, _overflow(cost)
+    short = f"at cost {cost:.6g}" if math.isnan(norm) else f"with gradient norm {norm:.3g}"
+    short += f" above {tolerance:.3g}" * (norm > tolerance > 0)
+    short += " on the last minibatch" * (tolerance == NEVER)
+    stall_remedy = (
+        f"If that is as small as {outputs.cost.dtype} allows, raise min_gradient_norm. If not, "
+        "check that the cost is smooth here, and that any hand-written derivatives are right."
+    )
+    if "violation" in outputs.report and not outputs.report["is_feasible"]:
+        short += f", and constraints violated by {outputs.report['violation'].item():.3g}"
+        stall_remedy = "They may be infeasible. Check them, try another x0, or raise max_violation."
+    limit = "the limit in stop" if limits.stop is not None else None
+    go_on = "go on from result.point."
     return {
-        Outcome.RUNNING: (Status.MAX_TIME, f"Out of time, {short}. Raise max_time."),
+        Outcome.RUNNING: (Status.RUNNING, f"Running, {short}."),
+        Outcome.STOPPED: (Status.STOPPED, f"Stopped by {limits.stop}, {short}."),
+        Outcome.CALLED_OFF: (Status.STOPPED, f"Stopped by the callback, {short}."),
+        Outcome.INTERRUPTED: (Status.STOPPED, "Interrupted. Go on from result.point."),
+        Outcome.MAX_TIME: (Status.MAX_TIME, f"Out of time, {short}. Raise {limit or 'max_time'}."),
         Outcome.MAX_ITERATIONS: (
             Status.MAX_ITERATIONS,
-            f"Out of iterations, {short}. Raise max_iterations, or go on from result.point.",
+            f"Out of iterations, {short}. Raise {limit or 'max_iterations'}, or {go_on}",
         ),
         Outcome.STALLED: (
             Status.STALLED,
-            f"Stalled: {PATIENCE} steps made no progress, {short}. If that is as small as "
-            f"{outputs.cost.dtype} allows, raise min_gradient_norm. If not, check that the cost is "
-            "smooth here, and that any hand-written derivatives are right.",
-        ),
-        Outcome.NONFINITE_START: (
-            Status.NONFINITE,
-            f"At x0 the cost is {cost:.6g} and the gradient norm is {norm:.3g}, and both must be "
-            "finite. Start elsewhere, or look for a log, a root or a division at 0.",
-        ),
-        Outcome.UNBOUNDED: (
-            Status.NONFINITE,
-            f"The cost looks unbounded below: it fell to {cost:.3g}, and the next steps would "
-            "overflow. Check its sign, or add a term or a constraint that bounds it.",
+            f"Stalled: {PATIENCE} steps made no progress, {short}. {stall_remedy}",
         ),
     }[outcome]
+
+
+def _overflow(cost: float) -> str:
+    if cost > 0:
+        return (
+            f"The steps diverge: the cost is {cost:.3g}, and the next ones would overflow. "
+            "Lower learning_rate if the solver has one, or scale the cost down."
+        )
+    return (
+        f"The cost looks unbounded below: it fell to {cost:.3g}, and the next steps would "
+        "overflow. Check its sign, or add a term or a constraint that bounds it."
+    )

@@ -1,22 +1,32 @@
 """Fitting a model in place."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..driver.call import example_args
 from ..driver.compiled import solve_once
 from ..driver.entry import Solver, make_task
 from ..driver.result import Result
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
+from ..problem.functions import Function
 from ..solvers import trust_regions
 from .parameters import Model, Name, Parameters
 from .standing_in import call_with, modules_run_by
 
-_TAKE_POINTS = {"grad", "x0", "riemannian_gradient", "riemannian_hessian", "preconditioner"}
+_TAKE_POINTS = {
+    "grad",
+    "x0",
+    "riemannian_gradient",
+    "riemannian_hessian",
+    "preconditioner",
+    "jacobian",
+}
 
 
 def fit(
@@ -32,7 +42,9 @@ def fit(
     `parameters` is a module, or a list or dict of leaf tensors; those that do not require grad stay
     as they are. `loss` reads them as it always does, and does not call `backward`. `manifolds` maps
     names, patterns such as "*.weight", or positions in the list to the manifolds that those
-    parameters must stay on. Other options are the solver's. The result's point is a dict by name.
+    parameters must stay on. Other options are the solver's; `equality` and `inequality` are
+    closures as `loss` is. The result's point is a dict by name. A callback finds the current point
+    in the parameters too.
     """
     if not callable(loss):
         raise TypeError("loss must be a function, as in lambda: F.mse_loss(model(X), y).")
@@ -43,35 +55,46 @@ def fit(
             raise TypeError(f"fit takes no {name}=. Call the solver itself to pass one.")
     trained = Parameters(parameters, manifolds or {})
 
-    def evaluate(point: Tree, buffer_values: list[Tensor], args: tuple[Any, ...]) -> Any:
-        originals, values = trained.tensors + buffers, trained.values(point) + buffer_values
-        return call_with(lambda: loss(*args), module, originals, values)
+    def evaluate(closure: Function, point: Tree, copies: list[Tensor], args: Any) -> Any:
+        originals, values = trained.tensors + buffers, trained.values(point) + copies
+        return call_with(lambda: closure(*args), module, originals, values)
 
-    def cost(point: Tree, *args: Any) -> Any:
-        return evaluate(point, [buffer.clone() for buffer in buffers], args)
+    def of_point(closure: Function) -> Function:
+        def function(point: Tree, *args: Any) -> Any:
+            return evaluate(closure, point, [buffer.clone() for buffer in buffers], args)
 
-    vars(cost)["__wrapped__"] = loss  # so that messages name the user's function
-    task, start = make_task(solver, trained.manifold, cost, None, options), trained.start()
-    args = tuple(task.options.args)
-    module = (
-        parameters if isinstance(parameters, nn.Module) else modules_run_by(lambda: loss(*args))
-    )
-    buffers = list(module.buffers())
-
-    def buffers_after(point: Tree) -> list[Tensor]:
-        copies = [buffer.clone() for buffer in buffers]
-        evaluate([part.clone() for part in point], copies, args)
-        return [copy.detach() for copy in copies]
-
-    def update_buffers(point: Tree) -> None:
-        for buffer, value in zip(buffers, buffers_after(point), strict=True):
-            buffer.data.copy_(value)
-
-    if buffers and not all(map(torch.equal, buffers, buffers_after(start))):
-        task = dataclasses.replace(task, after_accepted_step=update_buffers)
+        vars(function)["__wrapped__"] = closure  # so that messages name the user's function
+        return function
 
     def written(result: Result) -> Result:
         return dataclasses.replace(result, point=trained.write(result.point))
+
+    for name in ("equality", "inequality"):
+        if callable(options.get(name)):
+            options[name] = of_point(options[name])
+    if callable(callback := options.get("callback")):
+        options["callback"] = lambda result: callback(written(result))
+    task = make_task(solver, trained.manifold, of_point(loss), None, options)
+    start = trained.start()
+    example = functools.cache(lambda: example_args(task, start[0].device))
+    module = (
+        parameters
+        if isinstance(parameters, nn.Module)
+        else modules_run_by(lambda: loss(*example()))
+    )
+    buffers = list(module.buffers())
+
+    def buffers_after(point: Tree, args: tuple[Any, ...]) -> list[Tensor]:
+        copies = [buffer.clone() for buffer in buffers]
+        evaluate(loss, [part.clone() for part in point], copies, args)
+        return [copy.detach() for copy in copies]
+
+    def update_buffers(point: Tree, args: tuple[Any, ...]) -> None:
+        for buffer, value in zip(buffers, buffers_after(point, args), strict=True):
+            buffer.data.copy_(value)
+
+    if buffers and not all(map(torch.equal, buffers, buffers_after(start, example()))):
+        task = dataclasses.replace(task, after_accepted_step=update_buffers)
 
     try:
         return written(solve_once(task, start))

@@ -37,7 +37,7 @@ class Parameters:
         point = []
         for tensor, manifold in self._constrained.items():
             name = f"The parameter {self._names[tensor]!r}"
-            part = manifold._conform(tensor.detach(), name)
+            part = manifold._conform(tensor.detach().clone(), name)
             if part.isfinite().all() and not manifold.contains(part):
                 warn_user(f"{name} is not on {manifold}, and is projected onto it.", UserWarning)
                 part = manifold.project_point(part)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..compiler.torch_private import graph_leaves, tensor_tables
-from ..helpers.trees import map_leaves
+from ..helpers.trees import leaves, map_leaves
 
 _GRAD: Any = Tensor.grad
 
@@ -57,7 +57,8 @@ def call_with(
     # A module's own entries are replaced too, since no mode sees what Function.apply is given.
     with _replaced_in(module, stand_ins), _StandIns(stand_ins):
         result = closure()
-    if isinstance(result, Tensor) and any(id(leaf) in stand_ins for leaf in graph_leaves(result)):
+    outputs = [output for output in leaves(result) if isinstance(output, Tensor)]
+    if any(id(leaf) in stand_ins for output in outputs for leaf in graph_leaves(output)):
         raise ValueError(
             "The loss uses a parameter where fit cannot put another value in its place: through a "
             "tensor made from it outside the loss, or as an argument of an autograd.Function. "

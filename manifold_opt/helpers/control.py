@@ -1,4 +1,4 @@
-"""The two control primitives of solvers and manifolds.
+"""The control primitives of solvers and manifolds.
 
 They are plain Python, until a recorder takes them over and makes them nodes of a program.
 """
@@ -7,7 +7,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Protocol, TypeVar
 
+import torch
 from torch import Tensor
+
+from .trees import Tree, leaves, map_leaves, unflatten
 
 T = TypeVar("T")
 
@@ -18,6 +21,8 @@ class ControlFlow(Protocol):
     def branch(
         self, condition: Tensor, if_true: Callable[[], T], if_false: Callable[[], T]
     ) -> T: ...
+
+    def map_rows(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree: ...
 
 
 recording: ContextVar[ControlFlow | None] = ContextVar("recording", default=None)
@@ -37,3 +42,11 @@ def branch(condition: Tensor, if_true: Callable[[], T], if_false: Callable[[], T
     if recorder := recording.get():
         return recorder.branch(condition, if_true, if_false)
     return if_true() if condition else if_false()
+
+
+def map_rows(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
+    """Apply `function` at each index of the leaves' first axis, and stack the results."""
+    if recorder := recording.get():
+        return recorder.map_rows(function, stack)
+    results = [function(unflatten(stack, row)) for row in zip(*leaves(stack), strict=True)]
+    return map_leaves(lambda *rows: torch.stack(rows), *results)

@@ -22,5 +22,13 @@ PRECISION = {
 
 def cost_noise(cost: Tensor) -> Tensor:
     """The size below which a change of `cost` may be mere roundoff."""
-    ulp = torch.finfo(cost.dtype).eps
-    return cost.abs().clamp(min=1) * (ulp * PRECISION[cost.dtype].cost_noise_in_ulps)
+    return cost.abs().clamp(min=1) * relative_noise(cost.dtype)
+
+
+def relative_noise(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps * PRECISION[dtype].cost_noise_in_ulps
+
+
+def huge(dtype: torch.dtype) -> float:
+    """Solvers square lengths, and norms square gradients. Beyond this they may overflow."""
+    return torch.finfo(dtype).max ** 0.5 / 1024

@@ -59,3 +59,19 @@ def dot(u: Tree, v: Tree) -> Tensor:
 
 def largest_entry(tree: Tree) -> Tensor:
     return torch.stack([leaf.abs().amax() for leaf in leaves(tree)]).amax()
+
+
+def to_vector(tree: Tree) -> Tensor:
+    return torch.cat([leaf.reshape(-1) for leaf in leaves(tree)])
+
+
+def from_vector(like: T, vector: Tensor) -> T:
+    """The inverse of `to_vector`. Leading axes of `vector` stay in front."""
+    parts = vector.split([leaf.numel() for leaf in leaves(like)], -1)
+    shapes = [vector.shape[:-1] + leaf.shape for leaf in leaves(like)]
+    return unflatten(like, map(Tensor.reshape, parts, shapes))
+
+
+def variable(tree: T) -> T:
+    """A copy for autograd to differentiate by."""
+    return map_leaves(lambda leaf: leaf.detach().clone().requires_grad_(), tree)

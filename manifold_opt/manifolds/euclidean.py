@@ -33,5 +33,8 @@ class Euclidean(EmbeddedManifold):
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
         return self._total((point_b - point_a) ** 2)
 
+    def _squared_components(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
+        return tangent_vector**2
+
     def _violation(self, point: Tensor) -> Tensor:
         return point - point  # NaN for an entry that is not finite

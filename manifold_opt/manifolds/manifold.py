@@ -69,6 +69,10 @@ class Manifold(ABC):
     def retraction(self, point: Tree, tangent_vector: Tree) -> Tree:
         """Move along a tangent vector, as `exp` does to first order."""
 
+    def inverse_retraction(self, point_a: Tree, point_b: Tree) -> Tree:
+        """A tangent vector at `point_a` that leads to a near `point_b`, to first order."""
+        return self.projection(point_a, map_leaves(torch.sub, point_b, point_a))
+
     @abstractmethod
     def transport(self, point_a: Tree, point_b: Tree, tangent_vector_a: Tree) -> Tree:
         """Carry a tangent vector at `point_a` to the tangent space at `point_b`."""
@@ -120,6 +124,11 @@ class Manifold(ABC):
         self, point: Tree, *, generator: torch.Generator | None = None
     ) -> Tree:
         """A random tangent vector of unit length."""
+
+    def _squared_components(self, point: Tree, tangent_vector: Tree) -> Tree:
+        """The squared lengths of the parts that can be scaled apart, shaped to do so."""
+        total = self.inner_product(point, tangent_vector, tangent_vector)
+        return map_leaves(lambda _: total, tangent_vector)
 
     @abstractmethod
     def _conform(self, value: object, name: str) -> Tree:

@@ -76,6 +76,9 @@ class Product(Manifold):
     def retraction(self, point: Tree, tangent_vector: Tree) -> Tree:
         return self._each("retraction", point, tangent_vector)
 
+    def inverse_retraction(self, point_a: Tree, point_b: Tree) -> Tree:
+        return self._each("inverse_retraction", point_a, point_b)
+
     def transport(self, point_a: Tree, point_b: Tree, tangent_vector_a: Tree) -> Tree:
         return self._each("transport", point_a, point_b, tangent_vector_a)
 
@@ -113,6 +116,9 @@ class Product(Manifold):
             return map_leaves(lambda leaf: weight * leaf, vector)
 
         return map_leaves(weighted, self.manifolds, point)
+
+    def _squared_components(self, point: Tree, tangent_vector: Tree) -> Tree:
+        return self._each("_squared_components", point, tangent_vector)
 
     def _conform(self, value: object, name: str) -> Tree:
         return _conform(self.manifolds, value, name)

@@ -63,6 +63,9 @@ class _Spheres(EmbeddedManifold):
         v = self.projection(point, self._normalize(torch.ones_like(ramp)))
         return torch.where(self._dot(u, u) >= self._dot(v, v), u, v)
 
+    def _squared_components(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
+        return self._dot(tangent_vector, tangent_vector)
+
     def _violation(self, point: Tensor) -> Tensor:
         return self._dot(point, point).sqrt() - 1
 

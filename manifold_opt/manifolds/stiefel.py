@@ -41,6 +41,9 @@ class _OrthonormalColumns(EmbeddedManifold):
         # Q drops the factor e, and whatever a vector that is not quite tangent has added.
         return q_factor(torch.cat([x, v], -1) @ flow @ turn)
 
+    def _squared_components(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
+        return (tangent_vector**2).sum((-2, -1), keepdim=True)
+
     def _violation(self, point: Tensor) -> Tensor:
         return point.mT @ point - identity_like(point)
 
@@ -98,6 +101,10 @@ class Grassmann(_OrthonormalColumns):
 
     def retraction(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
         return polar_factor(point + tangent_vector)
+
+    def inverse_retraction(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        # Through the projector onto b, which does not depend on its basis.
+        return self.projection(point_a, point_b @ (point_b.mT @ point_a))
 
     def weingarten(self, point: Tensor, tangent_vector: Tensor, normal_vector: Tensor) -> Tensor:
         return -tangent_vector @ (point.mT @ normal_vector)

@@ -33,20 +33,16 @@ def bound_to(oracle: Oracle, like: Tree) -> Iterator[None]:
 
 
 class BoundOracle:
-    def evaluate(self, point: Tree) -> tuple[Tensor, Tree]:
-        return _binding.get().oracle.evaluate(point)
+    def call(self, name: str, *arguments: Tree) -> Tree:
+        return _binding.get().oracle.call(name, *arguments)
 
     def hessian_at(self, point: Tree) -> Operator:
         return _binding.get().oracle.hessian_at(point)
 
-    def precondition(self, point: Tree, vector: Tree) -> Tree:
-        return _binding.get().oracle.precondition(point, vector)
-
 
 # The same on flat lists of tensors, as nodes of a program.
-def evaluate(*point: Tensor) -> list[Tensor]:
-    binding = _binding.get()
-    return leaves(binding.oracle.evaluate(unflatten(binding.like, point)))
+def call(name: str, structure: Tree, *arguments: Tensor) -> list[Tensor]:
+    return leaves(_binding.get().oracle.call(name, *unflatten(structure, arguments)))
 
 
 def linearize(*point: Tensor) -> list[Tensor]:
@@ -60,8 +56,3 @@ def hessian_product(_token: Tensor, *vector: Tensor) -> list[Tensor]:
     binding = _binding.get()
     assert binding.hessian is not None
     return leaves(binding.hessian(unflatten(binding.like, vector)))
-
-
-def precondition(*point_and_vector: Tensor) -> list[Tensor]:
-    binding = _binding.get()
-    return leaves(binding.oracle.precondition(*unflatten([binding.like] * 2, point_and_vector)))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, scale, unflatten
-from .functions import LiveOracle
+from .live import LiveOracle
 from .problem import Iterate, Problem
 
 MAX_DIFFERENCED_ENTRIES = 1000
@@ -24,7 +24,7 @@ _AGREEMENT = {torch.float64: 1e-3, torch.float32: 3e-2}
 class DifferencedOracle(LiveOracle):
     """Takes central differences of the cost, at two evaluations for each entry of the point."""
 
-    def evaluate(self, point: Tree) -> tuple[Tensor, Tree]:
+    def _cost_and_gradient(self, point: Tree) -> tuple[Tensor, Tree]:
         parts = [leaf.clone(memory_format=torch.contiguous_format) for leaf in leaves(point)]
         moved, gradient = unflatten(point, parts), [torch.empty_like(part) for part in parts]
         relative_step = torch.finfo(parts[0].dtype).eps ** (1 / 3)

@@ -25,8 +25,8 @@ def taking_tensors(functions: Functions) -> Functions:
     wrapped: dict[str, Any] = {
         name: wrap(function, ARITY[name])
         for name, function in vars(functions).items()
-        if callable(function)
+        if callable(function) and name in ARITY
     }
-    if functions.hessian is Hessian.OF_GRADIENT:
-        wrapped["hess"] = "differences"
+    if functions.hessian is Hessian.OF_GRADIENT or functions.has_constraints:
+        wrapped |= {"hess": "differences", "riemannian_hessian": None}
     return dataclasses.replace(functions, **wrapped)

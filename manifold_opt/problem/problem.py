@@ -1,14 +1,28 @@
 """What a solver may ask of a problem."""
 
-from typing import NamedTuple
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..helpers.precision import PRECISION
-from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, scale
+from ..helpers.trees import Tree, add_scaled, dot, largest_entry, leaves, map_leaves, scale
 from ..manifolds import Manifold
-from .functions import Hessian, Operator, Oracle
+from .functions import (
+    CURVATURE,
+    EVALUATE,
+    PRECONDITION,
+    PULL,
+    PUSH,
+    SCHEDULE,
+    VALUES,
+    Hessian,
+    Operator,
+    Oracle,
+)
+from .minibatches import Minibatches
 
 
 class Iterate(NamedTuple):
@@ -20,8 +34,14 @@ class Iterate(NamedTuple):
     gradient_norm: Tensor
     euclidean_gradient: Tree
 
+    @classmethod
+    def without_gradient(cls, point: Tree, cost: Tensor) -> "Iterate":
+        return cls(point, cost, (), torch.full_like(cost, torch.nan), ())
+
     @property
     def is_finite(self) -> Tensor:
+        if not leaves(self.gradient):
+            return self.cost.isfinite()
         return self.cost.isfinite() & self.gradient_norm.isfinite()
 
 
@@ -38,43 +58,92 @@ class Evaluations(NamedTuple):
     @classmethod
     def of_start(cls, start: Iterate) -> "Evaluations":
         one = start.cost.new_ones((), dtype=torch.int64)
-        return cls(one, one, torch.zeros_like(one))
+        return cls(one, one * bool(leaves(start.gradient)), torch.zeros_like(one))
 
     def plus(self, iterates: Tensor | int, hessian_products: Tensor | int = 0) -> "Evaluations":
         return Evaluations(
             self.cost + iterates, self.gradient + iterates, self.hessian + hessian_products
         )
 
+    def plus_costs(self, count: Tensor | int) -> "Evaluations":
+        return self._replace(cost=self.cost + count)
 
+
+@dataclass(frozen=True)
 class Problem:
-    def __init__(
-        self, manifold: Manifold, oracle: Oracle, hessian: Hessian, preconditioned: bool
-    ) -> None:
-        self.manifold = manifold
-        self._oracle, self._hessian, self._preconditioned = oracle, hessian, preconditioned
+    manifold: Manifold
+    oracle: Oracle
+    hessian_source: Hessian
+    offers: Container[str] = ()  # the functions that the oracle has besides the cost
+    minibatches: Minibatches | None = None
+    tolerance: Any = None  # the gradient norm at which the solve will end
+    seed: Any = None
+
+    def cost(self, point: Tree) -> Tensor:
+        return self.oracle.call(EVALUATE, point)[0]
 
     def evaluate(self, point: Tree) -> Iterate:
+        return self.iterate(point, *self.oracle.call(EVALUATE, point))
+
+    def iterate(self, point: Tree, cost: Tensor, euclidean: Tree) -> Iterate:
+        """From a cost and its Euclidean gradient."""
         M = self.manifold
-        cost, euclidean = self._oracle.evaluate(point)
+        if not leaves(euclidean):
+            return Iterate.without_gradient(point, cost)
         # Near a solution the projection cancels most digits, and what is left is not tangent.
         gradient = M.to_tangent_space(point, M.euclidean_to_riemannian_gradient(point, euclidean))
         return Iterate(point, cost, gradient, M.norm(point, gradient), euclidean)
 
+    def sample(self, point: Tree, last_batch: Tree = None) -> tuple[Iterate, Tree]:
+        """Evaluate on the next minibatch, if the data come in such, and give that too."""
+        if (batches := self.minibatches) is None:
+            return self.evaluate(point), ()
+        batch = batches.first(self.seed) if last_batch is None else batches.after(last_batch)
+        return self.iterate(point, *self.oracle.call(EVALUATE, point, batch.indices)), batch
+
+    def schedule(self, step: Tensor) -> Tensor | float:
+        return self.oracle.call(SCHEDULE, step) if SCHEDULE in self.offers else 1
+
     def hessian(self, at: Iterate) -> Operator:
         """The Riemannian Hessian, as a function of a tangent vector."""
-        if self._hessian is Hessian.DIFFERENCES:
+        if self.hessian_source is Hessian.DIFFERENCES:
             return self._differenced_hessian(at)
-        M, x, product = self.manifold, at.point, self._oracle.hessian_at(at.point)
-        if self._hessian is Hessian.RIEMANNIAN:
+        M, x, product = self.manifold, at.point, self.oracle.hessian_at(at.point)
+        if self.hessian_source is Hessian.RIEMANNIAN:
             return product
         return lambda v: M.euclidean_to_riemannian_hessian(
             x, at.euclidean_gradient, product(M.embedding(x, v)), v
         )
 
     def precondition(self, point: Tree, vector: Tree) -> Tree:
-        if not self._preconditioned:
+        if PRECONDITION not in self.offers:
             return vector
-        return self.manifold.to_tangent_space(point, self._oracle.precondition(point, vector))
+        return self.manifold.to_tangent_space(point, self.oracle.call(PRECONDITION, point, vector))
+
+    def values(self, point: Tree) -> list[Tensor]:
+        """The vector c(x), in parts: the residuals, or the equalities and the inequalities."""
+        return self.oracle.call(VALUES, point)
+
+    def pull(self, point: Tree, weights: Tensor) -> Tree:
+        """The Euclidean gradient of ⟨weights, c⟩."""
+        return self.oracle.call(PULL, point, weights)
+
+    def push(self, point: Tree, tangent: Tree) -> Tensor:
+        """The derivative of c along a tangent vector."""
+        v = self.manifold.embedding(point, tangent)
+        if self.hessian_source is not Hessian.DIFFERENCES:
+            return self.oracle.call(PUSH, point, v)
+        # The probe is relative to those entries that it moves.
+        length = dot(v, v).sqrt()
+        length = torch.where(length > 0, length, 1.0)
+        size = dot(map_leaves(torch.abs, point), map_leaves(torch.abs, v)) / length
+        t = torch.finfo(size.dtype).eps ** (1 / 3) * size.clamp(min=1e-3) / length
+        ahead, behind = (torch.cat(self.values(add_scaled(point, s, v))) for s in (t, -t))
+        return (ahead - behind) / (2 * t)
+
+    def curvature(self, point: Tree, weights: Tensor, tangent: Tree) -> Tree:
+        """The Euclidean Hessian of ⟨weights, c⟩ along a tangent vector."""
+        return self.oracle.call(CURVATURE, point, weights, self.manifold.embedding(point, tangent))
 
     def _differenced_hessian(self, at: Iterate) -> Operator:
         M, x = self.manifold, at.point

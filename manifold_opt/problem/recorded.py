@@ -1,6 +1,7 @@
 """A problem's functions as tapes. One that cannot be recorded stays a call of its Python."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
@@ -11,9 +12,19 @@ from ..compiler.recorder import Objection, Recorder, RecordingTooLong
 from ..compiler.tape import PythonCode
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten
 from . import bound
-from .functions import Hessian, LiveOracle, Operator
-
-EVALUATE, HESSIAN, PRECONDITION = "evaluate", "hessian", "precondition"
+from .functions import (
+    CURVATURE,
+    EVALUATE,
+    HESSIAN,
+    PRECONDITION,
+    PULL,
+    PUSH,
+    SCHEDULE,
+    VALUES,
+    Hessian,
+    Operator,
+)
+from .live import LiveOracle
 
 
 class RecordedOracle:
@@ -22,33 +33,56 @@ class RecordedOracle:
     The recorder's first captured tensors are `arguments`, whether or not they are used.
     """
 
-    def __init__(self, point: Tree, arguments: Sequence[Tensor]) -> None:
+    def __init__(self, point: Tree, arguments: Sequence[Tensor], has_gradient: bool) -> None:
         self.recorder = Recorder()
         self.recorder.places(arguments)
+        self._first_recorder = self.recorder
         self.tapes: dict[str, RecordedFunction] = {}
         self.objections: dict[str, Objection] = {}
         self.hessian_error: RuntimeError | None = None
         """Why autodiff could not give Hessian products."""
         self._point, self._arguments = point, arguments
+        self._gradient = point if has_gradient else ()
+        self._values: list[Tensor] = []
 
-    def record(self, live: LiveOracle, hessian: Hessian, preconditioned: bool) -> None:
-        """Runs each function once."""
+    def record(
+        self, live: LiveOracle, names: Sequence[str], hessian: Hessian, batch: Tensor | None
+    ) -> None:
+        """Runs each of the named functions once. `batch` is an example of a minibatch's indices."""
+        x = self._point
         if hessian is Hessian.OF_COST:
             self._record_linearization(live)
         else:
-            self._record(EVALUATE, live.evaluate, self._point)
-        gradient = self.tapes[EVALUATE].example_result[1] if self.tapes else self._point
-        if hessian in (Hessian.EUCLIDEAN, Hessian.RIEMANNIAN, Hessian.OF_GRADIENT):
-            try:
-                self._record(HESSIAN, lambda x, v: live.hessian_at(x)(v), self._point, gradient)
-            except RuntimeError as error:
-                if hessian is not Hessian.OF_GRADIENT:
-                    raise
-                self.hessian_error = error
-        if preconditioned:
-            self._record(PRECONDITION, live.precondition, self._point, gradient)
+            self._record(EVALUATE, live.evaluate, x, *([] if batch is None else [batch]))
+        v = self.tapes[EVALUATE].example_result[1] if self.tapes else x
+        if HESSIAN in names and hessian is not Hessian.OF_COST:
+            with self._noting_hessian_error(hessian is Hessian.OF_GRADIENT):
+                self._record(HESSIAN, lambda x, v: live.hessian_at(x)(v), x, v)
+        if VALUES in names:
+            self._record(VALUES, live.values, x)
+            self.learn_shapes(live)
+        w = torch.cat(self._values) if self._values else None
+        examples = {PRECONDITION: (x, v), SCHEDULE: (self._scalar(),), PULL: (x, w)}
+        for name, arguments in (examples | {PUSH: (x, v), CURVATURE: (x, w, v)}).items():
+            if name in names:
+                with self._noting_hessian_error(name in (PUSH, CURVATURE)):
+                    self._record(name, functools.partial(live.call, name), *arguments)
         if shared := self.recorder.shared_state:
-            self.leave_to_python(shared, EVALUATE, HESSIAN, PRECONDITION)
+            self.leave_to_python(shared, *names)
+
+    def learn_shapes(self, live: LiveOracle) -> None:
+        """Those of the residuals or constraints, which a call of Python must declare."""
+        tape = self.tapes.get(VALUES)
+        self._values = tape.example_result if tape else live.values(self._point)
+
+    @contextlib.contextmanager
+    def _noting_hessian_error(self, is_derived: bool) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not is_derived:
+                raise
+            self.hessian_error = error
 
     def leave_to_python(self, objection: Objection, *names: str) -> None:
         for name in names:
@@ -56,8 +90,9 @@ class RecordedOracle:
             self.objections[name] = objection
 
     def drop_hessian(self) -> None:
-        self.tapes.pop(HESSIAN, None)
-        self.objections.pop(HESSIAN, None)
+        for name in (HESSIAN, PUSH, CURVATURE):
+            self.tapes.pop(name, None)
+            self.objections.pop(name, None)
 
     def forget_unless_taped(self) -> None:
         """So that the path which Python took at the start is no part of the program."""
@@ -66,25 +101,34 @@ class RecordedOracle:
             self.recorder.places(self._arguments)
 
     @property
+    def is_cut(self) -> bool:
+        """Whether autograd loses track of x somewhere."""
+        return self._first_recorder.cut is not None
+
+    @property
     def structure(self) -> Hashable:
         """Equal for oracles that differ only in their numbers and their tensors' values."""
         tapes = tuple((name, function.tape) for name, function in self.tapes.items())
         point = tuple((leaf.dtype, leaf.device) for leaf in leaves(self._point))
         inputs = tuple(self.recorder.memory.captured_places), len(self.recorder.numbers)
-        return tapes, tuple(self.objections), point, inputs
+        return tapes, tuple(self.objections), point, inputs, tuple(map(len, self._values))
 
-    def evaluate(self, point: Tree) -> tuple[Tensor, Tree]:
-        result = self._scalar(), self._point
-        return self._function(EVALUATE, bound.evaluate, result)(point)
+    def call(self, name: str, *arguments: Tree) -> Tree:
+        python = functools.partial(bound.call, name, map_leaves(lambda _: None, arguments))
+        return self._function(name, python, self._example_result(name))(*arguments)
+
+    def _example_result(self, name: str) -> Tree:
+        if name == EVALUATE:
+            return self._scalar(), self._gradient
+        if name == PUSH:
+            return leaves(self._point)[0].new_zeros(sum(map(len, self._values)))
+        return {SCHEDULE: self._scalar(), VALUES: self._values}.get(name, self._point)
 
     def hessian_at(self, point: Tree) -> Operator:
         if HESSIAN not in self.tapes:
             point = self._function(HESSIAN, bound.linearize, self._scalar())(point)
         product = self._function(HESSIAN, bound.hessian_product, self._point)
         return lambda vector: product(point, vector)
-
-    def precondition(self, point: Tree, vector: Tree) -> Tree:
-        return self._function(PRECONDITION, bound.precondition, self._point)(point, vector)
 
     def _function(self, name: str, python: Callable[..., Tree], example: Tree) -> RecordedFunction:
         return self.tapes.get(name) or RecordedFunction(PythonCode(python), example)
@@ -117,10 +161,7 @@ class RecordedOracle:
             tape = recorder.tape(x_places, [cost, *leaves(gradient)])
             self.tapes[EVALUATE] = RecordedFunction(tape, (cost, gradient))
             v, v_places = recorder.fresh(leaves(gradient))
-            try:
+            with self._noting_hessian_error(is_derived=True):
                 product = map_leaves(torch.Tensor.detach, hessian(unflatten(point, v)))
-            except RuntimeError as error:
-                self.hessian_error = error
-            else:
                 tape = recorder.tape(x_places + v_places, leaves(product))
                 self.tapes[HESSIAN] = RecordedFunction(tape, product)

@@ -51,5 +51,8 @@ class _EagerRun:
     def outputs(self) -> Tree:
         return map_leaves(torch.clone, self._iteration.outputs(self._state))
 
+    def state(self) -> Tree:
+        return map_leaves(torch.clone, self._state)
+
     def close(self) -> None:
         pass

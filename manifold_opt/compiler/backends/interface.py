@@ -26,6 +26,9 @@ class Run(Protocol):
     def outputs(self) -> Tree:
         """Copies of the iteration's outputs, as of the last advance."""
 
+    def state(self) -> Tree:
+        """A copy of the whole state."""
+
     def close(self) -> None: ...
 
 

@@ -62,10 +62,13 @@ class _ReplayRun:
         return bool(self._flag)
 
     def outputs(self) -> Tree:
-        return map_leaves(
-            lambda position: self._state[position].clone(memory_format=torch.contiguous_format),
-            self._program.outputs,
-        )
+        return map_leaves(self._copy, self._program.outputs)
+
+    def state(self) -> Tree:
+        return map_leaves(self._copy, self._program.state)
+
+    def _copy(self, position: int) -> Tensor:
+        return self._state[position].clone(memory_format=torch.contiguous_format)
 
     def close(self) -> None:
         self._values.clear()

@@ -125,6 +125,9 @@ class _Instance:
     def outputs(self) -> Tree:
         return map_leaves(self._state, self._program.outputs)
 
+    def state(self) -> Tree:
+        return map_leaves(self._state, self._program.state)
+
     def _state(self, position: int) -> Tensor:
         return self._memory[self._blocks.state[position]].clone()
 

@@ -66,7 +66,8 @@ class _Workspace:
             }
         # NumPy copies a small array in a fraction of torch's time.
         self._log = self._view(plan.log).numpy()
-        self._outputs = [self._view(plan.state[i]).numpy() for i in leaves(native.program.outputs)]
+        self._state = [self._view(array).numpy() for array in plan.state]
+        self._outputs = [self._state[position] for position in leaves(native.program.outputs)]
         (program, _), (operands, count) = (table.buffer_info() for table in native.tables)
         self._addresses = (ctypes.c_void_p * (count // 2))()
         self._machine = (ctypes.c_int64 * (_BASES + 1 + plan.parameter_count))()
@@ -139,6 +140,9 @@ class _Workspace:
     def outputs(self) -> Tree:
         copies = [torch.from_numpy(output.copy()) for output in self._outputs]
         return unflatten(self._program.outputs, copies)
+
+    def state(self) -> Tree:
+        return unflatten(self._program.state, [torch.from_numpy(a.copy()) for a in self._state])
 
     def close(self) -> None:
         native, self._native, self._parameters = self._native, None, ()

@@ -23,6 +23,10 @@ _EXPRESSIONS = {
     "logical_or": "{0} | {1}",
     "logical_xor": "{0} ^ {1}",
     "logical_not": "{0} == 0",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "bitwise_right_shift": "{0} >> {1}",
     "where": "{choose}({t}, {0}, {1}, {2})",
     # As in torch, a NaN on either side wins.
     "maximum": "{choose}({t}, ({0} > {1}) | ({0} != {0}), {0}, {1})",

@@ -11,6 +11,7 @@ from ..program import POINTWISE, PRIMITIVE_DTYPES, REDUCTIONS, Block, Node, Prog
 from ..windows import Window, compose, whole
 from .arrays import Array, Buffer, Literal
 from .factorizations import lower_cholesky, lower_triangular_solve
+from .gathers import GATHERS, SCATTERS, lower_gather, lower_scatter
 from .loops import lower_iota
 from .matmul import lower_matmul
 from .rows import lower_put, lower_take, stacked_axis
@@ -25,6 +26,8 @@ KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
     "sparse_matmul": lower_sparse_matmul,
     "linalg_cholesky_ex": lower_cholesky,
     "linalg_solve_triangular": lower_triangular_solve,
+    **dict.fromkeys(GATHERS, lower_gather),
+    **dict.fromkeys(SCATTERS, lower_scatter),
 }
 """`lower(schedule, node, *inputs)` gives a node's outputs, or None to leave the node to torch."""
 

@@ -96,7 +96,7 @@ class Plan:
         elif step is not None:
             self._add(Code.CALL, len(self.callbacks), step.reads + step.writes)
             self.callbacks.append(step)
-            self.torch_calls.append(TorchCall(step.node, depth))
+            self.torch_calls += [TorchCall(step.node, depth)] if step.node else []
 
     def _keep_state_whole(self, head: int) -> None:
         """So that Ctrl-C finds the last iterate, with its own cost and its row in the log."""

@@ -57,7 +57,7 @@ class Kernel:
 class Callback:
     """A call of torch. A `Value` among its inputs or outputs is an object that Python holds."""
 
-    node: Node
+    node: Node | None  # None if it does nothing but raise
     function: Callable[..., Sequence[Any]]
     inputs: list[Array | Value]
     outputs: list[Array | Value]

@@ -24,11 +24,29 @@ for _op in ("neg", "abs"):
 
 
 def _logic(op: str) -> Callable[..., Term | None]:
-    return lambda x, *others: x.apply(op, *others) if x.dtype == torch.bool else None
+    def apply(x: Term, *others: Term) -> Term:
+        if x.dtype == torch.bool:
+            return x.apply(op, *others)
+        return x.apply(op.replace("logical", "bitwise"), *others) if others else -1 - x
+
+    return apply
+
+
+def _on_masks(op: str) -> Callable[..., Term]:
+    return lambda out, x, *others: x.to(torch.bool).apply(op, *others)
 
 
 for _op in LOGIC:
-    formula(_op, _op.replace("logical", "bitwise"), accepts="numbers")(_logic(_op))
+    formula(_op.replace("logical", "bitwise"), accepts="numbers")(_logic(_op))
+    rule(_op)(_on_masks(_op))
+
+
+@rule("bitwise_right_shift")
+def shift_right(out: Term, x: Operand, count: Operand) -> Term | None:
+    # C leaves any other shift undefined.
+    if isinstance(count, Scalar) and 0 <= count.recorded < 8 * out.dtype.itemsize:
+        return out.coerce(x).apply("bitwise_right_shift", count.bake())
+    return None
 
 
 @formula("add", accepts="numbers")

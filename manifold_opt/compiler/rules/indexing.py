@@ -1,4 +1,4 @@
-"""Indexing that is a selection in disguise. Gathers and scatters stay calls."""
+"""Indexing that is a selection in disguise. Gathers and scatters are left to the back ends."""
 
 from collections.abc import Sequence
 

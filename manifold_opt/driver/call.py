@@ -1,0 +1,82 @@
+"""What may differ between two calls of one solve."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+
+from ..helpers.trees import Tree, leaves
+from ..problem.differences import DifferencedOracle
+from ..problem.live import LiveOracle
+from ..problem.minibatches import take_samples
+from ..problem.numpy_functions import taking_tensors
+from .arguments import Arguments, batches
+from .concessions import Concessions
+from .limits import Limits
+from .options import Options
+from .outer_loop import Inputs
+from .settings import pack
+from .start import starting_point
+from .task import Task
+
+
+class Call(NamedTuple):
+    inputs: Inputs
+    arguments: Arguments  # with a DataLoader, those of the current batch
+    options: Options
+    limits: Limits
+    gives_numpy: bool
+    later_batches: Iterator[Arguments] | None = None
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor with the solve's dtype and device."""
+        return leaves(self.inputs.start)[0]
+
+    def at_first_batch(self) -> "Call":
+        if self.options.data is None:
+            return self
+        stream = batches(self.options.data, self.options.args, self.like.device)
+        return self._replace(arguments=next(stream), later_batches=stream)
+
+
+def first_call(task: Task, x0: Tree | None) -> tuple[Task, Call]:
+    options, gives_numpy = task.options, is_numpy(x0)
+    if gives_numpy and task.functions.has_derivative:
+        task = dataclasses.replace(task, functions=taking_tensors(task.functions), takes_numpy=True)
+    start = starting_point(task.manifold, x0, options)
+    like = leaves(start)[0]
+    limits = Limits.of(task, options, like.dtype)
+    inputs = Inputs(start, pack((limits, task.method), like))
+    call = Call(inputs, Arguments(options.args), options, limits, gives_numpy)
+    return task, call.at_first_batch()
+
+
+def is_numpy(x0: Tree | None) -> bool:
+    return not isinstance(x0, Tensor) and isinstance(next(iter(leaves(x0)), None), numpy.ndarray)
+
+
+def live_oracle(task: Task, call: Call, concessions: Concessions) -> LiveOracle:
+    kind = DifferencedOracle if concessions.differenced_gradient else LiveOracle
+    differenced = concessions.differenced_gradient or task.takes_numpy
+    args = call.arguments.values
+    return kind(task.manifold, task.functions, args, task.needs, differenced=differenced)
+
+
+def first_minibatch(task: Task, call: Call) -> Tensor | None:
+    if task.minibatches is None:
+        return None
+    return task.minibatches.first(torch.tensor(call.limits.seed, device=call.like.device)).indices
+
+
+def example_args(task: Task, device: torch.device) -> tuple[Any, ...]:
+    """Arguments such as the cost gets in one step."""
+    options = task.options
+    if options.data is not None:
+        return next(batches(options.data, options.args, device)).values
+    if task.minibatches is not None:
+        return tuple(take_samples(options.args, torch.arange(task.minibatches.size)))
+    return tuple(options.args)

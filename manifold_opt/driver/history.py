@@ -1,0 +1,70 @@
+"""The log of a solve."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..helpers.extras import new_axes, optional_module
+
+_COLUMNS = "cost", "gradient_norm", "step_size"
+
+
+class History:
+    """One entry for the start, and one for each iteration after it."""
+
+    def __init__(self, chunks: list[Tensor]) -> None:
+        # The list may grow, and a callback that ignores the history must not pay for joining it.
+        self._chunks, self._count = chunks, len(chunks)
+
+    @functools.cached_property
+    def _rows(self) -> Tensor:
+        return self._chunks[0] if self._count == 1 else torch.cat(self._chunks[: self._count])
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        return f"History({len(self)} entries of iteration, cost, gradient_norm, step_size)"
+
+    @property
+    def iteration(self) -> Tensor:
+        """0, 1, 2 and so on."""
+        return torch.arange(len(self), device=self._rows.device)
+
+    @property
+    def cost(self) -> Tensor:
+        """The cost at each iterate."""
+        return self._rows[:, 0]
+
+    @property
+    def gradient_norm(self) -> Tensor:
+        """The norm of the Riemannian gradient at each iterate."""
+        return self._rows[:, 1]
+
+    @property
+    def step_size(self) -> Tensor:
+        """The length of the step to each iterate: 0 at the start, and if it was rejected."""
+        return self._rows[:, 2]
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with a row for each iteration."""
+        pandas = optional_module("pandas", "to_dataframe")
+        frame = pandas.DataFrame(self._rows.numpy(force=True), columns=_COLUMNS, copy=True)
+        return frame.rename_axis("iteration")
+
+    def plot(self, column: str | None = None, ax: Any = None, **style: Any) -> Any:
+        """Draw a column against the iterations, on matplotlib's axes `ax` or new ones. Gives those.
+
+        By default it is the gradient norm, or the cost if there is none. `style` goes to `ax.plot`.
+        """
+        column = column or ("cost" if self.gradient_norm.isnan().all() else "gradient_norm")
+        if column not in _COLUMNS:
+            raise ValueError(f"column must be one of {_COLUMNS}, but is {column!r}.")
+        values, ax = getattr(self, column).numpy(force=True), ax or new_axes()
+        ax.plot(values, **style)
+        ax.set(xlabel="iteration", ylabel=column.replace("_", " "))
+        if not (values < 0).any() and (values > 0).any():
+            ax.set_yscale("log", nonpositive="mask")
+        return ax

@@ -1,0 +1,69 @@
+"""From what a user passes as x0 to the point that a solve starts from."""
+
+from typing import Any
+
+import torch
+
+from ..helpers.precision import PRECISION
+from ..helpers.trees import Tree, leaves, map_leaves
+from ..manifolds import Manifold
+from .options import Options
+
+
+def starting_point(
+    manifold: Manifold, x0: Tree | None, options: Options, like: torch.Tensor | None = None
+) -> Tree:
+    """`x0` as contiguous tensors of one dtype and device, or else a random point.
+
+    What has no float dtype of its own, as integers and lists, follows the other parts, or `like`.
+    """
+    if x0 is None:
+        dtype = options.dtype or torch.float64
+        if dtype not in PRECISION:
+            raise TypeError(f"dtype must be torch.float64 or torch.float32, but is {dtype}.")
+        x0 = manifold.random_point(generator=options.generator, dtype=dtype, device=options.device)
+    start = map_leaves(_plain, manifold._conform(x0, "x0"))
+    if not isinstance(x0, torch.Tensor) or not x0.is_floating_point():
+        start = _with_common_type(start, x0, options, like)
+    first, *others = leaves(start)
+    if first.dtype not in PRECISION:
+        raise TypeError(
+            f"x0 must be float64 or float32, but is {first.dtype}. Convert it, as with .double()."
+        )
+    for other in others:
+        if other.dtype != first.dtype or other.device != first.device:
+            raise TypeError(
+                f"The parts of x0 must share a dtype and a device, but one is {first.dtype} on "
+                f"{first.device} and another {other.dtype} on {other.device}. "
+                "Convert them with .to()."
+            )
+    wrong_device = (
+        options.device is not None and torch.device(options.device).type != first.device.type
+    )
+    if options.dtype not in (None, first.dtype) or wrong_device:
+        raise ValueError(
+            f"x0 is {first.dtype} on {first.device}, and the solve follows x0. dtype= and device= "
+            "are for a random start: leave them out, and convert x0 with .to()."
+        )
+    return start
+
+
+def _with_common_type(start: Tree, x0: Tree, options: Options, like: torch.Tensor | None) -> Tree:
+    given = [leaf for leaf in leaves(x0) if isinstance(leaf, torch.Tensor)]
+    floats = [leaf.dtype for leaf in given if leaf.is_floating_point()]
+    fallback = like.dtype if like is not None else options.dtype or torch.float64
+    dtype = next(iter(floats), fallback)
+    device = given[0].device if given else like.device if like is not None else options.device
+
+    def converted(part: torch.Tensor, original: Any) -> torch.Tensor:
+        has_own = hasattr(original, "dtype") and (part.is_floating_point() or part.is_complex())
+        part = part if has_own or part.is_complex() else part.to(dtype)
+        return part if isinstance(original, torch.Tensor) else part.to(device)
+
+    return map_leaves(converted, start, x0)
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.requires_grad or not tensor.is_contiguous() or tensor.is_neg():
+        return tensor.detach().resolve_neg().contiguous()
+    return tensor

@@ -1,0 +1,181 @@
+"""Calls of the user's functions, and what autodiff derives from them."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..compiler.torch_private import has_custom_backward, pull_back
+from ..helpers.conversion import as_tensor
+from ..helpers.trees import Tree, leaves, map_leaves, unflatten, variable
+from ..manifolds import Manifold
+from .functions import CURVATURE, PULL, PUSH, Functions, Hessian, Operator
+from .minibatches import take_samples
+from .needs import Needs
+from .vector_functions import Differenced, VectorFunction, WithJacobian
+
+
+class LiveOracle:
+    """Calls the user's Python."""
+
+    def __init__(
+        self,
+        manifold: Manifold,
+        functions: Functions,
+        args: tuple[Any, ...],
+        needs: Needs = Needs.GRADIENT,
+        *,
+        differenced: bool = False,
+    ) -> None:
+        """`differenced` is for the Jacobian of residuals or constraints."""
+        self._manifold, self._functions, self._args = manifold, functions, args
+        self._needs = needs
+        self._gradient_name = "grad" if functions.grad is not None else "riemannian_gradient"
+        # Beside `hess`, the curvature term needs the normal part, which only autodiff then has.
+        self.uses_autodiff = Needs.GRADIENT in needs and (
+            not functions.has_derivative
+            or (functions.grad is None and functions.hessian is Hessian.EUCLIDEAN)
+        )
+        self.vector_function = _vector_function(functions, args, needs, differenced)
+
+    def call(self, name: str, *arguments: Tree) -> Tree:
+        if name in (PULL, PUSH, CURVATURE):
+            return getattr(self.vector_function, name)(*arguments)
+        return getattr(self, name)(*arguments)
+
+    def on_batch(self, indices: Tensor) -> Self:
+        args = take_samples(self._args, indices)
+        return type(self)(self._manifold, self._functions, args, self._needs)
+
+    def cost(self, point: Tree) -> Tensor:
+        with torch.enable_grad():  # the cost may take derivatives itself
+            if Needs.RESIDUALS in self._needs:
+                return self.vector_function.differentiable_value(point).square().sum() / 2
+            returned = self._functions.cost(_copy(point), *self._args)
+        if (value := as_tensor(float(returned) if type(returned) is int else returned)) is None:
+            raise TypeError(
+                f"cost must return a real scalar, but returned {type(returned).__name__}. "
+                "Return a tensor with one element."
+            )
+        if value.numel() != 1:
+            raise ValueError(
+                f"cost must return a real scalar, but returned shape {tuple(value.shape)}. "
+                "Reduce it, as with .sum() or .mean()."
+            )
+        if value.is_complex() or (Needs.GRADIENT in self._needs and not value.is_floating_point()):
+            remedy = "Take .real or .abs()." if value.is_complex() else "Compute it in floats."
+            raise TypeError(f"cost must return a real scalar, but returned {value.dtype}. {remedy}")
+        return value.reshape(()).to(leaves(point)[0])
+
+    @property
+    def gradient_source(self) -> str:
+        """What of the user's gives the gradient, as the subject of a sentence."""
+        if self._functions.jacobian is not None:
+            return "jacobian"
+        return "A custom backward" if self.uses_autodiff else self._gradient_name
+
+    def has_custom_backward(self, point: Tree) -> bool:
+        with torch.enable_grad():
+            return has_custom_backward(self.cost(variable(point)))
+
+    def evaluate(self, point: Tree, batch: Tensor | None = None) -> tuple[Tensor, Tree]:
+        """The cost, and its gradient if that is needed."""
+        if batch is not None:
+            return self.on_batch(batch).evaluate(point)
+        if Needs.GRADIENT not in self._needs:
+            return self.cost(point).detach(), ()
+        if Needs.RESIDUALS in self._needs and type(self.vector_function) is not VectorFunction:
+            residuals = self.vector_function.value(point)
+            return residuals.square().sum() / 2, self.vector_function.pull(point, residuals)
+        with torch.enable_grad():
+            cost, gradient = self._cost_and_gradient(point)
+        return cost.detach(), _detach(gradient)
+
+    def _cost_and_gradient(self, point: Tree) -> tuple[Tensor, Tree]:
+        if self.uses_autodiff:
+            return self._differentiate(variable(point), twice=False)
+        return self.cost(point), self._call(self._gradient_name, point)
+
+    def values(self, point: Tree) -> list[Tensor]:
+        return self.vector_function.parts(point)
+
+    def schedule(self, step: Tensor) -> Tensor:
+        assert self._functions.schedule is not None
+        returned = self._functions.schedule(step.clone())
+        if (factor := as_tensor(returned)) is None or factor.numel() != 1:
+            raise TypeError(f"schedule must return one number, but returned {returned!r}.")
+        return factor.detach().reshape(()).to(step)
+
+    def linearize(self, point: Tree) -> tuple[Tensor, Tree, Operator]:
+        """The cost, its gradient and its Hessian, all by autodiff."""
+        with torch.enable_grad():
+            x = variable(point)
+            cost, gradient = self._differentiate(x, twice=True)
+        return cost.detach(), _detach(gradient), _derivative(gradient, x)
+
+    def hessian_at(self, point: Tree) -> Operator:
+        source = self._functions.hessian
+        if source in (Hessian.EUCLIDEAN, Hessian.RIEMANNIAN):
+            return lambda vector: _detach(self._call(source.value, point, vector))
+        if source is Hessian.OF_GRADIENT:
+            with torch.enable_grad():
+                x = variable(point)
+                gradient = self._call(self._gradient_name, x)
+            if all(leaf.requires_grad for leaf in leaves(gradient)):
+                return _derivative(gradient, x)
+            # It is constant, or it was computed outside autograd. The cost can tell.
+            return self._hessian_of_cost(point, gradient)
+        return self.linearize(point)[2]
+
+    def precondition(self, point: Tree, vector: Tree) -> Tree:
+        return _detach(self._call("preconditioner", point, vector))
+
+    def _hessian_of_cost(self, point: Tree, given_gradient: Tree) -> Operator:
+        _, gradient, hessian = self.linearize(point)
+        # The solver adds the curvature term of the given gradient, whose normal part may differ.
+        missing = map_leaves(torch.sub, gradient, _detach(given_gradient))
+        convert = self._manifold.euclidean_to_riemannian_hessian
+        return lambda vector: convert(point, missing, hessian(vector), vector)
+
+    def _differentiate(self, x: Tree, *, twice: bool) -> tuple[Tensor, Tree]:
+        cost = self.cost(x)
+        seed = [torch.ones_like(cost)]
+        return cost, unflatten(x, pull_back([cost], seed, leaves(x), twice))
+
+    def _call(self, name: str, point: Tree, *vectors: Tree) -> Tree:
+        with torch.enable_grad():
+            result = getattr(self._functions, name)(*_copy((point, *vectors)), *self._args)
+        result = self._manifold._conform(result, f"The result of {name}")
+        if any(leaf.is_complex() for leaf in leaves(result)):
+            raise TypeError(f"The result of {name} must be real, but is complex. Take .real.")
+        return map_leaves(lambda like, leaf: leaf.to_dense().to(like), point, result)
+
+
+def _vector_function(
+    functions: Functions, args: tuple[Any, ...], needs: Needs, differenced: bool
+) -> VectorFunction:
+    def bound(name: str) -> Any:
+        function = getattr(functions, name)
+        return None if function is None else lambda point: function(point, *args)
+
+    if functions.jacobian is not None:
+        return WithJacobian(bound("cost"), bound("jacobian"))
+    names = ["cost"] if Needs.RESIDUALS in needs else ["equality", "inequality"]
+    return (Differenced if differenced else VectorFunction)({name: bound(name) for name in names})
+
+
+def _derivative(gradient: Tree, x: Tree) -> Operator:
+    # A Hessian is symmetric, so reverse mode gives its product. It covers more than forward mode.
+    def product(vector: Tree) -> Tree:
+        return unflatten(vector, pull_back(leaves(gradient), leaves(vector), leaves(x), False))
+
+    return product
+
+
+def _copy(tree: Tree) -> Tree:
+    """A function may change its argument, or keep it."""
+    return map_leaves(torch.clone, tree)
+
+
+def _detach(tree: Tree) -> Tree:
+    return map_leaves(torch.Tensor.detach, tree)

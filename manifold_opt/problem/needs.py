@@ -1,0 +1,13 @@
+"""What an algorithm asks of a problem, which decides what is recorded and checked."""
+
+import enum
+
+
+class Needs(enum.Flag):
+    COST = 0
+    GRADIENT = enum.auto()
+    HESSIAN = enum.auto()
+    RESIDUALS = enum.auto()  # the cost gives a vector r, and stands for ½‖r‖²
+    CONSTRAINTS = enum.auto()
+    NOISE = enum.auto()  # it takes costs that are random, and steps that go uphill
+    SEED = enum.auto()

@@ -1,0 +1,220 @@
+"""The Riemannian augmented Lagrangian method (Liu and Boumal, 2020).
+
+The first penalty and the test for raising it follow Birgin and Martínez (2014).
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..driver.checking import count, not_negative, positive
+from ..driver.entry import SECOND_ORDER, Solver, make_method, solver
+from ..driver.method import Method
+from ..driver.records import Records
+from ..driver.result import Multipliers
+from ..driver.settings import ByDtype, Setting
+from ..helpers.control import while_loop
+from ..helpers.precision import huge
+from ..helpers.trees import Tree, add_scaled, dot, select
+from ..manifolds import Manifold
+from ..problem import Evaluations, Iterate, Needs, Problem
+from ..problem.functions import Operator
+from .trust_regions import trust_regions
+
+_PATIENCE = 20  # inner steps in a row that neither lower the cost nor flatten it
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Augmented(Problem):
+    """f + ½ρ‖h + λ/ρ‖² + ½ρ‖max(0, g + μ/ρ)‖², less its constant."""
+
+    multipliers: Multipliers
+    rho: Tensor
+
+    def estimates(self, x: Tree) -> Multipliers:
+        """Those with which the Lagrangian has this problem's gradient."""
+        (h, g), (lambda_, mu) = self.values(x), self.multipliers
+        return Multipliers(lambda_ + self.rho * h, (mu + self.rho * g).clamp(min=0))
+
+    def gaps(self, x: Tree) -> Tensor:
+        """All are 0 just if x is feasible, and only active inequalities have multipliers."""
+        h, g = self.values(x)
+        return torch.cat([h, torch.maximum(g, -self.multipliers.inequality / self.rho)])
+
+    def evaluate(self, point: Tree) -> Iterate:
+        plain, gaps = super().evaluate(point), self.gaps(point)
+        penalty = gaps @ (torch.cat(self.multipliers) + self.rho / 2 * gaps)
+        pulled = self.pull(point, torch.cat(self.estimates(point)))
+        return self.iterate(
+            point, plain.cost + penalty, add_scaled(plain.euclidean_gradient, 1, pulled)
+        )
+
+    def hessian(self, at: Iterate) -> Operator:
+        if not self.hessian_source.is_exact:
+            return super().hessian(at)
+        x, estimates = at.point, self.estimates(at.point)
+        weights = torch.cat(estimates)
+        pulled = self.pull(x, weights)
+        own = super().hessian(
+            at._replace(euclidean_gradient=add_scaled(at.euclidean_gradient, -1, pulled))
+        )
+        stiffness = self.rho * torch.cat(
+            [torch.ones_like(estimates.equality), estimates.inequality.sign()]
+        )
+
+        def product(v: Tree) -> Tree:
+            euclidean = add_scaled(
+                self.curvature(x, weights, v), 1, self.pull(x, stiffness * self.push(x, v))
+            )
+            return add_scaled(
+                own(v), 1, self.manifold.euclidean_to_riemannian_hessian(x, pulled, euclidean, v)
+            )
+
+        return product
+
+
+class State(NamedTuple):
+    iterate: Iterate  # with the cost f, and the gradient of the Lagrangian
+    multipliers: Multipliers
+    violation: Tensor
+    is_feasible: Tensor
+    gap: Tensor  # the largest
+    may_converge: Tensor
+    rho: Tensor
+    max_rho: Tensor
+    tolerance: Tensor  # of the next inner solve
+    step_size: Tensor
+    evaluations: Evaluations
+
+    @property
+    def is_finite(self) -> Tensor:
+        return self.iterate.is_finite & self.violation.isfinite()
+
+    @property
+    def report(self) -> dict[str, Tree]:
+        return {name: getattr(self, name) for name in ("multipliers", "violation", "is_feasible")}
+
+
+class AugmentedLagrangian(NamedTuple):
+    inner: Method
+    max_inner_iterations: Setting
+    max_violation: Setting
+    initial_penalty: Setting  # or 0, for one that follows the problem's scale
+
+    @property
+    def needs(self) -> Needs:
+        return self.inner.needs | Needs.CONSTRAINTS
+
+    def init(self, problem: Problem, start: Tree) -> State:
+        first, (h, g) = problem.evaluate(start), problem.values(start)
+        excess = torch.cat([h, g.clamp(min=0)])
+        violation = _largest(excess)
+        steepness = dot(first.euclidean_gradient, first.euclidean_gradient).sqrt()
+        steepness = torch.where(steepness > 0, steepness, 1.0)
+        rho = 10 * steepness / (excess @ excess / 2).clamp(min=1)
+        rho = torch.where(self.initial_penalty > 0, self.initial_penalty, rho)
+        is_feasible = violation <= self.max_violation
+        return State(
+            iterate=first,
+            multipliers=Multipliers(torch.zeros_like(h), torch.zeros_like(g)),
+            violation=violation,
+            is_feasible=is_feasible,
+            gap=torch.full_like(violation, torch.inf),
+            may_converge=is_feasible,
+            rho=rho,
+            max_rho=rho / torch.finfo(rho.dtype).eps,
+            tolerance=1e-2 * steepness,
+            step_size=torch.zeros_like(rho),
+            evaluations=Evaluations.of_start(first),
+        )
+
+    def step(self, problem: Problem, state: State) -> State:
+        M, old = problem.manifold, state.iterate.point
+        augmented = _Augmented(**vars(problem), multipliers=state.multipliers, rho=state.rho)
+        inner = self._minimise(
+            augmented, old, torch.maximum(state.tolerance, problem.tolerance / 2)
+        )
+
+        x = inner.iterate.point
+        (h, g), gap = problem.values(x), _largest(augmented.gaps(x))
+        violation = _largest(torch.cat([h, g.clamp(min=0)]))
+        new = state._replace(
+            iterate=inner.iterate._replace(cost=problem.cost(x)),
+            multipliers=augmented.estimates(x),
+            violation=violation,
+            is_feasible=violation <= self.max_violation,
+            gap=gap,
+            may_converge=gap <= self.max_violation,
+            tolerance=state.tolerance / 10,
+            step_size=torch.maximum(M.norm(old, M.inverse_retraction(old, x)), inner.step_size),
+        )
+        # Under too weak a penalty the inner problem can be unbounded, where the outer one is not.
+        accept = inner.iterate.is_finite & (violation <= 1e3 * state.violation.clamp(min=1))
+        is_closing = accept & ((gap <= state.gap / 4) | new.may_converge)
+        spent = Evaluations(*map(torch.add, state.evaluations, inner.evaluations))
+        return select(accept, new, state._replace(step_size=torch.zeros_like(gap)))._replace(
+            rho=torch.where(is_closing, state.rho, torch.minimum(10 * state.rho, state.max_rho)),
+            evaluations=spent.plus_costs(1),
+        )
+
+    def _minimise(self, augmented: Problem, start: Tree, tolerance: Tensor) -> Any:
+        def go_on(progress: tuple[Any, Records, Tensor]) -> Tensor:
+            state, records, steps = progress
+            # At least one step, or a loose tolerance would let the violation stand.
+            is_due = state.iterate.gradient_norm > torch.where(steps > 0, tolerance, 0.0)
+            is_bounded = state.step_size <= huge(tolerance.dtype)
+            return (
+                is_due
+                & is_bounded
+                & (records.age < _PATIENCE)
+                & (steps < self.max_inner_iterations)
+            )
+
+        def advance(progress: tuple[Any, Records, Tensor]) -> tuple[Any, Records, Tensor]:
+            state = self.inner.step(augmented, progress[0])
+            return state, progress[1].after(state.iterate), progress[2] + 1
+
+        state = self.inner.init(augmented, start)
+        records = Records.of_start(state.iterate)
+        return while_loop(go_on, advance, (state, records, records.age))[0]
+
+
+def _largest(values: Tensor) -> Tensor:
+    return torch.cat([values.abs(), values.new_zeros(1)]).amax()
+
+
+@solver(*SECOND_ORDER, "equality", "inequality")
+def augmented_lagrangian(
+    M: Manifold,
+    *,
+    max_violation: float | None = None,
+    initial_penalty: float | None = None,
+    inner_solver: Solver = trust_regions,
+    inner_options: Mapping[str, Any] | None = None,
+    max_inner_iterations: int = 1000,
+) -> AugmentedLagrangian:
+    """Minimise `cost(x, *args)` over those x of the manifold `M` that meet the constraints.
+
+    `equality(x, *args)` must be 0, and `inequality(x, *args)` at most 0. Each gives a tensor of any
+    shape, or a list of them. `x0` need not meet them. The result has `multipliers` and `violation`,
+    and its gradient norm is the Lagrangian's. Besides the options of every solver, it takes:
+
+    max_violation: it has converged only if no constraint is violated by more, and none that has a
+        multiplier is slack by more. By default 1e-8, and 1e-4 in float32.
+    initial_penalty: by default it follows the cost's slope at `x0`.
+    inner_solver: `trust_regions`, `adaptive_cubic`, `lbfgs`, `conjugate_gradient` or
+        `gradient_descent`. `inner_options` are its own options.
+    max_inner_iterations: the most steps that it takes between two updates of the multipliers.
+    """
+    inner = make_method(inner_solver, M, inner_options or {})
+    if inner.needs | Needs.HESSIAN != Needs.GRADIENT | Needs.HESSIAN:
+        raise ValueError("inner_solver must be one for smooth costs, such as mo.lbfgs.")
+    tolerance: Setting = ByDtype(1e-8, 1e-4)
+    if max_violation is not None:
+        tolerance = not_negative("max_violation", max_violation)
+    penalty = 0.0 if initial_penalty is None else positive("initial_penalty", initial_penalty)
+    limit = count("max_inner_iterations", max_inner_iterations)
+    return AugmentedLagrangian(inner, limit, tolerance, penalty)

@@ -1,0 +1,78 @@
+"""What the methods without derivatives share.
+
+A simplex or a swarm can collapse where the cost still slopes. So each collapse is followed by a
+fresh start around the best point, and the search has converged once that finds nothing better.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..driver.checking import not_negative, positive
+from ..driver.settings import ByDtype, Setting
+from ..helpers.control import map_rows
+from ..helpers.stacks import first_index, row
+from ..helpers.trees import Tree, largest_entry
+from ..manifolds import Manifold
+from ..problem import Iterate, Problem
+
+
+class Points(NamedTuple):
+    """A stack of them."""
+
+    points: Tree
+    costs: Tensor
+
+    @classmethod
+    def evaluated(cls, problem: Problem, points: Tree) -> "Points":
+        return cls(points, map_rows(lambda x: ranked_cost(problem, x), points))
+
+    def best(self) -> Iterate:
+        return Iterate.without_gradient(*row(self, first_index(self.costs == self.costs.amin())))
+
+
+def ranked_cost(problem: Problem, point: Tree) -> Tensor:
+    """Infinite where the cost is not finite, which ranks the point last."""
+    cost = problem.cost(point)
+    return torch.where(cost.isfinite(), cost, torch.inf)
+
+
+class Scales(NamedTuple):
+    initial: Setting  # or 0, for one that follows the point
+    tolerance: Setting
+
+    @classmethod
+    def of(cls, initial_step_size: float | None, step_tolerance: float | None) -> "Scales":
+        initial = (
+            0.0 if initial_step_size is None else positive("initial_step_size", initial_step_size)
+        )
+        if step_tolerance is None:
+            return cls(initial, ByDtype(1e-7, 1e-4))
+        return cls(initial, not_negative("step_tolerance", step_tolerance))
+
+    def first_spread(self, x: Tree, share: float) -> Tensor:
+        return torch.where(self.initial > 0, self.initial, share * _size(x))
+
+    def resolution(self, x: Tree) -> Tensor:
+        return self.tolerance * _size(x)
+
+    def next_spread(self, x: Tree, collapsed_size: Tensor) -> Tensor:
+        """Wide enough to reach beyond a plateau on which the search has come to rest."""
+        return torch.maximum(100 * self.resolution(x), 30 * collapsed_size)
+
+    def is_confirmed(self, M: Manifold, before: Iterate, after: Iterate) -> Tensor:
+        moved = distance(M, before.point, after.point)
+        return is_level(before.cost, after.cost) | (moved <= 10 * self.resolution(after.point))
+
+
+def is_level(cost: Tensor, lowest: Tensor) -> Tensor:
+    return cost - lowest <= 8 * torch.finfo(cost.dtype).eps * lowest.abs()
+
+
+def distance(M: Manifold, x: Tree, y: Tree) -> Tensor:
+    return M.norm(x, M.inverse_retraction(x, y))
+
+
+def _size(x: Tree) -> Tensor:
+    return largest_entry(x).clamp(min=1)

@@ -1,0 +1,106 @@
+"""Levenberg and Marquardt's method as a scaled trust region (Moré, 1978)."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..driver.checking import count, not_negative
+from ..driver.entry import solver
+from ..driver.settings import ByDtype, Setting
+from ..helpers.precision import relative_noise
+from ..helpers.trees import Tree, select
+from ..manifolds import Manifold
+from ..problem import Evaluations, Iterate, Needs, Problem
+from .gauss_newton import Dense, MatrixFree
+
+_FEW_PARAMETERS = 64
+_MAX_DENSE = 10_000
+
+
+class State(NamedTuple):
+    iterate: Iterate
+    scales: Tree  # D: the largest norm that each column of the Jacobian has had
+    radius: Tensor  # for ‖Dδ‖, or 0 before the first step
+    is_near: Tensor
+    is_solved: Tensor
+    step_size: Tensor
+    evaluations: Evaluations
+
+
+class LevenbergMarquardt(NamedTuple):
+    step_tolerance: Setting
+    subproblem: Dense | MatrixFree
+
+    @property
+    def needs(self) -> Needs:
+        return Needs.GRADIENT | Needs.RESIDUALS
+
+    def init(self, problem: Problem, start: Tree) -> State:
+        first = problem.evaluate(start)
+        zero, scales = torch.zeros_like(first.cost), self.subproblem.no_scales(problem, start)
+        no = zero.bool()
+        return State(first, scales, zero, no, no, zero, Evaluations.of_start(first))
+
+    def step(self, problem: Problem, state: State) -> State:
+        M, current = problem.manifold, state.iterate
+        model = self.subproblem.solve(problem, current, state.scales, state.radius, state.is_near)
+        candidate = problem.evaluate(M.retraction(current.point, model.step))
+
+        # Residuals are differences of numbers as large as ‖Dx‖, and carry their roundoff.
+        residual_norm, dtype = (2 * current.cost).sqrt(), current.cost.dtype
+        magnitude = residual_norm + model.extent
+        shift = relative_noise(dtype) * residual_norm * magnitude
+        rho = (current.cost - candidate.cost + shift) / (model.decrease + shift)
+        accept = (rho > 1e-4) & candidate.is_finite
+
+        shrink = ~accept | (rho < 1 / 4)
+        larger = torch.maximum(model.radius, 2 * model.length)
+        smaller = torch.fmin(model.radius, 2 * model.length) / 4
+        radius = torch.where(shrink, smaller, torch.where(rho > 3 / 4, larger, model.radius))
+
+        # The undamped step says how far the solution is, which a damped one would understate.
+        is_short = model.full_length <= self.step_tolerance * model.extent
+        is_noise = (2 * model.full_decrease).sqrt() <= 4 * torch.finfo(dtype).eps * magnitude
+        return State(
+            iterate=select(accept, candidate, current),
+            scales=model.scales,
+            radius=radius,
+            is_near=is_short | is_noise,
+            is_solved=(is_short | is_noise) & model.is_accurate,
+            step_size=torch.where(accept, M.norm(current.point, model.step), 0.0),
+            evaluations=state.evaluations.plus(1, model.products),
+        )
+
+
+@solver("jacobian")
+def levenberg_marquardt(
+    M: Manifold,
+    *,
+    step_tolerance: float | None = None,
+    dense: bool | None = None,
+    max_inner_iterations: int | None = None,
+) -> LevenbergMarquardt:
+    """Minimise ½‖r‖² over the manifold `M`, where `cost(x, *args)` gives the residuals r.
+
+    They are a tensor of any shape, or a list of them, and may be complex. Besides the options of
+    every solver, it takes:
+
+    jacobian: `(x, *args)` to the Euclidean Jacobian, of shape (residuals, *x.shape). For a product
+        it has the structure of a point. Without it, autodiff gives the products that are needed.
+    step_tolerance: it has converged when the undamped step δ has ‖Dδ‖ ≤ step_tolerance·‖Dx‖, with
+        D the norms of the Jacobian's columns. By default 1e-9, and 1e-5 in float32. Passing
+        `min_gradient_norm` or `stop` replaces this test.
+    dense: whether to form and factorise JᵀJ, by default if `M.dim` is at most 64. If not, each step
+        takes up to `max_inner_iterations` steps of CG, by default twice `M.dim`.
+    """
+    dense = M.dim <= _FEW_PARAMETERS if dense is None else dense
+    if dense and M.dim > _MAX_DENSE:
+        raise ValueError(f"dense=True takes {_MAX_DENSE:,} parameters, but {M} has {M.dim:,}.")
+    if max_inner_iterations is None:
+        max_inner_iterations = max(2 * M.dim, 1)
+    tolerance: Setting = ByDtype(1e-9, 1e-5)
+    if step_tolerance is not None:
+        tolerance = not_negative("step_tolerance", step_tolerance)
+    max_products = count("max_inner_iterations", max_inner_iterations)
+    return LevenbergMarquardt(tolerance, Dense() if dense else MatrixFree(max_products))

@@ -1,0 +1,69 @@
+"""Indexing by tensors, and integer bits, in C."""
+
+import pytest
+import torch
+
+import manifold_opt as mo
+from manifold_opt.helpers import hashing
+from manifold_opt.helpers.control import map_rows
+
+from .manifold_examples import seeded
+from .programs import FLOATS, INTEGERS, Case, Draw, check, exactly, with_derivatives
+
+INDEXING = [
+    lambda x, i: (x[i], x[:, i], x[i, i], x[i, :, i], x[..., i - 4], x[i[:, None], i]),
+    lambda x, i: (x.index_select(0, i), x.index_select(-1, i.int()), x.mT.index_select(1, i[0])),
+    lambda x, i: x.gather(1, i[None, :, None].expand(3, -1, 2)),
+    lambda x, i: (x.index_add(1, i, x[:, i] * 2), x.index_put((i,), x[0], accumulate=True)),
+    lambda x, i: x.index_put((i[:1], i[1:2]), x[0, 0]),
+    lambda x, i: x[0].scatter_add(1, i[:3].expand(2, -1), x[1, :2, :3]),
+]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_indexing_and_its_derivatives(dtype):
+    x, i = Draw(dtype).whole(4, 5, 9), torch.tensor([3, 0, 3, 1, 2, 3])
+    cases = [
+        Case(n, with_derivatives(lambda x, f=f: f(x, i)), [x], exactly)
+        for n, f in enumerate(INDEXING)
+    ]
+    check(cases)
+
+
+def test_an_index_out_of_range_is_refused():
+    def cost(x, i):
+        return x[i].sum()
+
+    solve = mo.compile(mo.lbfgs, mo.Sphere(3), cost, args=(torch.tensor([0, 1]),))
+    for bad in (3, -4, 10**15):
+        with pytest.raises(IndexError, match="out of"):
+            solve(None, torch.tensor([0, bad]))
+
+
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_integer_bits(dtype):
+    limits = torch.iinfo(dtype)
+    a, b = torch.randint(limits.min, limits.max, (2, 21), dtype=dtype, generator=seeded())
+
+    def bits(a, b):
+        shifts = [torch.bitwise_right_shift(a, count) for count in (0, 3, limits.bits - 1)]
+        return a & b, a | b, a ^ b, ~a, a & 5, a * b, *shifts
+
+    check([Case("bits", bits, [a, b], exactly)])
+
+
+def test_hashed_draws_are_the_same_when_compiled():
+    def draws(counter, like):
+        return hashing.uniform_like(counter, like), hashing.shuffled(torch.arange(9), 9, counter)
+
+    check(
+        [Case("draws", draws, [torch.tensor(2**52 + 1), torch.zeros(3, 7)], exactly)], inline=True
+    )
+
+
+def test_map_rows():
+    def rows(x, y):
+        return map_rows(lambda row: (row["x"].sum(), {"z": row["y"] * x[0]}), {"x": x, "y": y})
+
+    draw = Draw(torch.float64)
+    check([Case("rows", rows, [draw.whole(5, 3), draw.whole(5, 2, 3)], exactly)], inline=True)

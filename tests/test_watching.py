@@ -1,0 +1,167 @@
+"""Stopping criteria, callbacks, the table, the bar and the history."""
+
+import time
+
+import matplotlib
+import numpy
+import pytest
+import torch
+
+import manifold_opt as mo
+from manifold_opt import stop
+
+from .problems import quadratic_form, symmetric, unit
+
+A, START = symmetric(12), unit(12)
+backends = pytest.mark.parametrize("backend", ["native", "replay", "eager"])
+
+
+def solve(solver=mo.gradient_descent, x0=START, **options):
+    result = solver(mo.Sphere(12), quadratic_form, x0=x0, args=(A,), **options)
+    assert result.backend == options.get("backend", "native")
+    return result
+
+
+def first(holds):
+    return int(holds.nonzero()[0])
+
+
+def test_each_criterion_stops_at_the_first_step_that_meets_it():
+    history = solve(min_gradient_norm=1e-9).history
+    changes = history.cost.diff().abs()
+    for criterion, status, iterations in [
+        (stop.gradient_norm(1e-8), "CONVERGED", first(history.gradient_norm <= 1e-8)),
+        (stop.iterations(7), "MAX_ITERATIONS", 7),
+        (stop.step_size(1e-3), "STOPPED", 1 + first(history.step_size[1:] <= 1e-3)),
+        (stop.cost_change(1e-5), "STOPPED", 1 + first(changes <= 1e-5)),
+        (
+            stop.cost_change(1e-5, relative=True),
+            "STOPPED",
+            1 + first(changes <= -1e-5 * history.cost[1:]),
+        ),
+    ]:
+        result = solve(stop=criterion)
+        assert (result.status.name, result.iterations) == (status, iterations)
+    result = solve(stop=stop.evaluations(20))
+    assert result.status is mo.Status.MAX_ITERATIONS
+    assert (
+        solve(max_iterations=result.iterations - 1).evaluations.cost < 20 <= result.evaluations.cost
+    )
+
+
+@backends
+def test_criteria_are_joined(backend):
+    loose, late = stop.gradient_norm(0.5), stop.iterations(30)
+    early = solve(stop=loose | late, backend=backend)
+    assert (early.converged, early.iterations) == (True, first(early.history.gradient_norm <= 0.5))
+    both = solve(stop=loose & late, backend=backend)
+    assert (both.converged, both.iterations) == (True, 30)
+    assert solve(stop=(loose & late) | stop.iterations(20), backend=backend).iterations == 20
+
+
+def test_stop_replaces_the_defaults_but_not_what_is_given():
+    assert solve(mo.adam, stop=stop.iterations(1500)).iterations == 1500
+    assert solve(mo.adam, stop=stop.iterations(1500), max_iterations=9).iterations == 9
+    assert solve(stop=stop.iterations(1500), min_gradient_norm=1e-3).converged
+
+
+def test_new_limits_compile_nothing():
+    solve(stop=stop.step_size(1) | stop.iterations(3))
+    before = mo.cache_info().compilations
+    solve(stop=stop.step_size(0.1) | stop.iterations(4), verbose=False, progress=False)
+    assert mo.cache_info().compilations == before
+
+
+def test_a_rejected_step_is_no_small_step():
+    result = solve(mo.trust_regions, stop=stop.step_size(1e-6), initial_radius=100)
+    assert (result.history.step_size[1:] == 0).any()
+    assert result.gradient_norm < 1e-6
+
+
+def test_time():
+    assert solve(mo.adam, stop=stop.time(0.02)).status is mo.Status.MAX_TIME
+    joined = solve(mo.adam, stop=stop.time(0) & stop.iterations(5))
+    assert (joined.status, joined.iterations) == (mo.Status.MAX_ITERATIONS, 5)
+
+
+def test_misused_criteria_are_named():
+    with pytest.raises(TypeError, match=r"with \| and &"):
+        solve(stop=stop.time(1) or stop.iterations(3))
+    with pytest.raises(TypeError, match="use callback="):
+        solve(stop=lambda result: True)
+    with pytest.raises(ValueError, match="time must be at least 0"):
+        stop.time(-1)
+
+
+@backends
+def test_a_callback_sees_each_result_and_changes_nothing(backend):
+    seen = []
+    result = solve(callback=seen.append, backend=backend)
+    assert torch.equal(result.point, solve(backend=backend).point)
+    assert [int(r.iterations) for r in seen] == list(range(1, int(result.iterations) + 1))
+    assert [r.status.name for r in seen[-2:]] == ["RUNNING", "CONVERGED"]
+    assert torch.equal(seen[2].point, solve(max_iterations=3, backend=backend).point)
+    assert torch.equal(seen[2].history.cost, result.history.cost[:4])
+
+
+def test_a_callback_at_an_interval():
+    seen = []
+    solve(callback=lambda r: seen.append(int(r.iterations)), callback_interval=4, max_iterations=10)
+    assert seen == [4, 8, 10]
+
+
+def test_only_true_stops_the_solve():
+    result = solve(callback=lambda r: r.iterations == 3)
+    assert (result.status, result.iterations) == (mo.Status.STOPPED, 3)
+    assert "callback" in result.message
+    assert solve(callback=lambda r: 17).converged
+
+
+def test_an_error_in_a_callback_keeps_the_result():
+    with pytest.raises(ZeroDivisionError) as caught:
+        solve(callback=lambda r: 1 / (int(r.iterations) - 5))
+    assert caught.value.result.iterations == 5
+
+
+def test_a_callback_gets_numpy_for_a_numpy_start():
+    seen = []
+    solve(x0=START.numpy(), callback=seen.append, max_iterations=1)
+    assert isinstance(seen[0].point, numpy.ndarray)
+
+
+def test_silent_by_default(capfd):
+    solve()
+    assert capfd.readouterr() == ("", "")
+
+
+def test_the_table(capsys):
+    result = solve(verbose=10, max_iterations=25)
+    header, *rows, summary, message = capsys.readouterr().out.splitlines()
+    assert header.split()[:2] == ["iteration", "cost"]
+    assert [int(row.split()[0]) for row in rows] == [0, 10, 20]
+    assert float(rows[1].split()[1]) == pytest.approx(result.history.cost[10].item(), rel=1e-9)
+    assert f"{summary}\n{message}" == str(result)
+    assert "Raise max_iterations" in message
+
+
+def test_the_bar(capsys):
+    def slowly(result):
+        time.sleep(0.01)
+
+    solve(progress=0.001, max_iterations=5, callback=slowly)
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert all(words in err for words in ("3/5", "5/5", "gradient norm", "MAX_ITERATIONS"))
+
+
+def test_history_as_a_dataframe_and_a_plot():
+    matplotlib.use("agg")
+    history = solve().history
+    frame = history.to_dataframe()
+    assert (frame.index.name, *frame) == ("iteration", "cost", "gradient_norm", "step_size")
+    assert frame["cost"].tolist() == history.cost.tolist()
+    ax = history.plot(label="descent")
+    assert ax.get_yscale() == "log"
+    assert ax.lines[0].get_ydata().tolist() == history.gradient_norm.tolist()
+    assert history.plot("cost").get_yscale() == "linear"
+    assert solve(mo.nelder_mead).history.plot(ax=ax).get_ylabel() == "cost"
