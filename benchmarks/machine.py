@@ -8,7 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-_PACKAGES = ("manifold_opt", "torch", "numpy", "scipy", "jax", "jaxlib", "pymanopt", "optimistix")
+_PACKAGES = ("manifold_opt", "torch", "numpy", "scipy", "jax", "jaxlib")
+_PEERS = ("pymanopt", "optimistix", "geoopt")
 _GPU_PACKAGES = ("cuda-bindings", "triton")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -26,7 +27,7 @@ def pin(threads: int) -> None:
 def describe(device: str) -> dict[str, Any]:
     on_gpu = device != "cpu"
     versions = {"python": platform.python_version()}
-    for package in _PACKAGES + _GPU_PACKAGES * on_gpu:
+    for package in _PACKAGES + _PEERS + _GPU_PACKAGES * on_gpu:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     with suppress(OSError, subprocess.CalledProcessError):

@@ -190,6 +190,28 @@ def test_script_runs(tmp_path: Path) -> None:
     assert "torch" in figures["machine"]["versions"]
 
 
+def test_solvers_script_runs(tmp_path: Path) -> None:
+    pytest.importorskip("geoopt")
+    pytest.importorskip("pymanopt")
+    sections, output = ["first-order", "adam", "progress"], tmp_path / "figures.json"
+    flags = ["--quick", "--sections", *sections, "--json", output]
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.solvers", *flags],
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "geoopt ÷ mo" in done.stdout and " steps" in done.stderr
+
+    figures = json.loads(output.read_text())["sections"]
+    assert list(figures) == sections
+    for row in (row for rows in figures.values() for row in rows):
+        assert row["fault"] is None and len(row["seconds"]) == 1
+    ours, _, peer = figures["adam"][:3]
+    assert ours["excess"] == pytest.approx(peer["excess"], rel=1e-3)  # They take the same steps.
+
+
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the GPU's script is for Linux")
 
 

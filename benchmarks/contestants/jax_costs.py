@@ -28,13 +28,17 @@ def eigenspace(X: Array, A: Array) -> Array:
     return -(X * (A @ X)).sum() / 2
 
 
-def swish_net(theta: Array, x: Array, y: Array, width: int) -> Array:
+def swish_net_residuals(theta: Array, x: Array, y: Array, width: int) -> Array:
     # Samples run along the last axis, which XLA vectorises.
     (W1, b1), (W2, b2), (W3, b3), (W4, b4) = layers(theta, width)
     h = jax.nn.silu(W1 * x.T + b1[:, None])
     h = h + jax.nn.silu(W2 @ h + b2[:, None])
     h = h + jax.nn.silu(W3 @ h + b3[:, None])
-    return 0.5 * ((W4 @ h + b4 - y.T) ** 2).sum()
+    return W4 @ h + b4 - y.T
+
+
+def swish_net(theta: Array, x: Array, y: Array, width: int) -> Array:
+    return 0.5 * (swish_net_residuals(theta, x, y, width) ** 2).sum()
 
 
 def maxcut(Y: Array, L: BCSR) -> Array:

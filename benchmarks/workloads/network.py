@@ -22,12 +22,16 @@ def layers(theta: Any, width: int) -> list[tuple[Any, Any]]:
     return pairs
 
 
-def swish_net_cost(theta: Tensor, x: Tensor, y: Tensor, width: int) -> Tensor:
+def swish_net_residuals(theta: Tensor, x: Tensor, y: Tensor, width: int) -> Tensor:
     (W1, b1), (W2, b2), (W3, b3), (W4, b4) = layers(theta, width)
     h = F.silu(x @ W1.T + b1)
     h = h + F.silu(h @ W2.T + b2)
     h = h + F.silu(h @ W3.T + b3)
-    return 0.5 * ((h @ W4.T + b4 - y) ** 2).sum()
+    return h @ W4.T + b4 - y
+
+
+def swish_net_cost(theta: Tensor, x: Tensor, y: Tensor, width: int) -> Tensor:
+    return 0.5 * (swish_net_residuals(theta, x, y, width) ** 2).sum()
 
 
 def swish_net(
