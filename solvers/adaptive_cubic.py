@@ -78,7 +78,8 @@ def adaptive_cubic(
 
     initial_step_size: the length of the first step if there were no curvature, which sets the
         first penalty. By default an eighth of `M.typical_dist`.
-    kappa, theta: the model is minimised until its gradient is ‖grad‖·min(‖grad‖^theta, kappa).
+    kappa, theta: the model is minimised until its gradient is ‖grad‖·min(‖grad‖^theta, kappa),
+        or is below that of the cubic term.
     max_inner_iterations: the most Hessian products in one step, by default `M.dim`.
     """
     if initial_step_size is None:

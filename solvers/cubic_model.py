@@ -48,11 +48,14 @@ def minimise_cubic_model(
         moved = add_scaled(s.eta, t, u), add_scaled(s.h_eta, t, h_u)
         eta, h_eta = select(moves, moved, (s.eta, s.h_eta))
 
-        r = add_scaled(add_scaled(g, 1, h_eta), sigma * M.norm(x, eta), eta)
+        length = M.norm(x, eta)
+        r = add_scaled(add_scaled(g, 1, h_eta), sigma * length, eta)
         beta = (inner(r, add_scaled(r, -1, s.r)) / inner(s.r, s.r)).clamp(min=0)
         d = M.to_tangent_space(x, add_scaled(scale(-1, r), beta, s.d))
         products = s.products + 1
-        done = ~moves | (M.norm(x, r) <= tolerance) | (products >= max_products)
+        # The model is itself off by about the slope of its cubic term.
+        is_solved = M.norm(x, r) <= torch.maximum(tolerance, sigma * length**2)
+        done = ~moves | is_solved | (products >= max_products)
         return _State(eta, h_eta, r, d, done, products)
 
     origin, none = M.zero_vector(x), torch.zeros_like(max_products)

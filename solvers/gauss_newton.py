@@ -8,7 +8,7 @@ from torch import Tensor
 from ..driver.settings import Setting
 from ..helpers.control import map_rows, while_loop
 from ..helpers.hashing import normal_like
-from ..helpers.trees import Tree, dot, from_vector, map_leaves, to_vector
+from ..helpers.trees import Tree, dot, from_vector, leaves, map_leaves, to_vector
 from ..problem import Iterate, Problem
 from .truncated_cg import Quadratic, truncated_cg
 
@@ -45,19 +45,23 @@ class Dense(NamedTuple):
         columns = map_rows(lambda e: problem.push(x, e), basis)
         g = M.inner_product(x, at.gradient, basis)
 
-        # A unit vector that is nearly normal has a tiny column, which must not make it cheap.
+        # What the projection has removed is penalised as if it had a typical column of its factor.
+        # Else JᵀJ would be singular, and a unit vector that is nearly normal would be cheap.
         squares = columns.square().sum(1)
-        normal = (1 - M.inner_product(x, basis, basis)).abs().clamp(max=1)
-        norms = (squares + normal * squares.mean()).sqrt()
+        typical = map_leaves(lambda s: s.mean().expand_as(s), from_vector(at.gradient, squares))
+        projector = torch.cat([leaf.reshape(len(g), -1) for leaf in leaves(basis)], 1)
+        penalty = (identity - projector) * to_vector(typical).sqrt()
+        norms = (squares + penalty.square().sum(1)).sqrt()
         scales = torch.maximum(scales, norms)
         extent = (norms * to_vector(x)).norm()
         radius = _or_first(radius, extent, at)
 
         # From here on in units of the norms, in which JᵀJ has a diagonal of at most 1.
         units = torch.where(norms > 0, norms, 1.0)
-        columns = columns / units[:, None]
+        columns, penalty = columns / units[:, None], penalty / units[:, None]
+        gram = columns @ columns.T + penalty @ penalty.T
         weights = torch.where(norms > 0, scales / units, 1.0)
-        full, z = _damped_step(columns @ columns.T, g / units, weights, radius)
+        full, z = _damped_step(gram, g / units, weights, radius)
 
         def decrease(z: Tensor) -> Tensor:
             return -(g / units) @ z - (z @ columns).square().sum() / 2

@@ -11,6 +11,7 @@ from torch import nn
 import manifold_opt as mo
 
 from .problems import normal
+from .solver_examples import ALL, cost_for, name_of, options_for
 
 X, Y = normal(30, 4), normal(30, 2, seed=1)
 
@@ -115,6 +116,44 @@ def test_dropout_is_refused_until_it_is_turned_off():
         fitted(model)
     assert torch.equal(model[0].weight, before)
     assert fitted(model.eval()).converged
+
+
+@pytest.mark.parametrize("solver", ALL, ids=name_of)
+def test_every_solver_fits(solver):
+    model, y = nn.Linear(4, 1, bias=False).double(), X @ X.new_tensor([0.6, 0, 0.8, 0])
+    nn.init.constant_(model.weight, 0.5)
+    loss = cost_for(solver, lambda: (model(X)[:, 0] - y) / 30**0.5)
+    options = options_for(solver) | {"solver": solver, "manifolds": {"weight": mo.Sphere(1, 4)}}
+    assert fitted(model, loss, **options).converged
+    torch.testing.assert_close(model(X)[:, 0], y, atol=1e-5, rtol=0)
+
+
+def test_constraints_are_closures_and_a_callback_sees_the_model():
+    model, seen = nn.Linear(4, 2).double(), []
+    result = fitted(
+        model,
+        solver=mo.augmented_lagrangian,
+        equality=lambda: model.bias.sum() - 1,
+        inequality=lambda: -model.weight,
+        callback=lambda r: seen.append(torch.equal(r.point["weight"], model.weight)),
+    )
+    assert result.converged
+    assert model.bias.sum().item() == pytest.approx(1, abs=1e-8)
+    assert model.weight.min().abs() <= 1e-8
+    assert seen == [True] * result.iterations
+
+
+@pytest.mark.parametrize("loader", [False, True])
+def test_minibatches_with_batch_norm_and_dropout(loader):
+    model = nn.Sequential(nn.BatchNorm1d(4, momentum=0.01), nn.Linear(4, 9), nn.Dropout(0.1))
+    model = model.append(nn.Linear(9, 1)).double()
+    y = X[:, :1] - X[:, 1:2]
+    batches = torch.utils.data.DataLoader([*zip(X, y, strict=True)], batch_size=12)
+    data = {"data": batches} if loader else {"args": (X, y), "batch_size": 10}
+    options = {"solver": mo.adam, "epochs": 100, "learning_rate": 0.01}
+    fitted(model, lambda x, y: F.mse_loss(model(x), y), **data, **options)
+    assert model[0].num_batches_tracked == 300
+    assert F.mse_loss(model.eval()(X), y) < 0.05 * y.var()
 
 
 def test_recurrent_module():

@@ -12,7 +12,7 @@ from .programs import FLOATS, INTEGERS, Case, Draw, check, exactly, with_derivat
 
 INDEXING = [
     lambda x, i: (x[i], x[:, i], x[i, i], x[i, :, i], x[..., i - 4], x[i[:, None], i]),
-    lambda x, i: (x.index_select(0, i), x.index_select(-1, i.int()), x.mT.index_select(1, i[0])),
+    lambda x, i: (x.index_select(0, i), x.index_select(-1, i.int()), x.mT.index_select(1, i[:1])),
     lambda x, i: x.gather(1, i[None, :, None].expand(3, -1, 2)),
     lambda x, i: (x.index_add(1, i, x[:, i] * 2), x.index_put((i,), x[0], accumulate=True)),
     lambda x, i: x.index_put((i[:1], i[1:2]), x[0, 0]),

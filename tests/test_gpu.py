@@ -16,6 +16,7 @@ from manifold_opt.helpers.trees import leaves, map_leaves
 
 from .manifold_examples import DTYPES, flatten, seeded
 from .problems import normal, quadratic_form, symmetric, tensor, unit
+from .solver_examples import ALL, STOCHASTIC, cost_for, name_of
 
 SOLVERS = pytest.mark.parametrize("solver", [mo.trust_regions, mo.gradient_descent])
 A, SPHERE, X0 = symmetric(6), mo.Sphere(6), unit(6)
@@ -54,7 +55,7 @@ def compiled(
 
 
 def assert_as_eager(device, result, backend="cuda_graph", **problem):
-    reference = compiled(device, **problem, backend="eager")()
+    reference = compiled(device, **problem, backend="eager")(generator=seeded())
     assert (result.backend, result.status) == (backend, reference.status)
     assert {leaf.device for leaf in (*leaves(result.point), result.cost)} == {device}
     # Sums on a GPU are rounded in another order, so paths may part once steps are tiny.
@@ -94,6 +95,18 @@ def test_eigenspace_is_lapacks(device, solver, dtype):
     found, lowest = result.point.cpu().double(), torch.linalg.eigh(matrix).eigenvectors[:, :3]
     torch.testing.assert_close(found @ found.T, lowest @ lowest.T, atol=10 * tolerance, rtol=0)
     assert_as_eager(device, result, **problem)
+
+
+@pytest.mark.parametrize("solver", ALL, ids=name_of)
+def test_every_solver_runs_as_one_graph(device, solver):
+    options = {"max_iterations": 8, "cost": cost_for(solver, lambda x, A: A @ x), "solver": solver}
+    if solver in STOCHASTIC:
+        options["batch_size"] = 4
+    if solver is mo.augmented_lagrangian:
+        options |= {"inequality": lambda x, A: -x, "max_iterations": 2}
+    solve = compiled(device, **options, strict=True)
+    assert solve.explain().callbacks == ()
+    assert_as_eager(device, solve(generator=seeded()), **options)
 
 
 MANIFOLDS = [
