@@ -18,10 +18,10 @@ from ..driver.result import Multipliers
 from ..driver.settings import ByDtype, Setting
 from ..helpers.control import while_loop
 from ..helpers.precision import huge
-from ..helpers.trees import Tree, add_scaled, dot, select
+from ..helpers.trees import Tree, add_scaled, select
 from ..manifolds import Manifold
 from ..problem import Evaluations, Iterate, Needs, Problem
-from ..problem.functions import Operator
+from ..problem.functions import Operator, Riemannian
 from .trust_regions import trust_regions
 
 _PATIENCE = 20  # inner steps in a row that neither lower the cost nor flatten it
@@ -47,10 +47,11 @@ class _Augmented(Problem):
     def evaluate(self, point: Tree) -> Iterate:
         plain, gaps = super().evaluate(point), self.gaps(point)
         penalty = gaps @ (torch.cat(self.multipliers) + self.rho / 2 * gaps)
-        pulled = self.pull(point, torch.cat(self.estimates(point)))
-        return self.iterate(
-            point, plain.cost + penalty, add_scaled(plain.euclidean_gradient, 1, pulled)
-        )
+        pulled = self.iterate(point, penalty, self.pull(point, torch.cat(self.estimates(point))))
+        # The Euclidean gradient stays that of f, whose Hessian needs it.
+        total = Riemannian(add_scaled(plain.gradient, 1, pulled.gradient))
+        new = self.iterate(point, plain.cost + penalty, total)
+        return new._replace(euclidean_gradient=plain.euclidean_gradient)
 
     def hessian(self, at: Iterate) -> Operator:
         if not self.hessian_source.is_exact:
@@ -58,9 +59,7 @@ class _Augmented(Problem):
         x, estimates = at.point, self.estimates(at.point)
         weights = torch.cat(estimates)
         pulled = self.pull(x, weights)
-        own = super().hessian(
-            at._replace(euclidean_gradient=add_scaled(at.euclidean_gradient, -1, pulled))
-        )
+        own = super().hessian(at)
         stiffness = self.rho * torch.cat(
             [torch.ones_like(estimates.equality), estimates.inequality.sign()]
         )
@@ -112,8 +111,7 @@ class AugmentedLagrangian(NamedTuple):
         first, (h, g) = problem.evaluate(start), problem.values(start)
         excess = torch.cat([h, g.clamp(min=0)])
         violation = _largest(excess)
-        steepness = dot(first.euclidean_gradient, first.euclidean_gradient).sqrt()
-        steepness = torch.where(steepness > 0, steepness, 1.0)
+        steepness = torch.where(first.steepness > 0, first.steepness, 1.0)
         rho = 10 * steepness / (excess @ excess / 2).clamp(min=1)
         rho = torch.where(self.initial_penalty > 0, self.initial_penalty, rho)
         is_feasible = violation <= self.max_violation

@@ -13,7 +13,7 @@ from ..driver.checking import not_negative, positive
 from ..driver.settings import ByDtype, Setting
 from ..helpers.control import map_rows
 from ..helpers.stacks import first_index, row
-from ..helpers.trees import Tree, largest_entry
+from ..helpers.trees import Tree
 from ..manifolds import Manifold
 from ..problem import Iterate, Problem
 
@@ -51,19 +51,19 @@ class Scales(NamedTuple):
             return cls(initial, ByDtype(1e-7, 1e-4))
         return cls(initial, not_negative("step_tolerance", step_tolerance))
 
-    def first_spread(self, x: Tree, share: float) -> Tensor:
-        return torch.where(self.initial > 0, self.initial, share * _size(x))
+    def first_spread(self, M: Manifold, x: Tree, share: float) -> Tensor:
+        return torch.where(self.initial > 0, self.initial, share * M._magnitude(x).clamp(min=1))
 
-    def resolution(self, x: Tree) -> Tensor:
-        return self.tolerance * _size(x)
+    def resolution(self, M: Manifold, x: Tree) -> Tensor:
+        return self.tolerance * M._magnitude(x).clamp(min=1)
 
-    def next_spread(self, x: Tree, collapsed_size: Tensor) -> Tensor:
+    def next_spread(self, M: Manifold, x: Tree, collapsed_size: Tensor) -> Tensor:
         """Wide enough to reach beyond a plateau on which the search has come to rest."""
-        return torch.maximum(100 * self.resolution(x), 30 * collapsed_size)
+        return torch.maximum(100 * self.resolution(M, x), 30 * collapsed_size)
 
     def is_confirmed(self, M: Manifold, before: Iterate, after: Iterate) -> Tensor:
         moved = distance(M, before.point, after.point)
-        return is_level(before.cost, after.cost) | (moved <= 10 * self.resolution(after.point))
+        return is_level(before.cost, after.cost) | (moved <= 10 * self.resolution(M, after.point))
 
 
 def is_level(cost: Tensor, lowest: Tensor) -> Tensor:
@@ -72,7 +72,3 @@ def is_level(cost: Tensor, lowest: Tensor) -> Tensor:
 
 def distance(M: Manifold, x: Tree, y: Tree) -> Tensor:
     return M.norm(x, M.inverse_retraction(x, y))
-
-
-def _size(x: Tree) -> Tensor:
-    return largest_entry(x).clamp(min=1)

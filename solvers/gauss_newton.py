@@ -53,7 +53,7 @@ class Dense(NamedTuple):
         penalty = (identity - projector) * to_vector(typical).sqrt()
         norms = (squares + penalty.square().sum(1)).sqrt()
         scales = torch.maximum(scales, norms)
-        extent = (norms * to_vector(x)).norm()
+        extent = (norms * to_vector(M._position(x))).norm()
         radius = _or_first(radius, extent, at)
 
         # From here on in units of the norms, in which JᵀJ has a diagonal of at most 1.
@@ -145,7 +145,7 @@ class MatrixFree(NamedTuple):
         samples = map_rows(lambda w: M._squared_components(x, pulled(w)), probes)
         norms = map_leaves(lambda squares: squares.mean(0).sqrt(), samples)
         scales = map_leaves(torch.maximum, scales, norms)
-        scaled_point = map_leaves(torch.mul, norms, x)
+        scaled_point = map_leaves(torch.mul, norms, M._position(x))
         extent = dot(scaled_point, scaled_point).sqrt()
         radius = _or_first(radius, extent, at)
 

@@ -60,7 +60,7 @@ class NelderMead(NamedTuple):
         edges = M.inverse_retraction(x, simplex.points)
         size = M.norm(x, edges).amax()
         is_flat = is_level(simplex.costs.amax(), best.cost)
-        has_collapsed = is_flat | (size <= self.scales.resolution(x))
+        has_collapsed = is_flat | (size <= self.scales.resolution(M, x))
         is_first = state.starts == 0
 
         simplex, trials, improved = branch(
@@ -70,9 +70,9 @@ class NelderMead(NamedTuple):
         )
 
         # Equal costs suggest a plateau, from which only a wide simplex sees a way down.
-        first_spread = self.scales.first_spread(x, 0.1)
+        first_spread = self.scales.first_spread(M, x, 0.1)
         least = torch.where((simplex.costs == best.cost).sum() > 1, 4 * first_spread, 0.0)
-        later = torch.maximum(self.scales.next_spread(x, size), least)
+        later = torch.maximum(self.scales.next_spread(M, x, size), least)
         spread = torch.where(is_first, first_spread, later)
 
         def fresh_edges() -> Tree:

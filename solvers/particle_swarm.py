@@ -61,11 +61,11 @@ class ParticleSwarm(NamedTuple):
         x, is_first = best.point, state.starts == 0
         # Some particles may for ever remember another valley, so half of them decide.
         distances = distance(M, x, bests.points)
-        is_there = (distances <= self.scales.resolution(x)) | is_level(bests.costs, best.cost)
+        is_there = (distances <= self.scales.resolution(M, x)) | is_level(bests.costs, best.cost)
         has_collapsed = 2 * is_there.sum() >= self.population_size
 
-        later = self.scales.next_spread(x, torch.where(is_there, distances, 0.0).amax())
-        spread = torch.where(is_first, self.scales.first_spread(x, M.typical_dist), later)
+        later = self.scales.next_spread(M, x, torch.where(is_there, distances, 0.0).amax())
+        spread = torch.where(is_first, self.scales.first_spread(M, x, M.typical_dist), later)
         swarm = branch(
             has_collapsed,
             lambda: _scattered(M, x, spread, state.swarm),

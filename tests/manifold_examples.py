@@ -76,6 +76,71 @@ EXAMPLES = [
     ),
 ]
 
+_NOISE = torch.randn(5, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+SPAN, METRIC = _NOISE[:, :2], _NOISE @ _NOISE.T / 5 + torch.eye(5)
+
+# One of each further class. `check_manifold` tests these, as it does all the others.
+KINDS = [
+    mo.ComplexEuclidean(3, 2),
+    mo.Symmetric(3, 2),
+    mo.SkewSymmetric(3),
+    mo.ComplexCircle(4),
+    mo.SphereSubspaceIntersection(_NOISE[:, :3]),
+    mo.SphereSubspaceComplementIntersection(SPAN),
+    mo.ComplexGrassmann(4, 2),
+    mo.GeneralizedStiefel(5, 2, METRIC),
+    mo.GeneralizedGrassmann(5, 2, METRIC),
+    mo.SpecialOrthogonalGroup(3, k=2),
+    mo.UnitaryGroup(2),
+    mo.SpecialEuclideanGroup(2, k=3),
+    mo.SymmetricPositiveDefinite(3),
+    mo.HermitianPositiveDefinite(2, k=2),
+    mo.SpecialHermitianPositiveDefinite(2),
+    mo.LogEuclidean(3),
+    mo.BuresWasserstein(3),
+    mo.PSDFixedRank(4, 2),
+    mo.PSDFixedRankComplex(3, 2),
+    mo.Elliptope(5, 3),
+    mo.FixedRankEmbedded(5, 4, 2),
+    mo.PoincareBall(3, k=2),
+    mo.Lorentz(3, k=2),
+    mo.Positive(2, 3),
+    mo.Simplex(4, k=2),
+    mo.DoublyStochastic(4),
+    mo.Power(mo.Product([mo.Sphere(3), mo.ComplexCircle()]), 2),
+]
+VARIANTS = [
+    *(mo.SpecialOrthogonalGroup(n) for n in (1, 2, 3, 4, 5)),
+    mo.SpecialOrthogonalGroup(4, k=2, retraction="polar"),
+    mo.UnitaryGroup(1),
+    mo.UnitaryGroup(3, k=2, retraction="polar"),
+    mo.SpecialEuclideanGroup(3),
+    mo.ComplexEuclidean(),
+    mo.ComplexGrassmann(4, 3, k=2),
+    mo.SphereSubspaceIntersection(_NOISE[:, :1].repeat(1, 2)),
+    mo.GeneralizedStiefel(5, 5, METRIC, k=2),
+    mo.SymmetricPositiveDefinite(1),
+    mo.SymmetricPositiveDefinite(2, k=3),
+    mo.SpecialHermitianPositiveDefinite(3, k=2),
+    mo.LogEuclidean(2, k=3),
+    mo.BuresWasserstein(2, k=3),
+    mo.PSDFixedRank(3, 1),
+    mo.PSDFixedRank(3, 3),
+    mo.FixedRankEmbedded(3, 4, 1),
+    mo.FixedRankEmbedded(3, 6, 3),
+    mo.PoincareBall(1),
+    mo.Lorentz(1),
+    mo.Positive(1, 2, k=2, use_parallel_transport=True),
+    mo.Simplex(1),
+    mo.Simplex(3),
+    mo.DoublyStochastic(1),
+    mo.DoublyStochastic(3, k=2),
+    mo.Power(mo.FixedRankEmbedded(4, 3, 2), 2),
+    mo.Power(mo.Power(mo.SymmetricPositiveDefinite(2), 2), 3),
+    mo.Power(mo.Euclidean(), 1),
+    mo.Product({"z": mo.UnitaryGroup(2), "x": [mo.FixedRankEmbedded(3, 3, 2), mo.Lorentz(2)]}),
+]
+
 
 def seeded(seed=0):
     return torch.Generator().manual_seed(seed)

@@ -39,7 +39,14 @@ class Frame:
             return self._resolve_signs(place, self._given[place])
         if place.layout is not torch.strided:
             return self.slots[place.slot]
-        return self._resolve_signs(place, self._builder.view(self._memory(place), place.window))
+        memory, (shape, strides, offset) = self.slots[place.slot], place.window
+        is_part = memory.dtype in COMPLEX_DTYPES and place.dtype == memory.dtype.to_real()
+        if is_part and not any(stride % 2 for stride in strides):  # as z.real is
+            halved = Window(shape, tuple(stride // 2 for stride in strides), offset // 2)
+            value = self._builder.view(self._builder.parts(memory)[offset % 2], halved)
+        else:
+            value = self._builder.view(self._memory(place), place.window)
+        return self._resolve_signs(place, value)
 
     def define(self, place: Place, value: Value) -> None:
         """Fill a new slot."""

@@ -71,7 +71,7 @@ def merge_common_subexpressions(body: Block) -> None:
             node.inputs = [replacement.get(value, value) for value in node.inputs]
             for inner in node.blocks:
                 visit(inner, seen.new_child())
-            twin = node if node.effect or node.blocks else seen.setdefault(node.identity(), node)
+            twin = node if node.effect else seen.setdefault(node.identity(), node)
             if twin is node:
                 kept.append(node)
             else:

@@ -118,7 +118,22 @@ class Node:
     def identity(self) -> Hashable:
         """Equal for pure nodes that compute the same."""
         types = [(value.shape, value.dtype, value.device) for value in self.outputs]
-        return self.op, self.attribute, *self.inputs, *types
+        if not self.blocks:
+            return self.op, self.attribute, *self.inputs, *types
+        # Values of its own blocks go by the order in which they are made.
+        own: dict[Value, int] = {}
+        return tuple(self._listing(own))
+
+    def _listing(self, own: dict[Value, int]) -> Iterator[Hashable]:
+        yield self.op, self.attribute, *(own.get(value, value) for value in self.inputs)
+        for block in self.blocks:
+            own.update((value, len(own)) for value in block.parameters)
+            for node in block.nodes:
+                yield from node._listing(own)
+            yield tuple(own.get(value, value) for value in block.results)
+        for value in self.outputs:
+            own[value] = len(own)
+            yield value.shape, value.dtype, value.device
 
 
 @dataclass(eq=False, slots=True)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..helpers.derivatives import frozen
+from ..helpers.frames import is_inside
 from ..helpers.trees import leaves
 from .substitutes import SUBSTITUTES
 from .torch_private import Operator, running_autograd_node
@@ -75,7 +77,7 @@ class ReadWatcher(TorchFunctionMode):
             or not (torch.is_grad_enabled() or running_autograd_node() is not None)
         ):
             for arg in leaves(args):
-                if isinstance(arg, Tensor) and arg.requires_grad:
+                if isinstance(arg, Tensor) and arg.requires_grad and not is_inside(frozen):
                     self._cut(arg)
         return SUBSTITUTES.get(func, func)(*args, **kwargs)
 

@@ -1,6 +1,5 @@
 """Adds to an exception that passes through a solve what the user needs to act on it."""
 
-import dataclasses
 import re
 import traceback
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..helpers.frames import is_users
-from ..problem.numpy_functions import to_numpy
 from .call import Call
 from .result import Result
 
@@ -45,8 +43,8 @@ class Explaining:
             )
         if isinstance(error, KeyboardInterrupt):
             vars(error).setdefault("result", None)
-        if isinstance(result := getattr(error, "result", None), Result) and self._call.gives_numpy:
-            vars(error)["result"] = dataclasses.replace(result, point=to_numpy(result.point))
+        if isinstance(result := getattr(error, "result", None), Result):
+            vars(error)["result"] = self._call.presented(result)
 
 
 def _name_mismatched_tensors(error: RuntimeError, like: Tensor) -> None:

@@ -22,7 +22,7 @@ from ..helpers.trees import leaves, map_leaves
 from ..problem import Iterate, Needs, Problem
 from ..problem.bound import BoundOracle, bound_to
 from ..problem.differences import MAX_DIFFERENCED_ENTRIES
-from ..problem.functions import EVALUATE, PULL, PUSH, VALUES, Hessian, Oracle
+from ..problem.functions import EVALUATE, HESSIAN, PULL, PUSH, VALUES, Hessian, Oracle
 from ..problem.recorded import RecordedOracle
 from . import programs
 from .arguments import Captures
@@ -61,8 +61,7 @@ class _Builder:
         self._batch = first_minibatch(task, call)
         if self._batch is not None:
             self._examined = self._live.on_batch(self._batch)
-        has_gradient = Needs.GRADIENT in task.needs
-        self._oracle = RecordedOracle(self._start, call.arguments.tensors, has_gradient)
+        self._oracle = RecordedOracle(self._start, call.arguments.tensors, self._live)
         self._recorder = self._oracle.recorder
         self._is_eager = task.options.backend == "eager"
 
@@ -82,6 +81,10 @@ class _Builder:
 
     def _record(self) -> None:
         task, oracle, live = self._task, self._oracle, self._live
+        needs_curvature = task.hessian is not Hessian.RIEMANNIAN or task.functions.has_constraints
+        if HESSIAN in self._names and needs_curvature and not task.manifold._has_hessian:
+            fault = f"needs euclidean_to_riemannian_hessian, which {task.manifold} lacks"
+            self._concede(differenced_hessian=fault)
         if task.takes_numpy:
             oracle.leave_to_python(NUMPY._replace(line=task.cost_line), *self._names)
             return
@@ -127,6 +130,7 @@ class _Builder:
             untaped = [name for name in self._names if name not in oracle.tapes]
             derived = [name for name in self._names if name in (EVALUATE, PULL, PUSH)]
             oracle.leave_to_python(objection, *derived, *untaped)
+            oracle.expect_euclidean_gradient()
         is_derived = hessian in _DERIVED or (hessian.is_exact and task.functions.has_constraints)
         if (concessions.differenced_gradient and is_derived) or concessions.differenced_hessian:
             oracle.drop_hessian()
@@ -229,6 +233,6 @@ class _Builder:
                 run.close()
         nets, magnitude = Nets(task.manifold, self._examined, task.hessian), 0.0
         if Needs.GRADIENT in task.needs:
-            magnitude = task.manifold.norm(probe.point, probe.euclidean_gradient).item()
+            magnitude = probe.steepness.item()
         with self._recorder.undoing_writes:
             return nets.agrees(probe, magnitude, cost, gradient_norm)

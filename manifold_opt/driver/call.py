@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree, leaves
+from ..manifolds.real_view import joined, real_view
+from ..problem.conversions import as_solvers_call, to_numpy
 from ..problem.differences import DifferencedOracle
 from ..problem.live import LiveOracle
 from ..problem.minibatches import take_samples
-from ..problem.numpy_functions import taking_tensors
 from .arguments import Arguments, batches
 from .concessions import Concessions
 from .limits import Limits
 from .options import Options
 from .outer_loop import Inputs
+from .result import Result
 from .settings import pack
 from .start import starting_point
 from .task import Task
@@ -36,6 +38,12 @@ class Call(NamedTuple):
         """A tensor with the solve's dtype and device."""
         return leaves(self.inputs.start)[0]
 
+    def presented(self, result: Result) -> Result:
+        """With a point of the kind that the user gave."""
+        point = result.point if isinstance(result.point, Tensor) else joined(result.point)
+        point = to_numpy(point) if self.gives_numpy else point
+        return result if point is result.point else dataclasses.replace(result, point=point)
+
     def at_first_batch(self) -> "Call":
         if self.options.data is None:
             return self
@@ -45,8 +53,11 @@ class Call(NamedTuple):
 
 def first_call(task: Task, x0: Tree | None) -> tuple[Task, Call]:
     options, gives_numpy = task.options, is_numpy(x0)
-    if gives_numpy and task.functions.has_derivative:
-        task = dataclasses.replace(task, functions=taking_tensors(task.functions), takes_numpy=True)
+    M, takes_numpy = task.manifold, gives_numpy and task.functions.has_derivative
+    if (functions := as_solvers_call(task.functions, M, takes_numpy)) is not task.functions:
+        task = dataclasses.replace(
+            task, manifold=real_view(M), functions=functions, takes_numpy=takes_numpy
+        )
     start = starting_point(task.manifold, x0, options)
     like = leaves(start)[0]
     limits = Limits.of(task, options, like.dtype)

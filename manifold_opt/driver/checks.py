@@ -5,18 +5,20 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
 from ..compiler.reads import ReadWatcher
 from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, map_leaves, scale
 from ..manifolds import Manifold
+from ..manifolds.foreign import as_manifold
+from ..manifolds.real_view import real_view
 from ..problem import Problem
+from ..problem.conversions import as_solvers_call
 from ..problem.functions import Function, Functions, Hessian, Operator
 from ..problem.live import LiveOracle
-from ..problem.numpy_functions import taking_tensors
 from .arguments import Arguments
+from .call import is_numpy
 from .check_result import CheckResult
 from .nets import missing_hessian
 from .options import Options
@@ -44,10 +46,13 @@ def check_gradient(
     The functions are those that a solver takes. Without `x` the point is random, and without `v`
     three directions are. A `riemannian_gradient` must also be tangent.
     """
+    M = as_manifold(M)
     functions = Functions(cost, grad, riemannian_gradient=riemannian_gradient)
     with torch.inference_mode(False):
         point, directions = _point_and_directions(M, x, v, generator)
-        checker = _Derivatives(M, _as_solvers_call(functions, x), args, point, generator)
+        checker = _Derivatives(
+            real_view(M), _as_solvers_call(functions, M, x), args, point, generator
+        )
         return _first_failure(checker.check_gradient, directions)
 
 
@@ -69,8 +74,9 @@ def check_hessian(
     The gradient must pass `check_gradient`. Hessian products must also be tangent, linear and
     symmetric, which the model cannot show.
     """
+    M = as_manifold(M)
     functions = Functions(cost, grad, hess, riemannian_gradient, riemannian_hessian)
-    functions = _as_solvers_call(functions, x)
+    functions = _as_solvers_call(functions, M, x)
     if functions.hessian is Hessian.DIFFERENCES:
         raise TypeError(
             "There is no Hessian to check, since a solver would take differences of the gradient. "
@@ -78,7 +84,7 @@ def check_hessian(
         )
     with torch.inference_mode(False):
         point, directions = _point_and_directions(M, x, v, generator)
-        checker = _Derivatives(M, functions, args, point, generator)
+        checker = _Derivatives(real_view(M), functions, args, point, generator)
         return _first_failure(checker.check_hessian, directions)
 
 
@@ -91,10 +97,13 @@ def check_retraction(
 ) -> CheckResult:
     """Test that `M.retraction(x, t·v)` stays on `M`, and parts from x + t·v as t squared.
 
-    The message also says whether the retraction is of second order.
+    On an embedded manifold the message also says whether the retraction is of second order.
     """
+    M = as_manifold(M)
     point, directions = _point_and_directions(M, x, v, generator)
-    return _first_failure(lambda direction: _check_retraction(M, point, direction), directions)
+    return _first_failure(
+        lambda direction: _check_retraction(real_view(M), point, direction), directions
+    )
 
 
 class _Derivatives:
@@ -140,7 +149,11 @@ class _Derivatives:
         if fault := self._operator_fault(hessian, v, product, samples):
             return _result(remainder, f"{name} {fault} {remedy}", passed=False)
         remedy += self._caveat
-        if remainder.is_right and (gap := self._error_of_product(v, product)):
+        if (
+            remainder.is_right
+            and self._M._is_embedded
+            and (gap := self._error_of_product(v, product))
+        ):
             fault = f"Hv, of norm {_norm(product):.6g}, is off by about {gap:.2g}."
             message = f"{name} disagrees with the gradient: {fault} {remedy}"
             return _result(remainder, message, passed=False)
@@ -158,11 +171,12 @@ class _Derivatives:
         return samples.remainder(_flat(product)).discrepancy
 
     def _along(self, v: Tree, t: float) -> Tree:
-        # Projection is a retraction of second order, which M's own need not be.
-        return self._M.project_point(add_scaled(self._x, t, self._M.embedding(self._x, v)))
+        return self._M._second_order_step(self._x, scale(t, v))
 
     def _sample(self, v: Tree) -> Samples:
-        magnitude = (_flat(self._at.euclidean_gradient) * _flat(self._x)).norm().item()
+        magnitude = _norm(self._at.euclidean_gradient) * self._M._magnitude(self._x).item()
+        if self._M._is_embedded:
+            magnitude = (_flat(self._at.euclidean_gradient) * _flat(self._x)).norm().item()
         return _sample(lambda t: _flat(self._live.cost(self._along(v, t))), self._x, magnitude)
 
     def _check_gradient(self, v: Tree, samples: Samples) -> CheckResult:
@@ -205,7 +219,9 @@ class _Derivatives:
         u = self._M.random_tangent_vector(self._x, generator=self._generator)
         Hu = hessian(u)
         # The curvature term is as large as the gradient's normal part, and may cancel the rest.
-        size = _norm(Hu) + _norm(Hv) + self._normal_part(self._at.euclidean_gradient)
+        euclidean = self._at.euclidean_gradient
+        normal = self._normal_part(euclidean) if self._M._is_embedded else _norm(euclidean)
+        size = _norm(Hu) + _norm(Hv) + normal
         allowed = self._tolerance * size + 100 * samples.roundoff[-1] / samples.steps[-1] ** 2
         if self._normal_part(Hv) > allowed:
             return "is not tangent."
@@ -220,7 +236,7 @@ class _Derivatives:
         return _flat(self._M.inner_product(self._x, u, v))
 
     def _normal_part(self, vector: Tree) -> float:
-        return _norm(add_scaled(vector, -1, self._M.projection(self._x, vector)))
+        return _norm(add_scaled(vector, -1, self._M.to_tangent_space(self._x, vector)))
 
 
 _KINKS = " In float32, kinks such as relu's can look the same: if there are any, use float64."
@@ -242,16 +258,17 @@ def _check_retraction(M: Manifold, x: Tree, v: Tree) -> CheckResult:
     def retracted(t: float) -> Tree:
         return M.retraction(x, scale(t, v))
 
-    def tangent_part(t: float) -> Tensor:
-        return _flat(M.projection(x, add_scaled(retracted(t), -1, x)))
+    def entries(t: float) -> Tensor:
+        return _flat(retracted(t) if M._is_embedded else M.inverse_retraction(x, retracted(t)))
 
     name, size = "The retraction", _norm(x)
-    if not _norm(add_scaled(retracted(0), -1, x)) <= _TOLERANCE[leaves(x)[0].dtype] * size:
+    at_rest = entries(0) - _flat(x) if M._is_embedded else entries(0)
+    if not at_rest.norm() <= _TOLERANCE[leaves(x)[0].dtype] * size:
         return _untested(2, f"{name} moves x when the step is 0. If it uses QR, fix the signs.")
-    samples = _sample(lambda t: _flat(retracted(t)), x, size)
+    samples = _sample(entries, x, size)
     if not samples.is_usable:
         return _untested(2, f"{name} raises or is not finite for short steps. Look for 0/0.")
-    velocity = _flat(M.embedding(x, v))
+    velocity = _flat(v)
     remainder = samples.remainder(velocity)
     for step in (0.01, 0.1, 1):
         if not M.contains(retracted(step)):
@@ -259,10 +276,12 @@ def _check_retraction(M: Manifold, x: Tree, v: Tree) -> CheckResult:
             return _result(remainder, f"{name} {fault}", passed=False)
     remedy = "Its derivative at 0 must be the identity, as that of project_point(x + v) is."
     result = _verdict(remainder, name, "x + t·v", velocity, remedy)
-    if not result:
+    if not (result and M._is_embedded):
         return result
     # Second order means no acceleration along the manifold.
-    along = _sample(tangent_part, x, size).remainder(velocity, torch.zeros_like(velocity))
+    along = _sample(
+        lambda t: _flat(M.projection(x, add_scaled(retracted(t), -1, x))), x, size
+    ).remainder(velocity, torch.zeros_like(velocity))
     order = "second" if along.is_right else "first"
     return dataclasses.replace(result, message=f"{result.message} It is of {order} order.")
 
@@ -270,10 +289,7 @@ def _check_retraction(M: Manifold, x: Tree, v: Tree) -> CheckResult:
 def _point_and_directions(
     M: Manifold, x: Tree | None, v: Tree | None, generator: torch.Generator | None
 ) -> tuple[Tree, list[Tree]]:
-    if not isinstance(M, Manifold):
-        raise TypeError(
-            f"The first argument must be a manifold such as mo.Sphere(3), but is {M!r}."
-        )
+    M = real_view(M)
     if x is not None:
         M._conform(x, "x")  # so that an error has the argument's name
     elif v is not None:
@@ -285,16 +301,16 @@ def _point_and_directions(
     x = map_leaves(torch.clone, M.project_point(x))
     if v is None:
         return x, [M.random_tangent_vector(x, generator=generator) for _ in range(_DIRECTIONS)]
-    given = map_leaves(lambda like, leaf: leaf.detach().to(like), x, M._conform(v, "v"))
-    v = M.to_tangent_space(x, M.projection(x, given))
+    given = map_leaves(lambda leaf: leaf.detach().to(leaves(x)[0]), M._conform_tangent(v, "v"))
+    v = M.to_tangent_space(x, M.to_tangent_space(x, given))
     if not _norm(v) > _TOLERANCE[leaves(x)[0].dtype] * _norm(given):
         raise ValueError("v must be finite, and have a part tangent at x. Or leave it out.")
     return x, [scale(1 / M.norm(x, v), v)]
 
 
-def _as_solvers_call(functions: Functions, x: Tree | None) -> Functions:
-    is_numpy = isinstance(next(iter(leaves(x)), None), numpy.ndarray)
-    return taking_tensors(functions) if functions.has_derivative and is_numpy else functions
+def _as_solvers_call(functions: Functions, M: Manifold, x: Tree | None) -> Functions:
+    takes_numpy = functions.has_derivative and is_numpy(x)
+    return as_solvers_call(functions, M, takes_numpy)
 
 
 def _sample(function: Callable[[float], Tensor], x: Tree, magnitude: float) -> Samples:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
+from ..manifolds.foreign import as_manifold
 from ..problem.functions import Function, Functions
 from .compiled import CompiledSolve, solve_once
 from .method import Method
@@ -56,10 +57,7 @@ def solver(*takes: str) -> Callable[[Callable[..., Method]], Solver]:
 
         def task_of(M: Manifold, cost: Function, grad: Function | None, **options: Any) -> Task:
             _require_known(configure.__name__, options, known)
-            if not isinstance(M, Manifold):
-                raise TypeError(
-                    f"The first argument must be a manifold such as mo.Sphere(3), but is {M!r}."
-                )
+            M = as_manifold(M)
 
             def among(names: dict[str, inspect.Parameter]) -> dict[str, Any]:
                 return {name: value for name, value in options.items() if name in names}

@@ -128,7 +128,7 @@ class Nets:
 
     def _points_around(self, start: Tree, shares: Sequence[float]) -> Iterator[Tree]:
         M = self._M
-        size = M.typical_dist * (1 if M._bounded else max(largest_entry(start).item(), 0.1))
+        size = M.typical_dist * (1 if M._bounded else max(M._magnitude(start).item(), 0.1))
         for share in shares:
             direction = M.random_tangent_vector(start, generator=self._generator)
             yield M.retraction(start, scale(share * size, direction))

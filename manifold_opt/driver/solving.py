@@ -8,7 +8,6 @@ import time
 from ..compiler.backends.interface import Run
 from ..problem.bound import bound_to
 from ..problem.minibatches import take_samples
-from ..problem.numpy_functions import to_numpy
 from .build import build
 from .call import Call, live_oracle
 from .concessions import Concessions
@@ -55,19 +54,15 @@ def solve(
             raise
     if task.minibatches:
         result = _on_all_data(task, call, ready, result)
-    if compile_time or call.gives_numpy:
-        point = to_numpy(result.point) if call.gives_numpy else result.point
-        compile_time += result.compile_time
-        result = dataclasses.replace(result, point=point, compile_time=compile_time)
-    return result, ready
+    if compile_time:
+        result = dataclasses.replace(result, compile_time=compile_time + result.compile_time)
+    return call.presented(result), ready
 
 
 def _run(task: Task, call: Call, ready: Ready) -> Result:
     began, start, options = time.perf_counter(), call.inputs.start, call.options
-    if call.gives_numpy and (callback := options.callback) is not None:
-        options = dataclasses.replace(
-            options, callback=lambda r: callback(dataclasses.replace(r, point=to_numpy(r.point)))
-        )
+    if (callback := options.callback) is not None:
+        options = dataclasses.replace(options, callback=lambda r: callback(call.presented(r)))
     with contextlib.ExitStack() as stack:
         if ready.runs_python:
             stack.enter_context(bound_to(live_oracle(task, call, ready.concessions), start))

@@ -1,5 +1,6 @@
 """From what a user passes as x0 to the point that a solve starts from."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree, leaves, map_leaves
 from ..manifolds import Manifold
+from ..manifolds.real_view import RealView, split
 from .options import Options
 
 
@@ -17,6 +19,9 @@ def starting_point(
 
     What has no float dtype of its own, as integers and lists, follows the other parts, or `like`.
     """
+    manifold = manifold.complex if isinstance(manifold, RealView) else manifold
+    if manifold._is_complex and options.dtype is not None:
+        options = dataclasses.replace(options, dtype=options.dtype.to_real())
     if x0 is None:
         dtype = options.dtype or torch.float64
         if dtype not in PRECISION:
@@ -25,6 +30,8 @@ def starting_point(
     start = map_leaves(_plain, manifold._conform(x0, "x0"))
     if not isinstance(x0, torch.Tensor) or not x0.is_floating_point():
         start = _with_common_type(start, x0, options, like)
+    if manifold._is_complex:
+        start = map_leaves(_plain, split(start))
     first, *others = leaves(start)
     if first.dtype not in PRECISION:
         raise TypeError(
@@ -50,14 +57,14 @@ def starting_point(
 
 def _with_common_type(start: Tree, x0: Tree, options: Options, like: torch.Tensor | None) -> Tree:
     given = [leaf for leaf in leaves(x0) if isinstance(leaf, torch.Tensor)]
-    floats = [leaf.dtype for leaf in given if leaf.is_floating_point()]
+    floats = [x.dtype.to_real() for x in given if x.is_floating_point() or x.is_complex()]
     fallback = like.dtype if like is not None else options.dtype or torch.float64
     dtype = next(iter(floats), fallback)
     device = given[0].device if given else like.device if like is not None else options.device
 
     def converted(part: torch.Tensor, original: Any) -> torch.Tensor:
         has_own = hasattr(original, "dtype") and (part.is_floating_point() or part.is_complex())
-        part = part if has_own or part.is_complex() else part.to(dtype)
+        part = part if has_own else part.to(dtype.to_complex() if part.is_complex() else dtype)
         return part if isinstance(original, torch.Tensor) else part.to(device)
 
     return map_leaves(converted, start, x0)

@@ -1,9 +1,62 @@
 """The sets to optimise over. Solvers see them only through `Manifold`."""
 
-from .euclidean import Euclidean
+from .cut_spheres import SphereSubspaceComplementIntersection, SphereSubspaceIntersection
+from .embedded import EmbeddedManifold
+from .euclidean import ComplexEuclidean, Euclidean, SkewSymmetric, Symmetric
+from .fixed_rank import FixedRankEmbedded
+from .generalized import GeneralizedGrassmann, GeneralizedStiefel
+from .grassmann import ComplexGrassmann, Grassmann
+from .groups import SpecialEuclideanGroup, SpecialOrthogonalGroup, UnitaryGroup
+from .hyperbolic import Lorentz, PoincareBall
 from .manifold import Manifold
+from .positive import Positive
+from .positive_definite import (
+    HermitianPositiveDefinite,
+    SpecialHermitianPositiveDefinite,
+    SymmetricPositiveDefinite,
+)
+from .power import Power
+from .probabilities import DoublyStochastic, Simplex
 from .product import Product
-from .spheres import Oblique, Sphere
-from .stiefel import Grassmann, Stiefel
+from .psd import Elliptope, PSDFixedRank, PSDFixedRankComplex
+from .spd_metrics import BuresWasserstein, LogEuclidean
+from .spheres import ComplexCircle, Oblique, Sphere
+from .stiefel import Stiefel
 
-__all__ = ["Euclidean", "Grassmann", "Manifold", "Oblique", "Product", "Sphere", "Stiefel"]
+__all__ = [
+    "BuresWasserstein",
+    "ComplexCircle",
+    "ComplexEuclidean",
+    "ComplexGrassmann",
+    "DoublyStochastic",
+    "Elliptope",
+    "EmbeddedManifold",
+    "Euclidean",
+    "FixedRankEmbedded",
+    "GeneralizedGrassmann",
+    "GeneralizedStiefel",
+    "Grassmann",
+    "HermitianPositiveDefinite",
+    "LogEuclidean",
+    "Lorentz",
+    "Manifold",
+    "Oblique",
+    "PSDFixedRank",
+    "PSDFixedRankComplex",
+    "PoincareBall",
+    "Positive",
+    "Power",
+    "Product",
+    "Simplex",
+    "SkewSymmetric",
+    "SpecialEuclideanGroup",
+    "SpecialHermitianPositiveDefinite",
+    "SpecialOrthogonalGroup",
+    "Sphere",
+    "SphereSubspaceComplementIntersection",
+    "SphereSubspaceIntersection",
+    "Stiefel",
+    "Symmetric",
+    "SymmetricPositiveDefinite",
+    "UnitaryGroup",
+]

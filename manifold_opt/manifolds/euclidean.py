@@ -1,40 +1,75 @@
-"""Flat space."""
+"""Flat spaces."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from .embedded import EmbeddedManifold, positive_sizes
+from .embedded import EmbeddedManifold
+from .matrices import real_product, skew_part, symmetric_part
+from .tensors import copies, positive_sizes
 
 
-class Euclidean(EmbeddedManifold):
-    """All real tensors of one shape: `Euclidean(3)` holds vectors, `Euclidean(3, 2)` matrices."""
-
-    def __init__(self, *shape: int) -> None:
-        shape = positive_sizes(self, *shape)
-        super().__init__(shape, math.prod(shape), ", ".join(map(str, shape)))
+class _LinearSpace(EmbeddedManifold):
+    _rank = 0
 
     def projection(self, point: Tensor, vector: Tensor) -> Tensor:
-        return vector
-
-    def project_point(self, point: Tensor) -> Tensor:
-        return point
+        return self.project_point(vector)
 
     def weingarten(self, point: Tensor, tangent_vector: Tensor, normal_vector: Tensor) -> Tensor:
         return torch.zeros_like(tangent_vector)
 
+    def transport(self, point_a: Tensor, point_b: Tensor, tangent_vector_a: Tensor) -> Tensor:
+        return tangent_vector_a
+
     def exp(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
-        return point + tangent_vector
+        return self.project_point(point + tangent_vector)
 
     def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
         return point_b - point_a
 
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        return self._total((point_b - point_a) ** 2)
+        return self._total(real_product(point_b - point_a, point_b - point_a))
 
-    def _squared_components(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
-        return tangent_vector**2
+
+class Euclidean(_LinearSpace):
+    """All real tensors of one shape: `Euclidean(3)` holds vectors, `Euclidean(3, 2)` matrices."""
+
+    def __init__(self, *shape: int) -> None:
+        shape = positive_sizes(self, *shape)
+        dim = math.prod(shape) * (2 if self._is_complex else 1)
+        super().__init__(shape, dim, ", ".join(map(str, shape)))
+
+    def project_point(self, point: Tensor) -> Tensor:
+        return self._promoted(point)
 
     def _violation(self, point: Tensor) -> Tensor:
         return point - point  # NaN for an entry that is not finite
+
+
+class ComplexEuclidean(Euclidean):
+    """All complex tensors of one shape."""
+
+    _is_complex = True
+
+
+class Symmetric(_LinearSpace):
+    """Symmetric n×n matrices; for k > 1, stacks of k of them."""
+
+    def __init__(self, n: int, k: int = 1) -> None:
+        n, k = positive_sizes(self, n, k)
+        super().__init__(*copies(k, (n, n), n * (n + 1) // 2, str(n)))
+
+    def project_point(self, point: Tensor) -> Tensor:
+        return symmetric_part(point)
+
+
+class SkewSymmetric(_LinearSpace):
+    """Skew-symmetric n×n matrices; for k > 1, stacks of k of them."""
+
+    def __init__(self, n: int, k: int = 1) -> None:
+        n, k = positive_sizes(self, n, k)
+        super().__init__(*copies(k, (n, n), n * (n - 1) // 2, str(n)))
+
+    def project_point(self, point: Tensor) -> Tensor:
+        return skew_part(point)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.control import while_loop
+from .matrices import also_complex, identity_like
 
 # Newton-Schulz grows a small singular value by half per step: 1.5¹⁰⁰ exceeds 1/eps.
 _MAX_NEWTON_SCHULZ_STEPS = 100
@@ -13,10 +14,7 @@ _MAX_NEWTON_SCHULZ_STEPS = 100
 _MAX_SHIFTED_PASSES = 60
 
 
-def identity_like(square: Tensor) -> Tensor:
-    return torch.eye(square.shape[-1], dtype=square.dtype, device=square.device)
-
-
+@also_complex
 def q_factor(matrix: Tensor) -> Tensor:
     """Q of the thin QR factorisation whose R has a positive diagonal, or NaN if rank is lost.
 
@@ -53,6 +51,7 @@ def _cholesky_qr(matrix: Tensor, gram: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(r, matrix, upper=True, left=False)
 
 
+@also_complex
 def polar_factor(matrix: Tensor) -> Tensor:
     """The nearest matrix with orthonormal columns, by Newton-Schulz steps on the small R of QR."""
     q = q_factor(matrix)

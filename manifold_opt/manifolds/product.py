@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,8 @@ class Product(Manifold):
         self.manifolds = map_leaves(lambda factor: factor, manifolds)
         self.dim = sum(factor.dim for factor in self._factors)
         self._bounded = all(factor._bounded for factor in self._factors)
+        self._is_embedded = all(factor._is_embedded for factor in self._factors)
+        self._is_complex = any(factor._is_complex for factor in self._factors)
 
     def __repr__(self) -> str:
         return f"Product({self.manifolds!r})"
@@ -120,24 +122,63 @@ class Product(Manifold):
     def _squared_components(self, point: Tree, tangent_vector: Tree) -> Tree:
         return self._each("_squared_components", point, tangent_vector)
 
-    def _conform(self, value: object, name: str) -> Tree:
-        return _conform(self.manifolds, value, name)
+    def _velocity(self, point: Tree, tangent_vector: Tree) -> Tree:
+        return self._each("_velocity", point, tangent_vector)
+
+    def _position(self, point: Tree) -> Tree:
+        return self._each("_position", point)
+
+    def _magnitude(self, point: Tree) -> Tensor:
+        return functools.reduce(torch.maximum, leaves(self._each("_magnitude", point)))
+
+    def _second_order_step(self, point: Tree, tangent_vector: Tree) -> Tree:
+        return self._each("_second_order_step", point, tangent_vector)
+
+    def _invariants(self, point: Tree) -> Tensor:
+        return torch.cat(leaves(self._each("_invariants", point)))
+
+    def _random_points(
+        self,
+        counts: tuple[int, ...],
+        generator: torch.Generator | None,
+        dtype: torch.dtype,
+        device: Device,
+    ) -> Tree:
+        return self._each(
+            "_random_points", counts=counts, generator=generator, dtype=dtype, device=device
+        )
+
+    def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
+        return _conform(self.manifolds, value, name, lambda M, *given: M._conform(*given, counts))
+
+    def _conform_tangent(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
+        return _conform(
+            self.manifolds, value, name, lambda M, *given: M._conform_tangent(*given, counts)
+        )
+
+    @property
+    def _has_hessian(self) -> bool:
+        return all(factor._has_hessian for factor in self._factors)
 
     def _cache_key(self) -> Hashable | None:
         keys = tuple(factor._cache_key() for factor in self._factors)
-        return None if None in keys or type(self) is not Product else (repr(self), keys)
+        return None if None in keys or not self._is_built_in else (repr(self), keys)
 
 
-def _conform(factors: Tree, value: object, name: str) -> Tree:
+def _conform(factors: Tree, value: object, name: str, conform: Callable[..., Tree]) -> Tree:
     if isinstance(factors, Manifold):
-        return factors._conform(value, name)
+        return conform(factors, value, name)
     if isinstance(factors, dict):
         if not isinstance(value, Mapping) or value.keys() != factors.keys():
             raise _mismatch(name, f"a dict with keys {list(factors)}", factors, value)
-        return {key: _conform(factors[key], value[key], f"{name}[{key!r}]") for key in factors}
+        return {
+            key: _conform(factors[key], value[key], f"{name}[{key!r}]", conform) for key in factors
+        }
     if not isinstance(value, (list, tuple)) or len(value) != len(factors):
         raise _mismatch(name, f"a list or tuple of {len(factors)} parts", factors, value)
-    parts = [_conform(factor, value[i], f"{name}[{i}]") for i, factor in enumerate(factors)]
+    parts = [
+        _conform(factor, value[i], f"{name}[{i}]", conform) for i, factor in enumerate(factors)
+    ]
     return type(factors)(*parts) if hasattr(factors, "_fields") else type(factors)(parts)
 
 

@@ -1,15 +1,17 @@
-"""The sphere, and the oblique manifold, which is a sphere in each column."""
+"""The sphere, and products of spheres: in each column, or in each complex entry."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from .embedded import EmbeddedManifold, positive_sizes
-from .manifold import safe_sqrt
+from .arcs import squared_angle
+from .embedded import EmbeddedManifold
+from .matrices import or_one, real_product, safe_sqrt
+from .tensors import positive_sizes
 
 
-class _Spheres(EmbeddedManifold):
+class Spheres(EmbeddedManifold):
     """Tensors that have unit norm along `_unit_axes`."""
 
     _bounded = True
@@ -21,7 +23,7 @@ class _Spheres(EmbeddedManifold):
     def project_point(self, point: Tensor) -> Tensor:
         # All points are equally near to 0; scaling keeps the squares within range.
         largest = point.abs().amax(self._unit_axes, keepdim=True)
-        return self._normalize(torch.where(largest == 0, 1.0, point / _or_one(largest)))
+        return self._normalize(torch.where(largest == 0, 1.0, point / or_one(largest)))
 
     def weingarten(self, point: Tensor, tangent_vector: Tensor, normal_vector: Tensor) -> Tensor:
         return -self._dot(point, normal_vector) * tangent_vector
@@ -39,20 +41,16 @@ class _Spheres(EmbeddedManifold):
         towards = torch.where(antipodal, self._any_tangent(point_a.detach()), towards)
         sine = safe_sqrt(self._dot(towards, towards))
         angle = safe_sqrt(self._squared_angles(point_a, point_b))
-        return towards * torch.where(sine == 0, 1.0, angle / _or_one(sine))
+        return towards * torch.where(sine == 0, 1.0, angle / or_one(sine))
 
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
         return self._total(self._squared_angles(point_a, point_b))
 
     def _squared_angles(self, a: Tensor, b: Tensor) -> Tensor:
-        """From the chords, since acos⟨a, b⟩ loses every angle below √eps."""
         s = self._dot(a - b, a - b)
-        close = s < 1e-3
-        # The series of (2·asin(√s / 2))² is smooth at 0, where the square root is not.
-        series = s * (1 + s * (1 / 12 + s * (1 / 90 + s * (1 / 560 + s / 3150))))
-        chord = torch.where(close, 1.0, s).sqrt()
-        angle = 2 * torch.atan2(chord, safe_sqrt(self._dot(a + b, a + b)))
-        return torch.where(close, series, angle**2)
+        return squared_angle(
+            s, 2 * torch.atan2(or_one(s).sqrt(), safe_sqrt(self._dot(a + b, a + b)))
+        )
 
     def _any_tangent(self, point: Tensor) -> Tensor:
         """The longer projection of two directions, since `point` may be parallel to one."""
@@ -73,14 +71,10 @@ class _Spheres(EmbeddedManifold):
         return vector * self._dot(vector, vector).rsqrt()
 
     def _dot(self, u: Tensor, v: Tensor) -> Tensor:
-        return (u * v).sum(self._unit_axes, keepdim=True)
+        return real_product(u, v).sum(self._unit_axes, keepdim=True)
 
 
-def _or_one(denominator: Tensor) -> Tensor:
-    return torch.where(denominator == 0, 1.0, denominator)
-
-
-class Sphere(_Spheres):
+class Sphere(Spheres):
     """Tensors of unit Frobenius norm: `Sphere(3)` is the unit sphere in R³."""
 
     def __init__(self, *shape: int) -> None:
@@ -95,7 +89,7 @@ class Sphere(_Spheres):
         return math.pi
 
 
-class Oblique(_Spheres):
+class Oblique(Spheres):
     """m×n matrices whose n columns each have unit norm."""
 
     _unit_axes = (-2,)
@@ -107,3 +101,27 @@ class Oblique(_Spheres):
     @property
     def typical_dist(self) -> float:
         return math.pi * math.sqrt(self.shape[1])
+
+
+class ComplexCircle(Spheres):
+    """Vectors of n complex numbers, each of modulus 1."""
+
+    _is_complex = True
+
+    def __init__(self, n: int = 1) -> None:
+        (n,) = positive_sizes(self, n)
+        super().__init__((n,), n, str(n))
+
+    @property
+    def typical_dist(self) -> float:
+        return math.pi * math.sqrt(self.dim)
+
+    def project_point(self, point: Tensor) -> Tensor:
+        point = self._promoted(point)
+        return torch.where(point.abs() == 0, 1.0, point / or_one(point.abs()))
+
+    def _any_tangent(self, point: Tensor) -> Tensor:
+        return 1j * point
+
+    def _dot(self, u: Tensor, v: Tensor) -> Tensor:
+        return real_product(u, v)

@@ -52,7 +52,7 @@ def linearize(*point: Tensor) -> list[Tensor]:
     return [point[0].new_zeros(())]
 
 
-def hessian_product(_token: Tensor, *vector: Tensor) -> list[Tensor]:
+def hessian_product(structure: Tree, _token: Tensor, *vector: Tensor) -> list[Tensor]:
     binding = _binding.get()
     assert binding.hessian is not None
-    return leaves(binding.hessian(unflatten(binding.like, vector)))
+    return leaves(binding.hessian(unflatten(structure, vector)))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, scale, unflatten
+from ..helpers.trees import Tree, add_scaled, leaves, scale, unflatten
 from .live import LiveOracle
 from .problem import Iterate, Problem
 
@@ -23,6 +23,8 @@ _AGREEMENT = {torch.float64: 1e-3, torch.float32: 3e-2}
 
 class DifferencedOracle(LiveOracle):
     """Takes central differences of the cost, at two evaluations for each entry of the point."""
+
+    _is_intrinsic = False
 
     def _cost_and_gradient(self, point: Tree) -> tuple[Tensor, Tree]:
         parts = [leaf.clone(memory_format=torch.contiguous_format) for leaf in leaves(point)]
@@ -47,18 +49,27 @@ def gradient_is_wrong(
     """Whether the slope along `v` is off, by more than `tolerance` too."""
     M, x = problem.manifold, at.point
     curve = _Curve(lambda t: cost(M.retraction(x, scale(t, v))), at.cost, abs, at.cost.abs())
-    return _refuted(M.inner_product(x, at.gradient, v), curve, x, tolerance)
+    return _refuted(M.inner_product(x, at.gradient, v), curve, M._magnitude(x), tolerance)
 
 
 def hessian_is_wrong(problem: Problem, product: Tree, at: Iterate, v: Tree) -> bool:
     M, x = problem.manifold, at.point
 
+    if not M._is_embedded:
+        # Its transport need not be parallel. But in any metric ½‖grad‖² changes by ⟨Hv, grad⟩.
+        def energy(t: float) -> Tensor:
+            return problem.evaluate(M.retraction(x, scale(t, v))).gradient_norm ** 2 / 2
+
+        start = at.gradient_norm**2 / 2
+        slope = M.inner_product(x, product, at.gradient)
+        return _refuted(slope, _Curve(energy, start, abs, start), M._magnitude(x), 0)
+
     def gradient(t: float) -> Tree:
         nearby = problem.evaluate(M.retraction(x, scale(t, v)))
         return M.transport(nearby.point, x, nearby.gradient)
 
-    curve = _Curve(gradient, at.gradient, lambda u: M.norm(x, u), M.norm(x, at.euclidean_gradient))
-    return _refuted(product, curve, x, 0)
+    curve = _Curve(gradient, at.gradient, lambda u: M.norm(x, u), at.steepness)
+    return _refuted(product, curve, M._magnitude(x), 0)
 
 
 class _Curve(NamedTuple):
@@ -75,13 +86,13 @@ class _Sample(NamedTuple):
     bend: Tensor  # it falls with the step on a smooth curve, stays at a kink, and grows in chaos
 
 
-def _refuted(derivative: Tree, curve: _Curve, point: Tree, tolerance: float) -> bool:
+def _refuted(derivative: Tree, curve: _Curve, magnitude: Tensor, tolerance: float) -> bool:
     """True only if no step confirms `derivative`, and two agree on something else.
 
     Noise, kinks and the edge of a domain leave the matter open, and so raise no false alarm.
     """
     dtype, norm = curve.magnitude.dtype, curve.norm
-    size = max(largest_entry(point).item(), 1)
+    size = max(magnitude.item(), 1)
     samples: dict[float, _Sample] = {}
     for step in (size * relative for relative in _STEPS[dtype]):
         try:

@@ -1,9 +1,10 @@
 """The functions that a user gives."""
 
 import enum
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from ..helpers.trees import Tree
 
@@ -77,6 +78,19 @@ class Functions:
     def has_constraints(self) -> bool:
         return self.equality is not None or self.inequality is not None
 
+    def wrapped(self, convert: Callable[[Tree], Tree]) -> "Functions":
+        """With `convert` applied to the points and vectors that each function gets."""
+
+        def wrap(function: Function, count: int) -> Function:
+            @functools.wraps(function)
+            def converting(*args: Any) -> Any:
+                return function(*convert(args[:count]), *args[count:])
+
+            return converting
+
+        given = {name: getattr(self, name) for name in ARITY}
+        return replace(self, **{n: wrap(f, ARITY[n]) for n, f in given.items() if callable(f)})
+
     @property
     def hessian(self) -> Hessian:
         if self.riemannian_hessian is not None:
@@ -86,11 +100,17 @@ class Functions:
         return Hessian.OF_GRADIENT if self.has_derivative else Hessian.OF_COST
 
 
+class Riemannian(NamedTuple):
+    """In the place of a Euclidean gradient."""
+
+    gradient: Tree
+
+
 class Oracle(Protocol):
     """A problem's functions, with their `args` bound.
 
-    A given Riemannian gradient counts as a Euclidean one that happens to be tangent: on a
-    submanifold its projected derivative is the Riemannian Hessian.
+    On an embedded manifold a given Riemannian gradient counts as a Euclidean one that happens to be
+    tangent, since its projected derivative is the Hessian. On any other it is marked `Riemannian`.
     """
 
     def call(self, name: str, *arguments: Tree) -> Tree: ...

@@ -9,7 +9,7 @@ from ..compiler.torch_private import has_custom_backward, pull_back
 from ..helpers.conversion import as_tensor
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten, variable
 from ..manifolds import Manifold
-from .functions import CURVATURE, PULL, PUSH, Functions, Hessian, Operator
+from .functions import CURVATURE, PULL, PUSH, Functions, Hessian, Operator, Riemannian
 from .minibatches import take_samples
 from .needs import Needs
 from .vector_functions import Differenced, VectorFunction, WithJacobian
@@ -94,7 +94,20 @@ class LiveOracle:
     def _cost_and_gradient(self, point: Tree) -> tuple[Tensor, Tree]:
         if self.uses_autodiff:
             return self._differentiate(variable(point), twice=False)
-        return self.cost(point), self._call(self._gradient_name, point)
+        cost, gradient = self.cost(point), self._call(self._gradient_name, point)
+        return cost, Riemannian(gradient) if self._is_intrinsic else gradient
+
+    def examples(self, point: Tree) -> tuple[Tree, Tree]:
+        """In the shapes of the gradient that `evaluate` gives, and of a tangent vector."""
+        tangent = self._manifold._position(point)
+        if Needs.GRADIENT not in self._needs:
+            return (), tangent
+        return Riemannian(tangent) if self._is_intrinsic else point, tangent
+
+    @property
+    def _is_intrinsic(self) -> bool:
+        is_used = self._functions.riemannian_gradient is not None and not self.uses_autodiff
+        return is_used and not self._manifold._is_embedded
 
     def values(self, point: Tree) -> list[Tensor]:
         return self.vector_function.parts(point)
@@ -132,6 +145,8 @@ class LiveOracle:
 
     def _hessian_of_cost(self, point: Tree, given_gradient: Tree) -> Operator:
         _, gradient, hessian = self.linearize(point)
+        if not self._manifold._is_embedded:
+            return hessian
         # The solver adds the curvature term of the given gradient, whose normal part may differ.
         missing = map_leaves(torch.sub, gradient, _detach(given_gradient))
         convert = self._manifold.euclidean_to_riemannian_hessian
@@ -145,10 +160,12 @@ class LiveOracle:
     def _call(self, name: str, point: Tree, *vectors: Tree) -> Tree:
         with torch.enable_grad():
             result = getattr(self._functions, name)(*_copy((point, *vectors)), *self._args)
-        result = self._manifold._conform(result, f"The result of {name}")
+        M = self._manifold
+        conform = M._conform if name in ("grad", "hess") else M._conform_tangent
+        result = conform(result, f"The result of {name}")
         if any(leaf.is_complex() for leaf in leaves(result)):
             raise TypeError(f"The result of {name} must be real, but is complex. Take .real.")
-        return map_leaves(lambda like, leaf: leaf.to_dense().to(like), point, result)
+        return map_leaves(lambda leaf: leaf.to_dense().to(leaves(point)[0]), result)
 
 
 def _vector_function(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.precision import PRECISION
-from ..helpers.trees import Tree, add_scaled, dot, largest_entry, leaves, map_leaves, scale
+from ..helpers.trees import Tree, add_scaled, dot, leaves, map_leaves, scale
 from ..manifolds import Manifold
 from .functions import (
     CURVATURE,
@@ -21,6 +21,7 @@ from .functions import (
     Hessian,
     Operator,
     Oracle,
+    Riemannian,
 )
 from .minibatches import Minibatches
 
@@ -37,6 +38,11 @@ class Iterate(NamedTuple):
     @classmethod
     def without_gradient(cls, point: Tree, cost: Tensor) -> "Iterate":
         return cls(point, cost, (), torch.full_like(cost, torch.nan), ())
+
+    @property
+    def steepness(self) -> Tensor:
+        """The Euclidean gradient's length, which does not vanish at a solution on a manifold."""
+        return dot(self.euclidean_gradient, self.euclidean_gradient).sqrt()
 
     @property
     def is_finite(self) -> Tensor:
@@ -90,8 +96,12 @@ class Problem:
         M = self.manifold
         if not leaves(euclidean):
             return Iterate.without_gradient(point, cost)
+        if type(euclidean) is Riemannian:
+            gradient = euclidean = euclidean.gradient
+        else:
+            gradient = M.euclidean_to_riemannian_gradient(point, euclidean)
         # Near a solution the projection cancels most digits, and what is left is not tangent.
-        gradient = M.to_tangent_space(point, M.euclidean_to_riemannian_gradient(point, euclidean))
+        gradient = M.to_tangent_space(point, gradient)
         return Iterate(point, cost, gradient, M.norm(point, gradient), euclidean)
 
     def sample(self, point: Tree, last_batch: Tree = None) -> tuple[Iterate, Tree]:
@@ -112,7 +122,7 @@ class Problem:
         if self.hessian_source is Hessian.RIEMANNIAN:
             return product
         return lambda v: M.euclidean_to_riemannian_hessian(
-            x, at.euclidean_gradient, product(M.embedding(x, v)), v
+            x, at.euclidean_gradient, product(M._velocity(x, v)), v
         )
 
     def precondition(self, point: Tree, vector: Tree) -> Tree:
@@ -130,7 +140,7 @@ class Problem:
 
     def push(self, point: Tree, tangent: Tree) -> Tensor:
         """The derivative of c along a tangent vector."""
-        v = self.manifold.embedding(point, tangent)
+        v = self.manifold._velocity(point, tangent)
         if self.hessian_source is not Hessian.DIFFERENCES:
             return self.oracle.call(PUSH, point, v)
         # The probe is relative to those entries that it moves.
@@ -143,13 +153,13 @@ class Problem:
 
     def curvature(self, point: Tree, weights: Tensor, tangent: Tree) -> Tree:
         """The Euclidean Hessian of ⟨weights, c⟩ along a tangent vector."""
-        return self.oracle.call(CURVATURE, point, weights, self.manifold.embedding(point, tangent))
+        return self.oracle.call(CURVATURE, point, weights, self.manifold._velocity(point, tangent))
 
     def _differenced_hessian(self, at: Iterate) -> Operator:
         M, x = self.manifold, at.point
         dtype = leaves(x)[0].dtype
         # Far from the origin a probe of fixed length would vanish in roundoff.
-        probe = largest_entry(x) * torch.finfo(dtype).eps ** 0.5
+        probe = M._magnitude(x) * torch.finfo(dtype).eps ** 0.5
         probe = probe.clamp(min=PRECISION[dtype].difference_probe)
 
         def product(v: Tree) -> Tree:

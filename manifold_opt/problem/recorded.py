@@ -33,7 +33,7 @@ class RecordedOracle:
     The recorder's first captured tensors are `arguments`, whether or not they are used.
     """
 
-    def __init__(self, point: Tree, arguments: Sequence[Tensor], has_gradient: bool) -> None:
+    def __init__(self, point: Tree, arguments: Sequence[Tensor], live: LiveOracle) -> None:
         self.recorder = Recorder()
         self.recorder.places(arguments)
         self._first_recorder = self.recorder
@@ -42,7 +42,7 @@ class RecordedOracle:
         self.hessian_error: RuntimeError | None = None
         """Why autodiff could not give Hessian products."""
         self._point, self._arguments = point, arguments
-        self._gradient = point if has_gradient else ()
+        self._gradient, self._tangent = live.examples(point)
         self._values: list[Tensor] = []
 
     def record(
@@ -54,15 +54,16 @@ class RecordedOracle:
             self._record_linearization(live)
         else:
             self._record(EVALUATE, live.evaluate, x, *([] if batch is None else [batch]))
-        v = self.tapes[EVALUATE].example_result[1] if self.tapes else x
+        v, tangent = x, self._tangent  # recording needs only their shapes
         if HESSIAN in names and hessian is not Hessian.OF_COST:
+            along = tangent if hessian is Hessian.RIEMANNIAN else v
             with self._noting_hessian_error(hessian is Hessian.OF_GRADIENT):
-                self._record(HESSIAN, lambda x, v: live.hessian_at(x)(v), x, v)
+                self._record(HESSIAN, lambda x, v: live.hessian_at(x)(v), x, along)
         if VALUES in names:
             self._record(VALUES, live.values, x)
             self.learn_shapes(live)
         w = torch.cat(self._values) if self._values else None
-        examples = {PRECONDITION: (x, v), SCHEDULE: (self._scalar(),), PULL: (x, w)}
+        examples = {PRECONDITION: (x, tangent), SCHEDULE: (self._scalar(),), PULL: (x, w)}
         for name, arguments in (examples | {PUSH: (x, v), CURVATURE: (x, w, v)}).items():
             if name in names:
                 with self._noting_hessian_error(name in (PUSH, CURVATURE)):
@@ -88,6 +89,9 @@ class RecordedOracle:
         for name in names:
             self.tapes.pop(name, None)
             self.objections[name] = objection
+
+    def expect_euclidean_gradient(self) -> None:
+        self._gradient = self._point
 
     def drop_hessian(self) -> None:
         for name in (HESSIAN, PUSH, CURVATURE):
@@ -122,13 +126,18 @@ class RecordedOracle:
             return self._scalar(), self._gradient
         if name == PUSH:
             return leaves(self._point)[0].new_zeros(sum(map(len, self._values)))
-        return {SCHEDULE: self._scalar(), VALUES: self._values}.get(name, self._point)
+        others = {SCHEDULE: self._scalar(), VALUES: self._values, PRECONDITION: self._tangent}
+        return others.get(name, self._point)
 
     def hessian_at(self, point: Tree) -> Operator:
         if HESSIAN not in self.tapes:
             point = self._function(HESSIAN, bound.linearize, self._scalar())(point)
-        product = self._function(HESSIAN, bound.hessian_product, self._point)
-        return lambda vector: product(point, vector)
+
+        def product(vector: Tree) -> Tree:
+            python = functools.partial(bound.hessian_product, map_leaves(lambda _: None, vector))
+            return self._function(HESSIAN, python, vector)(point, vector)
+
+        return product
 
     def _function(self, name: str, python: Callable[..., Tree], example: Tree) -> RecordedFunction:
         return self.tapes.get(name) or RecordedFunction(PythonCode(python), example)

@@ -1,0 +1,149 @@
+"""Positive definite matrices, with the affine-invariant metric tr(X⁻¹UX⁻¹V)."""
+
+import torch
+from torch import Tensor
+
+from ..helpers.derivatives import frozen
+from .matrices import (
+    cholesky,
+    diagonal_of,
+    matrix_exp,
+    or_one,
+    real_product,
+    symmetric_part,
+    whitening,
+)
+from .spectral import LOG, SQUARED_LOG, Spectrum
+from .tensors import TensorManifold, copies, positive_sizes, unless
+
+
+class PositiveDefinite(TensorManifold):
+    """The set alone, for which subclasses give a metric."""
+
+    _rank = 2
+
+    def __init__(self, n: int, *, k: int = 1) -> None:
+        n, k = positive_sizes(self, n, k)
+        super().__init__(*copies(k, (n, n), self._dim_of_one(n), str(n)))
+
+    def _dim_of_one(self, n: int) -> int:
+        return n * n if self._is_complex else n * (n + 1) // 2
+
+    def projection(self, point: Tensor, vector: Tensor) -> Tensor:
+        return symmetric_part(vector)
+
+    def project_point(self, point: Tensor) -> Tensor:
+        eigenvalues, basis = torch.linalg.eigh(symmetric_part(self._promoted(point)))
+        # The set is open, so what is not positive is lifted clear of roundoff.
+        largest, eps = (
+            or_one(eigenvalues.abs().amax(-1, keepdim=True)),
+            torch.finfo(point.dtype).eps,
+        )
+        is_clear = eigenvalues > point.shape[-1] * eps * largest
+        lifted = torch.where(is_clear, eigenvalues, eps**0.5 * largest)
+        return symmetric_part(basis * lifted[..., None, :] @ basis.mH)
+
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        return symmetric_part(matrix_exp(symmetric_part(noise) / (2 * noise.shape[-1] ** 0.5)))
+
+    def _violation(self, point: Tensor) -> Tensor:
+        size = point.abs().amax((-2, -1), keepdim=True)
+        return (point - point.mH).abs() / size + unless(cholesky(point).real.isfinite())
+
+
+class SymmetricPositiveDefinite(PositiveDefinite):
+    """Symmetric positive definite n×n matrices; for k > 1, stacks of k of them.
+
+    The metric is the affine-invariant one. `LogEuclidean` and `BuresWasserstein` have others.
+    """
+
+    _has_units = False
+
+    def _terms(self, point: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        return real_product(_whitened(point, u), _whitened(point, v))
+
+    def euclidean_to_riemannian_gradient(self, point: Tensor, euclidean_gradient: Tensor) -> Tensor:
+        return self.projection(point, point @ euclidean_gradient @ point)
+
+    def euclidean_to_riemannian_hessian(
+        self,
+        point: Tensor,
+        euclidean_gradient: Tensor,
+        euclidean_hessian: Tensor,
+        tangent_vector: Tensor,
+    ) -> Tensor:
+        turning = tangent_vector @ symmetric_part(euclidean_gradient)
+        return self.projection(point, (point @ euclidean_hessian + turning) @ point)
+
+    def retraction(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
+        half = whitening(point) @ symmetric_part(tangent_vector)
+        return self._restored(point + tangent_vector + half.mH @ half / 2)
+
+    def transport(self, point_a: Tensor, point_b: Tensor, tangent_vector_a: Tensor) -> Tensor:
+        return self.projection(point_b, tangent_vector_a)
+
+    def exp(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
+        half = cholesky(point) @ matrix_exp(symmetric_part(_whitened(point, tangent_vector)) / 2)
+        return self._restored(half @ half.mH)
+
+    def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        (spectrum, logs), low = _quotient(point_a, point_b), cholesky(point_a)
+        return symmetric_part(low @ spectrum.apply(LOG, logs) @ low.mH)
+
+    def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        spectrum, logs = _quotient(point_a, point_b)
+        return self._total(spectrum.trace(SQUARED_LOG, logs**2)[..., None, None])
+
+    def _restored(self, point: Tensor) -> Tensor:
+        """Without what roundoff has added."""
+        return symmetric_part(point)
+
+
+def _whitened(point: Tensor, matrix: Tensor) -> Tensor:
+    W = whitening(point)
+    return W @ matrix @ W.mH
+
+
+def _quotient(a: Tensor, b: Tensor) -> tuple[Spectrum, Tensor]:
+    """The spectrum of a⁻¹b, and its logarithms. For near points it comes from b - a."""
+    W = whitening(a)
+    change = W @ (b - a) @ W.mH
+    is_near = frozen(change).abs().sum(-1, keepdim=True).amax(-2, keepdim=True) < 0.5
+    spectrum = Spectrum(torch.where(is_near, change, W @ b @ W.mH))
+    found, is_near = spectrum.eigenvalues, is_near[..., 0]
+    spectrum.eigenvalues = found + is_near
+    return spectrum, torch.where(is_near, found.log1p(), found.log())
+
+
+class HermitianPositiveDefinite(SymmetricPositiveDefinite):
+    """As `SymmetricPositiveDefinite`, for complex matrices."""
+
+    _is_complex = True
+
+
+class SpecialHermitianPositiveDefinite(HermitianPositiveDefinite):
+    """Those of determinant 1. Their geodesics are those of all positive definite matrices."""
+
+    def _dim_of_one(self, n: int) -> int:
+        return n * n - 1
+
+    def projection(self, point: Tensor, vector: Tensor) -> Tensor:
+        share = diagonal_of(_whitened(point, vector)).real.mean(-1)[..., None, None]
+        return symmetric_part(vector) - share * point
+
+    def project_point(self, point: Tensor) -> Tensor:
+        return self._restored(super().project_point(point))
+
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        return self._restored(super()._from_noise(noise))
+
+    def _restored(self, point: Tensor) -> Tensor:
+        point = symmetric_part(point)
+        return point * (-_mean_log_eigenvalue(point)).exp()
+
+    def _violation(self, point: Tensor) -> Tensor:
+        return super()._violation(point) + _mean_log_eigenvalue(point).abs()
+
+
+def _mean_log_eigenvalue(point: Tensor) -> Tensor:
+    return 2 * diagonal_of(cholesky(point)).real.log().mean(-1)[..., None, None]

@@ -1,0 +1,97 @@
+"""A complex manifold as solvers see it, with each complex tensor as two real ones."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..helpers.trees import Tree, map_leaves
+from .manifold import Manifold
+
+
+class Parts(NamedTuple):
+    re: Tensor
+    im: Tensor
+
+
+def split(tree: Tree) -> Tree:
+    return map_leaves(lambda z: Parts(z.real, z.imag) if z.is_complex() else z, tree)
+
+
+def joined(tree: Tree) -> Tree:
+    if type(tree) is Parts:
+        return torch.complex(*tree)
+    if isinstance(tree, dict):
+        return {key: joined(branch) for key, branch in tree.items()}
+    if isinstance(tree, (list, tuple)):
+        branches = list(map(joined, tree))
+        return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)
+    return tree
+
+
+def _on_parts(name: str) -> Callable[..., Any]:
+    def method(self: "RealView", *trees: Tree, **options: Any) -> Any:
+        return split(getattr(self.complex, name)(*map(joined, trees), **options))
+
+    return method
+
+
+class RealView(Manifold):
+    def __init__(self, manifold: Manifold) -> None:
+        self.complex, self.dim = manifold, manifold.dim
+        self._bounded, self._is_embedded = manifold._bounded, manifold._is_embedded
+
+    def __repr__(self) -> str:
+        return repr(self.complex)
+
+    @property
+    def typical_dist(self) -> float:
+        return self.complex.typical_dist
+
+    inner_product = _on_parts("inner_product")
+    projection = _on_parts("projection")
+    to_tangent_space = _on_parts("to_tangent_space")
+    embedding = _on_parts("embedding")
+    zero_vector = _on_parts("zero_vector")
+    euclidean_to_riemannian_gradient = _on_parts("euclidean_to_riemannian_gradient")
+    euclidean_to_riemannian_hessian = _on_parts("euclidean_to_riemannian_hessian")
+    retraction = _on_parts("retraction")
+    inverse_retraction = _on_parts("inverse_retraction")
+    transport = _on_parts("transport")
+    exp = _on_parts("exp")
+    log = _on_parts("log")
+    squared_dist = _on_parts("squared_dist")
+    dist = _on_parts("dist")
+    norm = _on_parts("norm")
+    contains = _on_parts("contains")
+    project_point = _on_parts("project_point")
+    random_point = _on_parts("random_point")
+    random_tangent_vector = _on_parts("random_tangent_vector")
+    _velocity = _on_parts("_velocity")
+    _position = _on_parts("_position")
+    _magnitude = _on_parts("_magnitude")
+    _second_order_step = _on_parts("_second_order_step")
+    _invariants = _on_parts("_invariants")
+
+    def _squared_components(self, point: Tree, tangent_vector: Tree) -> Tree:
+        vector = joined(tangent_vector)
+        squares = self.complex._squared_components(joined(point), vector)
+        return map_leaves(lambda v, s: Parts(s, s) if v.is_complex() else s, vector, squares)
+
+    def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
+        return split(self.complex._conform(value, name, counts))
+
+    def _conform_tangent(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
+        return split(self.complex._conform_tangent(value, name, counts))
+
+    @property
+    def _has_hessian(self) -> bool:
+        return self.complex._has_hessian
+
+    def _cache_key(self) -> Hashable | None:
+        return self.complex._cache_key()
+
+
+def real_view(manifold: Manifold) -> Manifold:
+    return RealView(manifold) if manifold._is_complex else manifold

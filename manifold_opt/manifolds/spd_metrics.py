@@ -1,0 +1,127 @@
+"""Two more metrics on symmetric positive definite matrices."""
+
+import torch
+from torch import Tensor
+
+from .jacobi import semidefinite_eigh, solve_lyapunov, symmetric_eigh
+from .matrices import cholesky, identity_like, matrix_exp, symmetric_part, whitening
+from .positive_definite import PositiveDefinite
+from .spectral import EXP, LOG, SQRT, Differences, Spectrum
+
+
+class _Chart:
+    """The derivative of the matrix logarithm at a point, which is entrywise in its eigenbasis."""
+
+    def __init__(self, point: Tensor) -> None:
+        eigenvalues, self._basis = semidefinite_eigh(point)
+        self.logs = eigenvalues.log()
+        self.exp = Differences(EXP, self.logs)
+        self.stretch = self.exp.first  # of the way back
+
+    def into(self, matrix: Tensor) -> Tensor:
+        return self._basis.mT @ symmetric_part(matrix) @ self._basis
+
+    def back(self, matrix: Tensor) -> Tensor:
+        return symmetric_part(self._basis @ matrix @ self._basis.mT)
+
+
+class LogEuclidean(PositiveDefinite):
+    """Symmetric positive definite n×n matrices, as far apart as their logarithms are.
+
+    This is the flat metric of Arsigny, Fillard, Pennec and Ayache. For k > 1, stacks of k.
+    """
+
+    _has_units = False
+
+    def _terms(self, point: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        chart = _Chart(point)
+        return (chart.into(u) / chart.stretch) * (chart.into(v) / chart.stretch)
+
+    def euclidean_to_riemannian_gradient(self, point: Tensor, euclidean_gradient: Tensor) -> Tensor:
+        chart = _Chart(point)
+        return chart.back(chart.into(euclidean_gradient) * chart.stretch**2)
+
+    def euclidean_to_riemannian_hessian(
+        self,
+        point: Tensor,
+        euclidean_gradient: Tensor,
+        euclidean_hessian: Tensor,
+        tangent_vector: Tensor,
+    ) -> Tensor:
+        chart = _Chart(point)
+        w, g = chart.into(tangent_vector) / chart.stretch, chart.into(euclidean_gradient)
+        flat = chart.stretch * chart.into(euclidean_hessian) + 2 * chart.exp.second_order(w, g)
+        return chart.back(chart.stretch * flat)
+
+    def exp(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
+        chart = _Chart(point)
+        moved = chart.logs.diag_embed() + chart.into(tangent_vector) / chart.stretch
+        logs, basis = symmetric_eigh(symmetric_part(moved))
+        return chart.back(basis * logs.exp()[..., None, :] @ basis.mT)
+
+    retraction = exp
+
+    def transport(self, point_a: Tensor, point_b: Tensor, tangent_vector_a: Tensor) -> Tensor:
+        a, b = _Chart(point_a), _Chart(point_b)
+        return b.back(b.stretch * b.into(a.back(a.into(tangent_vector_a) / a.stretch)))
+
+    def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        start = Spectrum(point_a).apply(LOG)
+        return symmetric_part(_exp_derivative(start, Spectrum(point_b).apply(LOG) - start))
+
+    def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        return self._total((Spectrum(point_b).apply(LOG) - Spectrum(point_a).apply(LOG)) ** 2)
+
+
+def _exp_derivative(at: Tensor, along: Tensor) -> Tensor:
+    """The corner of exp([[A, E], [0, A]]), which autodiff can follow to any order."""
+    at, along = torch.broadcast_tensors(at, along)
+    top, bottom = torch.cat([at, along], -1), torch.cat([torch.zeros_like(at), at], -1)
+    return matrix_exp(torch.cat([top, bottom], -2))[..., : at.shape[-1], at.shape[-1] :]
+
+
+class BuresWasserstein(PositiveDefinite):
+    """Symmetric positive definite n×n matrices, with the Wasserstein distance of their Gaussians.
+
+    Singular matrices are at a finite distance, where geodesics end. For k > 1, stacks of k.
+    """
+
+    def _terms(self, point: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        return solve_lyapunov(point, u) * v / 2
+
+    def euclidean_to_riemannian_gradient(self, point: Tensor, euclidean_gradient: Tensor) -> Tensor:
+        return 4 * symmetric_part(symmetric_part(euclidean_gradient) @ point)
+
+    def euclidean_to_riemannian_hessian(
+        self,
+        point: Tensor,
+        euclidean_gradient: Tensor,
+        euclidean_hessian: Tensor,
+        tangent_vector: Tensor,
+    ) -> Tensor:
+        # A geodesic accelerates by 2LXL, and ⟨G, 2LXL⟩ is a form in V = LX + XL.
+        L, G = solve_lyapunov(point, tangent_vector), symmetric_part(euclidean_gradient)
+        own = self.euclidean_to_riemannian_gradient(point, euclidean_hessian)
+        return own + 4 * symmetric_part(G @ L @ point)
+
+    def exp(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
+        stretch = identity_like(point) + solve_lyapunov(point, symmetric_part(tangent_vector))
+        return symmetric_part(stretch @ point @ stretch)
+
+    retraction = exp
+
+    def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        return 2 * symmetric_part(_displacement(point_a, point_b) @ cholesky(point_a).mT)
+
+    def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        return self._total(_displacement(point_a, point_b) ** 2)
+
+    def _magnitude(self, point: Tensor) -> Tensor:
+        return super()._magnitude(point).sqrt()
+
+
+def _displacement(a: Tensor, b: Tensor) -> Tensor:
+    """(T - I)L, for a = LLᵀ and the optimal map T. The formula in traces would cancel."""
+    low = cholesky(a)
+    root_a, root_b = (Spectrum(low.mT @ x @ low).apply(SQRT) for x in (a, b))
+    return whitening(a).mT @ (root_b - root_a)
