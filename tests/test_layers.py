@@ -18,6 +18,7 @@ MAY_IMPORT = {
     "driver": {"helpers", "manifolds", "compiler", "problem"},
     "solvers": {"helpers", "manifolds", "problem", "driver"},
     "fitting": {"helpers", "manifolds", "compiler", "problem", "driver", "solvers"},
+    "pymanopt": {"helpers", "manifolds", "compiler", "problem", "driver", "solvers"},
 }
 MODULES = [
     module.name

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..helpers.slow_path import warn_user
 from ..helpers.trees import Tree
 from ..manifolds import Euclidean, Manifold, Product
+from ..manifolds.foreign import converted
 
 Name: TypeAlias = str | int
 Model: TypeAlias = nn.Module | Tensor | Mapping[Any, Tensor] | Iterable[Tensor]
@@ -110,6 +111,7 @@ def _assign(
 ) -> dict[Tensor, Manifold]:
     """A name wins over a pattern, and an earlier pattern over a later one."""
     assigned: dict[Tensor, Manifold] = {}
+    manifolds = {key: converted(manifold) for key, manifold in manifolds.items()}
     for key in sorted(manifolds, key=lambda key: key not in named):
         if not isinstance(manifolds[key], Manifold) or isinstance(manifolds[key], Product):
             raise TypeError(f"manifolds[{key!r}] must be a manifold of single tensors.")

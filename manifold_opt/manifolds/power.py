@@ -26,6 +26,9 @@ class Power(Manifold):
     """The product of n copies of `manifold`. A point's tensors have a first axis of length n."""
 
     def __init__(self, manifold: Manifold, n: int) -> None:
+        from .foreign import converted  # which imports this module
+
+        manifold = converted(manifold)
         if not isinstance(manifold, Manifold):
             raise TypeError(f"Power takes a manifold and a count, but got {manifold!r}.")
         self.manifold, (self.n,) = manifold, positive_sizes(self, n)

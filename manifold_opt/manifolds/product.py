@@ -20,6 +20,9 @@ class Product(Manifold):
     """
 
     def __init__(self, manifolds: Sequence[Any] | Mapping[Any, Any]) -> None:
+        from .foreign import converted  # which makes products itself
+
+        manifolds = map_leaves(converted, manifolds)
         self._factors: list[Manifold] = leaves(manifolds)
         if isinstance(manifolds, Manifold) or not (
             self._factors and all(isinstance(factor, Manifold) for factor in self._factors)

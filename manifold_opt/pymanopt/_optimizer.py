@@ -1,0 +1,150 @@
+"""The options that pymanopt's optimizers share, and one run."""
+
+import collections
+import math
+import time
+from typing import Any
+
+from ..driver.blame import Explaining
+from ..driver.build import build
+from ..driver.call import first_call
+from ..driver.checking import MAX_COUNT
+from ..driver.concessions import NUMPY, Concessions, slow_paths
+from ..driver.entry import Solver, make_task
+from ..driver.result import Result
+from ..driver.settings import pack
+from ..driver.shortcuts import build_or_reuse
+from ..driver.solving import solve
+from ..driver.task import Task
+from ..helpers.trees import Tree
+from ..problem import Needs
+from ..problem.functions import EVALUATE, PRECONDITION
+from ._problem import Translated
+from ._result import OptimizerResult, stopping_criterion
+
+
+class Optimizer:
+    def __init__(
+        self,
+        max_time: float = 1000,
+        max_iterations: float = 1000,
+        min_gradient_norm: float = 1e-6,
+        min_step_size: float = 1e-10,
+        max_cost_evaluations: float = 5000,
+        verbosity: int = 2,
+        log_verbosity: int = 0,
+        *,
+        backend: str = "auto",
+        strict: bool = False,
+    ) -> None:
+        self._limits: dict[str, Any] = {
+            "max_time": max_time,
+            "max_iterations": max_iterations,
+            "min_gradient_norm": min_gradient_norm,
+            "min_step_size": min_step_size,
+            "max_cost_evaluations": max_cost_evaluations,
+        }
+        self._verbosity, self._log_verbosity = verbosity, log_verbosity
+        self._backend, self._strict = backend, strict
+        self._parameters: dict[str, Any] | None = None  # for the log
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+    def _run(
+        self,
+        solver: Solver,
+        problem: Translated,
+        initial_point: Tree,
+        options: dict[str, Any],
+        limits: dict[str, Any] | None = None,
+        earlier_evaluations: int = 0,
+    ) -> OptimizerResult:
+        limits, began = limits or self._limits, time.time()
+        if initial_point is None:  # drawn as pymanopt would, so that a seeded script starts alike
+            initial_point = problem.problem.manifold.random_point()
+        start = problem.our_point(initial_point)
+        visits = {0: (began, problem.their_point(start))}
+
+        def visit(result: Result) -> None:
+            visits[int(result.iterations)] = time.time(), problem.their_point(result.point)
+
+        options = problem.functions | options
+        options |= {
+            "max_time": None if limits["max_time"] == math.inf else limits["max_time"],
+            "max_iterations": as_count(limits["max_iterations"]),
+            "min_gradient_norm": limits["min_gradient_norm"],
+            "verbose": self._verbosity >= 2,
+            "callback": visit if self._log_verbosity >= 1 else None,
+            "backend": self._backend,
+            "strict": self._strict,
+        }
+        cost, grad = options.pop("cost"), options.pop("grad", None)
+        task = make_task(solver, problem.manifold, cost, grad, options)
+        result = _solve(task, start, has_callback=problem.has_callback)
+
+        seconds, norm = time.time() - began, result.gradient_norm.item()
+        evaluations = earlier_evaluations + int(result.evaluations.cost)
+        is_spent = result.iterations < options["max_iterations"]
+        reason = stopping_criterion(result, bool(is_spent), seconds)
+        if self._verbosity >= 1:
+            print(reason, end="\n\n")
+        return OptimizerResult(
+            point=problem.their_point(result.point),
+            cost=result.cost.item(),
+            iterations=int(result.iterations),
+            stopping_criterion=reason,
+            time=seconds,
+            cost_evaluations=evaluations,
+            step_size=result.history.step_size[-1].item(),
+            gradient_norm=norm if Needs.GRADIENT in task.needs else None,
+            log={
+                "optimizer": str(self),
+                "stopping_criteria": dict(limits),
+                "optimizer_parameters": self._parameters,
+                "iterations": _entries(result, visits) if self._log_verbosity >= 1 else None,
+            },
+            status=result.status,
+            backend=result.backend,
+        )
+
+
+def as_count(limit: float) -> int:
+    """Scripts write limits as 1e5 and numpy.inf too."""
+    return math.ceil(min(limit, MAX_COUNT))
+
+
+def _solve(task: Task, start: Tree, *, has_callback: bool) -> Result:
+    """As a solver's plain call, but for two things that its options cannot say."""
+    task, call = first_call(task, start)
+    if Needs.GRADIENT not in task.needs:
+        # A limit on evaluations comes as stop=, which would replace the test of convergence.
+        limits = call.limits._replace(uses_own_test=1)
+        inputs = call.inputs._replace(settings=pack((limits, task.method), call.like))
+        call = call._replace(limits=limits, inputs=inputs)
+    with Explaining(call):
+        ready = (
+            build(task, call, said=_expected(task)) if has_callback else build_or_reuse(task, call)
+        )
+        return solve(task, call, ready, 0.0, is_plain_call=True)[0]
+
+
+def _expected(task: Task) -> list[str]:
+    """That functions on arrays stay in Python is no news here, so that warning counts as given."""
+    of_cost = {EVALUATE: NUMPY._replace(line=task.cost_line)}
+    objections = of_cost if task.takes_numpy else {PRECONDITION: NUMPY}
+    return [cause for cause, _ in slow_paths(Concessions(), objections, None, "x")]
+
+
+def _entries(result: Result, visits: dict[int, tuple[float, Tree]]) -> dict[str, list[Any]]:
+    """As in pymanopt, the start counts as iteration 1."""
+    history, steps = result.history, range(len(result.history))
+    entries: dict[str, list[Any]] = {
+        "time": [visits[step][0] for step in steps],
+        "iteration": [step + 1 for step in steps],
+        "point": [visits[step][1] for step in steps],
+        "cost": history.cost.tolist(),
+    }
+    if not history.gradient_norm.isnan().all():
+        entries["gradient_norm"] = history.gradient_norm.tolist()
+    return collections.defaultdict(list, entries)
