@@ -13,7 +13,7 @@ from ..driver.checking import not_negative, positive
 from ..driver.settings import ByDtype, Setting
 from ..helpers.control import map_rows
 from ..helpers.stacks import first_index, row
-from ..helpers.trees import Tree
+from ..helpers.trees import Tree, map_leaves
 from ..manifolds import Manifold
 from ..problem import Iterate, Problem
 
@@ -62,7 +62,7 @@ class Scales(NamedTuple):
         return torch.maximum(100 * self.resolution(M, x), 30 * collapsed_size)
 
     def is_confirmed(self, M: Manifold, before: Iterate, after: Iterate) -> Tensor:
-        moved = distance(M, before.point, after.point)
+        moved = relative_length(M, before.point, M.inverse_retraction(before.point, after.point))
         return is_level(before.cost, after.cost) | (moved <= 10 * self.resolution(M, after.point))
 
 
@@ -72,3 +72,19 @@ def is_level(cost: Tensor, lowest: Tensor) -> Tensor:
 
 def distance(M: Manifold, x: Tree, y: Tree) -> Tensor:
     return M.norm(x, M.inverse_retraction(x, y))
+
+
+def stretched(M: Manifold, x: Tree, v: Tree) -> Tree:
+    """With each entry in proportion to the point's, so that a large one does not set all steps."""
+    return M.to_tangent_space(x, map_leaves(torch.mul, v, _proportions(M, x)))
+
+
+def relative_length(M: Manifold, x: Tree, v: Tree) -> Tensor:
+    return M.norm(x, map_leaves(torch.div, v, _proportions(M, x)))
+
+
+def _proportions(M: Manifold, x: Tree) -> Tree:
+    largest = M._magnitude(x).clamp(min=1)
+    return map_leaves(
+        lambda entries: (entries.abs().clamp(min=1) / largest).clamp(max=1), M._position(x)
+    )

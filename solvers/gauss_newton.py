@@ -27,6 +27,7 @@ class ModelStep(NamedTuple):
     extent: Tensor  # ‖Dx‖
     full_length: Tensor  # of the undamped step, or infinite if that is not known
     full_decrease: Tensor
+    slope: Tensor  # ‖D⁻¹Jᵀr‖
     is_accurate: Tensor
 
 
@@ -76,6 +77,7 @@ class Dense(NamedTuple):
             extent=extent,
             full_length=full.norm(),
             full_decrease=decrease(full).abs(),
+            slope=(g / units).norm(),
             is_accurate=torch.ones_like(is_near),
         )
 
@@ -154,8 +156,8 @@ class MatrixFree(NamedTuple):
 
         # The nearer r is to being orthogonal to J's columns, the more digits the step needs. A
         # loose solve can stop far short of the undamped step, so a tight one has the last word.
-        squared_cosine = M.inner_product(x, at.gradient, precondition(at.gradient)) / (2 * at.cost)
-        tolerance = torch.where(is_near, 0.0, squared_cosine.sqrt())
+        slope = M.inner_product(x, at.gradient, precondition(at.gradient)).sqrt()
+        tolerance = torch.where(is_near, 0.0, slope / (2 * at.cost).sqrt())
         tolerance = tolerance.clamp(torch.finfo(radius.dtype).eps ** 0.5, 0.1)
         quadratic = Quadratic(M, at, lambda v: pulled(problem.push(x, v)), precondition)
         # The radius of truncated CG is in the norm that D² gives.
@@ -171,6 +173,7 @@ class MatrixFree(NamedTuple):
             extent=extent,
             full_length=torch.where(is_full, length(norms, model.step), torch.inf),
             full_decrease=torch.where(is_full, model.decrease, torch.inf),
+            slope=slope,
             is_accurate=is_near,
         )
 

@@ -12,7 +12,7 @@ from ..helpers.precision import relative_noise
 from ..helpers.trees import Tree, select
 from ..manifolds import Manifold
 from ..problem import Evaluations, Iterate, Needs, Problem
-from .gauss_newton import Dense, MatrixFree
+from .gauss_newton import Dense, MatrixFree, ModelStep
 
 _FEW_PARAMETERS = 64
 _MAX_DENSE = 10_000
@@ -24,6 +24,8 @@ class State(NamedTuple):
     radius: Tensor  # for ‖Dδ‖, or 0 before the first step
     is_near: Tensor
     is_solved: Tensor
+    no_cost: Tensor  # what is negligible beside the start's
+    no_size: Tensor
     step_size: Tensor
     evaluations: Evaluations
 
@@ -39,19 +41,23 @@ class LevenbergMarquardt(NamedTuple):
     def init(self, problem: Problem, start: Tree) -> State:
         first = problem.evaluate(start)
         zero, scales = torch.zeros_like(first.cost), self.subproblem.no_scales(problem, start)
-        no = zero.bool()
-        return State(first, scales, zero, no, no, zero, Evaluations.of_start(first))
+        no, eps = zero.bool(), torch.finfo(zero.dtype).eps
+        size = problem.manifold._magnitude(start).clamp(max=1)
+        negligible = eps**2 * first.cost, 10 * eps**0.5 * size
+        return State(first, scales, zero, no, no, *negligible, zero, Evaluations.of_start(first))
 
     def step(self, problem: Problem, state: State) -> State:
         M, current = problem.manifold, state.iterate
         model = self.subproblem.solve(problem, current, state.scales, state.radius, state.is_near)
         candidate = problem.evaluate(M.retraction(current.point, model.step))
 
-        # Residuals are differences of numbers as large as ‖Dx‖, and carry their roundoff.
-        residual_norm, dtype = (2 * current.cost).sqrt(), current.cost.dtype
-        magnitude = residual_norm + model.extent
-        shift = relative_noise(dtype) * residual_norm * magnitude
-        rho = (current.cost - candidate.cost + shift) / (model.decrease + shift)
+        actual = current.cost - candidate.cost
+        # Where roundoff hides the change, the trapezoidal rule gives it from the two slopes.
+        carried = M.transport(current.point, candidate.point, model.step)
+        slopes = M.inner_product(current.point, current.gradient, model.step)
+        slopes = slopes + M.inner_product(candidate.point, candidate.gradient, carried)
+        noise = relative_noise(actual.dtype) * _residual_norm(current) * _magnitude(current, model)
+        rho = torch.where(actual.abs() <= noise, -slopes / 2, actual) / model.decrease
         accept = (rho > 1e-4) & candidate.is_finite
 
         shrink = ~accept | (rho < 1 / 4)
@@ -59,18 +65,44 @@ class LevenbergMarquardt(NamedTuple):
         smaller = torch.fmin(model.radius, 2 * model.length) / 4
         radius = torch.where(shrink, smaller, torch.where(rho > 3 / 4, larger, model.radius))
 
-        # The undamped step says how far the solution is, which a damped one would understate.
-        is_short = model.full_length <= self.step_tolerance * model.extent
-        is_noise = (2 * model.full_decrease).sqrt() <= 4 * torch.finfo(dtype).eps * magnitude
+        is_near = self._is_solved(current, model)
+        # Towards a solution at the origin the test above has nothing to be relative to.
+        has_vanished = (current.cost <= state.no_cost) & (
+            M._magnitude(current.point) <= state.no_size
+        )
         return State(
             iterate=select(accept, candidate, current),
             scales=model.scales,
             radius=radius,
-            is_near=is_short | is_noise,
-            is_solved=(is_short | is_noise) & model.is_accurate,
+            is_near=is_near,
+            no_cost=state.no_cost,
+            no_size=state.no_size,
+            is_solved=(is_near & model.is_accurate) | has_vanished,
             step_size=torch.where(accept, M.norm(current.point, model.step), 0.0),
             evaluations=state.evaluations.plus(1, model.products),
         )
+
+    def _is_solved(self, at: Iterate, model: ModelStep) -> Tensor:
+        eps = torch.finfo(at.cost.dtype).eps
+        roundoff = eps * _magnitude(at, model)
+        # The undamped step says how far the solution is, which a damped one would understate.
+        is_short = model.full_length <= self.step_tolerance * model.extent
+        # One large parameter makes every step look short, even one that would gain much.
+        gains_little = model.full_decrease <= 100 * self.step_tolerance * at.cost
+        is_noise = (2 * model.full_decrease).sqrt() <= roundoff
+        # With large residuals JᵀJ may be singular at the solution, where that step stays long.
+        is_stationary = model.slope <= 10 * eps**0.5 * _residual_norm(at)
+        is_exhausted = model.radius <= 16 * roundoff
+        return (is_short & gains_little) | is_noise | (is_exhausted & (is_short | is_stationary))
+
+
+def _residual_norm(at: Iterate) -> Tensor:
+    return (2 * at.cost).sqrt()
+
+
+def _magnitude(at: Iterate, model: ModelStep) -> Tensor:
+    """Residuals are differences of numbers as large as ‖Dx‖, and carry their roundoff."""
+    return _residual_norm(at) + model.extent
 
 
 @solver("jacobian")
@@ -89,8 +121,8 @@ def levenberg_marquardt(
     jacobian: `(x, *args)` to the Euclidean Jacobian, of shape (residuals, *x.shape). For a product
         it has the structure of a point. Without it, autodiff gives the products that are needed.
     step_tolerance: it has converged when the undamped step δ has ‖Dδ‖ ≤ step_tolerance·‖Dx‖, with
-        D the norms of the Jacobian's columns. By default 1e-9, and 1e-5 in float32. Passing
-        `min_gradient_norm` or `stop` replaces this test.
+        D the norms of the Jacobian's columns, and would gain little. By default 1e-9, and 1e-5 in
+        float32. Passing `min_gradient_norm` or `stop` replaces this test.
     dense: whether to form and factorise JᵀJ, by default if `M.dim` is at most 64. If not, each step
         takes up to `max_inner_iterations` steps of CG, by default twice `M.dim`.
     """

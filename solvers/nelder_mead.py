@@ -23,7 +23,15 @@ from ..helpers.stacks import (
 from ..helpers.trees import Tree, add_scaled, map_leaves, scale, select
 from ..manifolds import Manifold
 from ..problem import Evaluations, Iterate, Needs, Problem
-from .direct_search import Points, Scales, distance, is_level, ranked_cost
+from .direct_search import (
+    Points,
+    Scales,
+    distance,
+    is_level,
+    ranked_cost,
+    relative_length,
+    stretched,
+)
 
 MAX_DIM = 500
 
@@ -58,7 +66,7 @@ class NelderMead(NamedTuple):
         M, best, simplex = problem.manifold, state.iterate, state.simplex
         x, n = best.point, max(M.dim, 2)
         edges = M.inverse_retraction(x, simplex.points)
-        size = M.norm(x, edges).amax()
+        size = relative_length(M, x, edges).amax()
         is_flat = is_level(simplex.costs.amax(), best.cost)
         has_collapsed = is_flat | (size <= self.scales.resolution(M, x))
         is_first = state.starts == 0
@@ -76,7 +84,7 @@ class NelderMead(NamedTuple):
         spread = torch.where(is_first, first_spread, later)
 
         def fresh_edges() -> Tree:
-            return scale(spread, _orthonormal_edges(M, x, edges, state.starts))
+            return stretched(M, x, scale(spread, _orthonormal_edges(M, x, edges, state.starts)))
 
         def anew() -> Points:
             new_edges = branch(has_collapsed, fresh_edges, lambda: scale(1 - 1 / n, edges))
@@ -158,10 +166,10 @@ def nelder_mead(
     """Minimise `cost(x, *args)` over the manifold `M` by a simplex, with no derivatives.
 
     It suits a few dimensions, and takes up to 500. It ignores `grad` and `min_gradient_norm`.
-    Lengths below are relative to the point's largest entry, or to 1 if that is more. Besides the
+    Lengths below are relative to each entry of the point, or to 1 if that is more. Besides the
     options of every solver, it takes:
 
-    initial_step_size: the size of the first simplex, as a plain length. By default it is a tenth.
+    initial_step_size: the size of the first simplex along the largest entry, by default a tenth.
     step_tolerance: it has converged when the simplex has shrunk to this size, and a fresh one has
         found nothing better. By default 1e-7, and 1e-4 in float32.
     """

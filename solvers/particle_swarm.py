@@ -17,7 +17,7 @@ from ..helpers.stacks import repeated, select_rows
 from ..helpers.trees import Tree, leaves, map_leaves, scale, select
 from ..manifolds import Manifold
 from ..problem import Evaluations, Iterate, Needs, Problem
-from .direct_search import Points, Scales, distance, is_level
+from .direct_search import Points, Scales, distance, is_level, relative_length, stretched
 
 
 class Swarm(NamedTuple):
@@ -60,7 +60,7 @@ class ParticleSwarm(NamedTuple):
         M, best, bests = problem.manifold, state.iterate, state.bests
         x, is_first = best.point, state.starts == 0
         # Some particles may for ever remember another valley, so half of them decide.
-        distances = distance(M, x, bests.points)
+        distances = relative_length(M, x, M.inverse_retraction(x, bests.points))
         is_there = (distances <= self.scales.resolution(M, x)) | is_level(bests.costs, best.cost)
         has_collapsed = 2 * is_there.sum() >= self.population_size
 
@@ -98,7 +98,10 @@ class ParticleSwarm(NamedTuple):
         pulls = M.inverse_retraction(x, own_bests), M.inverse_retraction(x, best)
         v = M.to_tangent_space(x, map_leaves(velocity, swarm.velocities, *pulls, *shares))
         moved = M.retraction(x, v)
-        return Swarm(moved, M.transport(x, moved, v), counter)
+        v = M.transport(x, moved, v)
+        # A particle that has overflowed would never come back.
+        is_lost = ~M.norm(moved, v).isfinite()
+        return Swarm(*select_rows(is_lost, (own_bests, M.zero_vector(x)), (moved, v)), counter)
 
 
 def _scattered(M: Manifold, centre: Tree, spread: Tensor, swarm: Swarm) -> Swarm:
@@ -108,7 +111,7 @@ def _scattered(M: Manifold, centre: Tree, spread: Tensor, swarm: Swarm) -> Swarm
     def walk(state: tuple[Tensor, Swarm]) -> tuple[Tensor, Swarm]:
         taken, (x, rest, counter) = state
         counter, v = normal_like(counter, rest)
-        v = scale(spread / max(M.dim, 1) ** 0.5, M.to_tangent_space(x, v))
+        v = scale(spread / max(M.dim, 1) ** 0.5, M.to_tangent_space(x, stretched(M, centre, v)))
         return taken + 1, Swarm(M.retraction(x, v), rest, counter)
 
     size = len(leaves(swarm.positions)[0])

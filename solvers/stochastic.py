@@ -16,6 +16,7 @@ class State(NamedTuple):
     squares: Tree  # for a method that keeps a second moment
     steps: Tensor
     damping: Tensor  # below 1 only after a step has left the cost's domain
+    is_accepted: Tensor  # which a step of length 0 may be, once a schedule has ended
     step_size: Tensor
     evaluations: Evaluations
 
@@ -24,7 +25,15 @@ def first_state(problem: Problem, start: Tree, squares: Tree = ()) -> State:
     first, batch = problem.sample(start)
     zero, rest = torch.zeros_like(first.cost), problem.manifold.zero_vector(start)
     return State(
-        first, batch, rest, squares, zero.long(), zero + 1, zero, Evaluations.of_start(first)
+        first,
+        batch,
+        rest,
+        squares,
+        zero.long(),
+        zero + 1,
+        zero.bool(),
+        zero,
+        Evaluations.of_start(first),
     )
 
 
@@ -50,6 +59,7 @@ def stochastic_step(
         squares=squares,
         steps=state.steps + 1,
         damping=(state.damping * torch.where(accept, 1.1, 0.5).to(rate.dtype)).clamp(max=1),
+        is_accepted=accept,
         step_size=torch.where(accept, rate.abs() * M.norm(x, direction), 0.0),
         evaluations=state.evaluations.plus(1),
     )

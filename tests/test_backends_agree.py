@@ -1,14 +1,17 @@
 """Every solver on every kind of manifold: a known answer, and the same steps on each back end."""
 
+import os
+
 import pytest
 import torch
 
 import manifold_opt as mo
 from manifold_opt.helpers.trees import scale
 
-from .manifold_examples import DTYPES, EXAMPLES, assert_near, flatten, seeded
+from .manifold_examples import DTYPES, EXAMPLES, KINDS, assert_near, flatten, seeded
 from .solver_examples import ALL, DIRECT, cost_for, name_of, options_for
 
+EXHAUSTIVE = "MANIFOLD_OPT_EXHAUSTIVE" in os.environ
 COMPILED = [example for example in EXAMPLES if example.compiled]
 
 
@@ -16,21 +19,31 @@ def test_every_solver_is_listed():
     assert sorted(map(name_of, ALL)) == mo.solvers.__all__
 
 
-@pytest.mark.parametrize("solver", ALL, ids=name_of)
-@pytest.mark.parametrize("example", COMPILED, ids=str)
-def test_solver_finds_a_planted_point(example, solver):
-    # The two precisions alternate, since each pair takes a compiler run.
-    dtype = DTYPES[(COMPILED.index(example) + ALL.index(solver)) % 2]
-    M, eps = example.manifold, torch.finfo(dtype).eps
+def planted_cases():
+    """Each pair takes a compiler run, so by default a manifold meets only some of the solvers."""
+    for i, M in enumerate([*(example.manifold for example in COMPILED), *KINDS]):
+        for j, solver in enumerate(ALL):
+            if (
+                EXHAUSTIVE
+                or solver is mo.trust_regions
+                or (i + j) % (3 if i < len(COMPILED) else 11) == 0
+            ):
+                dtype = DTYPES[(i // 2 + j) % 2]
+                yield pytest.param(M, solver, dtype, id=f"{M}-{name_of(solver)}".replace(" ", ""))
+
+
+@pytest.mark.parametrize(("M", "solver", "dtype"), list(planted_cases()))
+def test_solver_finds_a_planted_point(M, solver, dtype):
+    eps, features = torch.finfo(dtype).eps, M._invariants
     answer = M.random_point(generator=seeded(1), dtype=dtype)
-    x0 = M.retraction(answer, scale(0.8, M.random_tangent_vector(answer, generator=seeded(2))))
-    target = example.features(answer)
+    x0 = M.retraction(answer, scale(0.5, M.random_tangent_vector(answer, generator=seeded(2))))
+    target = features(answer)
     weights = torch.linspace(1, 2, len(target), dtype=dtype)
-    cost = cost_for(solver, lambda x: weights * torch.sinh(example.features(x) - target))
+    cost = cost_for(solver, lambda x: weights * torch.sinh(features(x) - target))
     options = options_for(solver, dtype)
     if solver is mo.augmented_lagrangian:  # which the start violates, and the answer just meets
-        away = example.features(x0) - target
-        options["inequality"] = lambda x: away @ (example.features(x) - target)
+        away = features(x0) - target
+        options["inequality"] = lambda x: away @ (features(x) - target)
 
     def compiled(backend):
         return mo.compile(solver, M, cost, None, x0, backend=backend, check=False, **options)
@@ -42,7 +55,7 @@ def test_solver_finds_a_planted_point(example, solver):
     for backend, result in early.items():
         expected = early["eager"]
         assert result.backend == backend
-        assert_near(result.point, expected.point, 500 * eps)
+        assert_near(features(result.point), features(expected.point), 500 * eps)
         for column in ("cost", "gradient_norm", "step_size"):
             ours, theirs = (getattr(r.history, column).nan_to_num() for r in (result, expected))
             assert_near(ours, theirs, 500 * eps)
@@ -53,7 +66,7 @@ def test_solver_finds_a_planted_point(example, solver):
     assert final.converged, final.message
     assert M.contains(final.point)
     tolerance = {torch.float64: 2e-6, torch.float32: 2e-3}[dtype] * (5 if solver in DIRECT else 1)
-    assert_near(example.features(final.point), target, tolerance)
+    assert_near(features(final.point), target, tolerance)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

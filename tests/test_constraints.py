@@ -110,6 +110,14 @@ def test_a_constraint_outside_autograd_is_differenced():
     assert_solved(result, tensor(math.log(2), 3))
 
 
+def test_a_constraint_whose_hessian_is_nan_at_the_start():
+    with pytest.warns(mo.SlowPathWarning, match="Hessian"):
+        result = mo.augmented_lagrangian(
+            PLANE, lambda x: (x - 3).square().sum(), x0=ORIGIN, inequality=lambda x: x.norm() - 1
+        )
+    assert_solved(result, ORIGIN + 0.5**0.5)
+
+
 def test_numpy_functions():
     options = {"x0": ORIGIN.numpy(), "equality": lambda x: x.sum() - 2}
     with pytest.warns(mo.SlowPathWarning, match="NumPy"):

@@ -42,6 +42,23 @@ def test_a_cost_outside_torch(solve):
     assert_solved(result, CENTRE)
 
 
+def test_a_cost_for_numpy(solve):
+    with pytest.warns(mo.SlowPathWarning, match="NumPy"):
+        result = solve(PLANE, lambda x: numpy.sum((x - CENTRE.numpy()) ** 2), ORIGIN.numpy())
+    assert result.point == pytest.approx(CENTRE.numpy())
+
+
+def test_entries_of_very_different_sizes(solve):
+    t, answer = torch.linspace(0, 1000, 30).double(), tensor(2e6, 3e-3)
+
+    def cost(b):
+        return (b[0] * torch.exp(-b[1] * t) - 2e6 * torch.exp(-3e-3 * t)).square().sum()
+
+    result = solve(PLANE, cost, tensor(1e6, 1e-2))
+    assert result.converged
+    assert_near(result.point / answer, tensor(1, 1), 1e-5)
+
+
 def test_rosenbrock(solve):
     assert_solved(solve(PLANE, rosenbrock, tensor(-1.2, 1)), tensor(1, 1), atol=1e-5)
 

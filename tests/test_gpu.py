@@ -14,7 +14,7 @@ from manifold_opt.compiler.device import conditional, executable
 from manifold_opt.driver import programs
 from manifold_opt.helpers.trees import leaves, map_leaves
 
-from .manifold_examples import DTYPES, flatten, seeded
+from .manifold_examples import DTYPES, KINDS, flatten, seeded
 from .problems import normal, quadratic_form, symmetric, tensor, unit
 from .solver_examples import ALL, STOCHASTIC, cost_for, name_of
 
@@ -121,9 +121,18 @@ MANIFOLDS = [
 
 
 def test_every_manifold_class_is_tried():
-    public = {getattr(mo, name) for name in mo.__all__}
-    classes = {c for c in public if isinstance(c, type) and issubclass(c, mo.Manifold)}
-    assert set(map(type, MANIFOLDS)) == classes - {mo.Manifold}
+    abstract = {"Manifold", "EmbeddedManifold"}
+    assert {type(M).__name__ for M in MANIFOLDS + KINDS} == set(mo.manifolds.__all__) - abstract
+
+
+@pytest.mark.parametrize("M", KINDS, ids=lambda M: type(M).__name__)
+def test_further_manifold_runs_as_one_graph(device, M):
+    x0, target = (M.random_point(generator=seeded(seed)) for seed in range(2))
+    problem = {"M": M, "x0": x0, "args": (M._invariants(target),), "max_iterations": 2}
+    problem["cost"] = lambda x, wanted: (M._invariants(x) - wanted).square().sum()
+    solve = compiled(device, **problem, strict=True, check=False)
+    assert solve.explain().device_resident
+    assert_as_eager(device, solve(), **problem)
 
 
 @SOLVERS

@@ -95,6 +95,42 @@ def test_on_a_manifold_with_residuals_that_stay(dense):
     assert_solved(result, u @ vt, atol=1e-8)
 
 
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.float64, 1e10), (torch.float32, 1e4)])
+def test_a_large_offset_does_not_make_every_step_look_short(dtype, offset):
+    def residuals(b):
+        return (b[2] + b[0] * torch.exp(-b[1] * T.to(b))) - (offset + 2 * torch.exp(-0.7 * T.to(b)))
+
+    result = mo.levenberg_marquardt(mo.Euclidean(3), residuals, x0=tensor(1, 2, offset).to(dtype))
+    assert result.converged
+    assert_near(result.point[:2].double(), ANSWER, 8 * offset * torch.finfo(dtype).eps)
+
+
+def freudenstein_roth(x):
+    return [x[0] - 13 + ((5 - x[1]) * x[1] - 2) * x[1], x[0] - 29 + ((x[1] + 1) * x[1] - 14) * x[1]]
+
+
+def powell_singular(x):
+    a, b, c, d = x
+    return [a + 10 * b, 5**0.5 * (c - d), (b - 2 * c) ** 2, 10**0.5 * (a - d) ** 2]
+
+
+@pytest.mark.parametrize(
+    ("residuals", "start", "cost"),
+    [(freudenstein_roth, (0.5, -2), 48.98425368 / 2), (powell_singular, (3, -1, 0, 1), 0)],
+)
+def test_a_jacobian_that_is_singular_at_the_solution(residuals, start, cost):
+    result = mo.levenberg_marquardt(mo.Euclidean(len(start)), residuals, x0=tensor(*start))
+    assert result.converged, result.message
+    assert result.cost.item() == pytest.approx(cost, rel=1e-9, abs=1e-25)
+
+
+def test_residuals_so_large_that_the_undamped_step_overshoots():
+    P, M = normal(30, 3), mo.Stiefel(3, 3)
+    Q = 3 * P + 0.1 * normal(30, 3, seed=1)
+    result = mo.levenberg_marquardt(M, lambda R: P @ R - Q, x0=torch.eye(3).double())
+    assert_solved(result, M.project_point(P.T @ Q), atol=1e-8)
+
+
 def test_from_an_axis_of_the_sphere():
     target = tensor(0.6, 0, 0.8)
     result = mo.levenberg_marquardt(mo.Sphere(3), lambda x: x - target, x0=tensor(1, 0, 0))

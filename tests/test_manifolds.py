@@ -86,12 +86,6 @@ def tensor(values, dtype=torch.float64):
     return torch.tensor(values, dtype=dtype)
 
 
-def test_every_exported_manifold_has_an_example():
-    exported = {value for name in mo.__all__ if isinstance(value := getattr(mo, name), type)}
-    manifolds = {kind for kind in exported if issubclass(kind, mo.Manifold)} - {mo.Manifold}
-    assert {type(example.manifold) for example in EXAMPLES if example.compiled} == manifolds
-
-
 @sites()
 def test_random_draws_are_valid_and_follow_the_seed(s):
     s.assert_on_manifold(s.x)

@@ -148,6 +148,19 @@ def test_whole_epochs_run_without_python():
     assert_near(result.point, 2 * W, 1e-9)
 
 
+def test_labels_of_a_minibatch_compile():
+    def cost(W, X, labels):
+        squares = F.mse_loss(X @ W, F.one_hot(labels, 3).double())
+        return squares + F.cross_entropy(X @ W, labels)
+
+    options = {"args": (X, X[:, :3].argmax(1)), "batch_size": 8, "max_iterations": 9}
+    native, eager = (
+        mo.adam(mo.Euclidean(4, 3), cost, generator=seeded(), backend=backend, **options)
+        for backend in ("native", "eager")
+    )
+    assert_near(native.point, eager.point, 1e-12)
+
+
 def test_a_flat_minibatch_is_no_convergence():
     y = torch.cat([torch.ones(1), torch.zeros(49)]).double()
     options = {"args": (y,), "batch_size": 1, "epochs": 1, "generator": seeded()}

@@ -117,6 +117,25 @@ def test_only_true_stops_the_solve():
     assert solve(callback=lambda r: 17).converged
 
 
+@pytest.mark.parametrize("options", [{}, {"batch_size": 2}], ids=str)
+def test_a_callback_that_changes_the_cost_is_reported(options):
+    weight, seen = [1.0], []
+
+    def anneal(result):
+        seen.append(int(result.iterations))
+        weight[0] /= 2
+
+    options = options | {"args": (A,), "callback": anneal, "max_iterations": 3}
+    with pytest.warns(RuntimeWarning, match="has changed since the solve began"):
+        mo.adam(mo.Sphere(12), lambda x, A: weight[0] * (A @ x).square().sum(), **options)
+    assert seen == [1, 2, 3]
+
+
+def test_a_schedule_that_has_ended_takes_small_steps():
+    options = {"schedule": mo.schedules.cosine(50), "max_iterations": 99}
+    assert solve(mo.adam, stop=stop.step_size(0), **options).iterations == 51
+
+
 def test_an_error_in_a_callback_keeps_the_result():
     with pytest.raises(ZeroDivisionError) as caught:
         solve(callback=lambda r: 1 / (int(r.iterations) - 5))

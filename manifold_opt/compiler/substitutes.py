@@ -72,7 +72,16 @@ def _unfused(attention: Callable[..., Any]) -> Callable[..., Any]:
     return substitute
 
 
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    # torch's own reads the labels on the host, to check them. The scatter checks them too.
+    if num_classes < 1 or tensor.dtype != torch.int64:
+        return F.one_hot(tensor, num_classes)
+    zeros, labels = tensor.new_zeros(*tensor.shape, num_classes), tensor[..., None]
+    return zeros.scatter_add(-1, labels, torch.ones_like(labels))
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([F.one_hot], _one_hot),
     **dict.fromkeys([torch.trace, Tensor.trace], _trace),
     **dict.fromkeys([torch.prod, Tensor.prod], _prod),
     **{f: _with_second_derivative(f) for f in (torch.det, Tensor.det, torch.linalg.det)},

@@ -19,6 +19,7 @@ from ..helpers.collection import without_collection
 from ..helpers.recent import Key
 from ..helpers.slow_path import step_down
 from ..helpers.trees import leaves, map_leaves
+from ..manifolds.foreign import wrapped_part
 from ..problem import Iterate, Needs, Problem
 from ..problem.bound import BoundOracle, bound_to
 from ..problem.differences import MAX_DIFFERENCED_ENTRIES
@@ -63,7 +64,8 @@ class _Builder:
             self._examined = self._live.on_batch(self._batch)
         self._oracle = RecordedOracle(self._start, call.arguments.tensors, self._live)
         self._recorder = self._oracle.recorder
-        self._is_eager = task.options.backend == "eager"
+        self._wrapped = wrapped_part(task.manifold)
+        self._is_eager = task.options.backend == "eager" or self._wrapped is not None
 
     def build(self) -> Ready:
         self._record()
@@ -146,13 +148,21 @@ class _Builder:
         hessian = self._apply(concessions)
         asked_for_python = self._is_eager and not concessions.differenced_gradient
         objections = {} if asked_for_python else dict(oracle.objections)
-        paths = slow_paths(concessions, objections, self._recorder.cut or task.cost_line)
+        inputs = "x or on the minibatch" if task.minibatches else "x"
+        paths = slow_paths(concessions, objections, self._recorder.cut or task.cost_line, inputs)
         if (line := self._recorder.unrolled_scan) and oracle.tapes:
             cause = (
                 f"The scan at {line} meets an autograd.Function, no_grad, a derivative, or a "
                 "write to what it has indexed by a tensor."
             )
             paths.append((f"{cause} Use plain torch ops.", "that loop is unrolled"))
+        if self._wrapped and task.options.backend != "eager":
+            cause = (
+                f"{self._wrapped} is not one of pymanopt's own manifolds, so its NumPy methods "
+                "cannot be compiled. Write it in torch, as a subclass of mo.EmbeddedManifold or "
+                "mo.Manifold, or pass backend='eager'."
+            )
+            paths.insert(0, (cause, "the whole solve runs eagerly"))
         self._say(paths)
         captures = Captures.of(oracle.recorder, self._call.arguments, self._call.like.device)
         compiled = None

@@ -8,8 +8,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..helpers.trees import Tree, leaves
+from ..helpers.trees import Tree, leaves, map_leaves
 from ..manifolds.real_view import joined, real_view
+from ..problem import Needs
 from ..problem.conversions import as_solvers_call, to_numpy
 from ..problem.differences import DifferencedOracle
 from ..problem.live import LiveOracle
@@ -53,17 +54,28 @@ class Call(NamedTuple):
 
 def first_call(task: Task, x0: Tree | None) -> tuple[Task, Call]:
     options, gives_numpy = task.options, is_numpy(x0)
-    M, takes_numpy = task.manifold, gives_numpy and task.functions.has_derivative
+    M, start = task.manifold, starting_point(task.manifold, x0, options)
+    takes_numpy = gives_numpy and (task.functions.has_derivative or _needs_arrays(task, start))
     if (functions := as_solvers_call(task.functions, M, takes_numpy)) is not task.functions:
         task = dataclasses.replace(
             task, manifold=real_view(M), functions=functions, takes_numpy=takes_numpy
         )
-    start = starting_point(task.manifold, x0, options)
     like = leaves(start)[0]
     limits = Limits.of(task, options, like.dtype)
     inputs = Inputs(start, pack((limits, task.method), like))
     call = Call(inputs, Arguments(options.args), options, limits, gives_numpy)
     return task, call.at_first_batch()
+
+
+def _needs_arrays(task: Task, start: Tree) -> bool:
+    """With no use for autodiff, a cost may as well be written for NumPy."""
+    if Needs.GRADIENT in task.needs:
+        return False
+    try:
+        task.functions.cost(map_leaves(torch.clone, joined(start)), *task.options.args)
+    except (TypeError, AttributeError):
+        return True
+    return False
 
 
 def is_numpy(x0: Tree | None) -> bool:

@@ -32,14 +32,20 @@ class Concessions:
 
 
 def slow_paths(
-    concessions: Concessions, objections: dict[str, Objection], suspect: Line | None
+    concessions: Concessions, objections: dict[str, Objection], suspect: Line | None, inputs: str
 ) -> list[tuple[str, str]]:
-    """Causes and consequences. `suspect` is where autograd's graph was first cut."""
+    """Causes and consequences. `suspect` is where autograd's graph was first cut.
+
+    `inputs` names what differs from step to step.
+    """
     paths: list[tuple[str, str]] = []
     for name, objection in objections.items():
         subject = _SUBJECTS.get(name, "Your function")
         if not any(objection.remedy in cause for cause, _ in paths):
-            cause = f"{subject} {objection.deed}{at(objection.line)}, so it cannot be compiled."
+            deed = objection.deed.replace(
+                "on x", f"on {'the step' if name == SCHEDULE else inputs}"
+            )
+            cause = f"{subject} {deed}{at(objection.line)}, so it cannot be compiled."
             paths.append((f"{cause} {objection.remedy}", "it runs in Python on each step"))
     if concessions.differenced_gradient:
         paths.append(("", "the gradient is taken by differences, at two evaluations per entry"))

@@ -102,15 +102,7 @@ class Examination:
         return dataclasses.replace(conceded, differenced_hessian=fault)
 
     def _constraints(self, probe: Iterate, conceded: Concessions) -> Concessions:
-        """A random combination of them is examined as a cost is."""
-
-        def combination(point: Tree) -> Tensor:
-            values = self._live.vector_function.differentiable_value(point)
-            return values @ normal_like(values.new_ones((), dtype=torch.int64), values)[1]
-
-        M, hessian = self._task.manifold, self._task.hessian
-        live = LiveOracle(M, Functions(combination), ())
-        nets = Nets(M, live, Hessian.OF_COST if hessian.is_exact else hessian)
+        nets, live = constraint_nets(self._task, self._live)
         if nets.is_random(there := nets.evaluate(probe.point)):
             raise random_cost(None, "A constraint")
         return self._derivatives(nets, live, there, conceded) or conceded
@@ -135,6 +127,18 @@ class Examination:
         """In float32 they take a network's kinks for curvature, and count only given a doubt."""
         is_precise = leaves(self._start)[0].dtype == torch.float64
         return is_precise or is_hand_written or may_evade_autograd(self._oracle)
+
+
+def constraint_nets(task: Task, live: LiveOracle) -> tuple[Nets, LiveOracle]:
+    """A random combination of the constraints is examined as a cost is."""
+
+    def combination(point: Tree) -> Tensor:
+        values = live.vector_function.differentiable_value(point)
+        return values @ normal_like(values.new_ones((), dtype=torch.int64), values)[1]
+
+    M, hessian = task.manifold, task.hessian
+    scalar = LiveOracle(M, Functions(combination), ())
+    return Nets(M, scalar, Hessian.OF_COST if hessian.is_exact else hessian), scalar
 
 
 def random_cost(line: Line | None, subject: str = "The cost") -> ValueError:

@@ -79,7 +79,8 @@ def explain(ready: Ready) -> Explanation:
         found = audit(ready.compiled.program).values() if known is None else known
         blockers += blockers_of((h for h in found if h.op != PYTHON), ready.lines)
     elif not blockers:
-        blockers = [Blocker("Python", "drives each step", "Leave backend at 'auto'.", None)]
+        remedy = "See the note." if ready.notes else "Leave backend at 'auto'."
+        blockers = [Blocker("Python", "drives each step", remedy, None)]
     return Explanation(
         backend=ready.executable.name,
         hessian=ready.hessian.value,

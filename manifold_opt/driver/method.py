@@ -11,9 +11,13 @@ from ..problem import Evaluations, Iterate, Needs, Problem
 class State(Protocol):
     """A named tuple of trees of tensors, with at least these fields.
 
-    It may also have `is_solved`, a test of its own that takes the place of the default tolerance;
-    `may_converge`, without which a small gradient does not count; `is_finite`, if the start can be
-    unusable in other ways than its iterate; and `report`, a dict of leaves for the host to see.
+    It may also have:
+
+    - `is_solved`, a test of its own that takes the place of the default tolerance;
+    - `may_converge`, without which a small gradient does not count;
+    - `is_finite`, if the start can be unusable in other ways than its iterate;
+    - `is_accepted`, if an accepted step can have length 0;
+    - `report`, a dict of leaves for the host to see.
     """
 
     @property

@@ -167,7 +167,8 @@ def _test(kind: str, limit: Any, progress: Progress, seconds: float) -> tuple[Te
     measure = state.step_size if kind == "step_size" else progress.cost_change.abs()
     if kind == "relative_cost_change":
         limit = limit * now.cost.abs()
-    return (state.step_size > 0) & (measure <= limit), Outcome.STOPPED  # a rejection tells nothing
+    is_accepted = getattr(state, "is_accepted", state.step_size > 0)  # a rejection tells nothing
+    return is_accepted & (measure <= limit), Outcome.STOPPED
 
 
 def _either(a: Tensor, b: Tensor) -> Tensor:

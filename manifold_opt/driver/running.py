@@ -102,7 +102,7 @@ class Supervisor:
     def _result(self, host_outcome: Outcome = Outcome.RUNNING) -> Result:
         outputs = self._run.outputs()
         outcome = Outcome(outputs.outcome.item()) or host_outcome
-        status, message = verdict(outcome, outputs, self._limits)
+        status, message = verdict(outcome, outputs, self._limits, self._options)
         return Result(
             point=outputs.point,
             cost=outputs.cost,

@@ -9,7 +9,7 @@ from ..problem import Needs
 from ..problem.functions import Hessian
 from ..problem.live import LiveOracle
 from .concessions import Concessions
-from .examination import random_cost
+from .examination import constraint_nets, random_cost
 from .nets import Nets, same_value
 from .ready import Ready
 from .result import Result, Status
@@ -61,6 +61,9 @@ def second_look(
     elif stalled and ready.hessian is not Hessian.DIFFERENCES:
         # A kink, where solves do stall, would make any Hessian look wrong.
         fault = nets.hessian_fault(end, compare=False)
+        if task.functions.has_constraints and not fault:
+            nets, _ = constraint_nets(task, live)
+            fault = nets.hessian_fault(nets.evaluate(result.point), compare=False)
         return dataclasses.replace(conceded, differenced_hessian=fault) if fault else result
     return result
 

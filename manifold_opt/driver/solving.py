@@ -6,14 +6,15 @@ import functools
 import time
 
 from ..compiler.backends.interface import Run
+from ..helpers.slow_path import warn_user
 from ..problem.bound import bound_to
 from ..problem.minibatches import take_samples
 from .build import build
-from .call import Call, live_oracle
+from .call import Call, first_minibatch, live_oracle
 from .concessions import Concessions
 from .limits import tolerance
 from .loading import LoaderRun
-from .nets import Nets
+from .nets import Nets, same_value
 from .ready import Ready
 from .result import Result, Status
 from .running import Supervisor
@@ -24,6 +25,11 @@ from .verdict import OffManifold, convergence, require_on_manifold
 MAX_ENTRIES_AT_ONCE = 2**22
 """Of data in minibatches. A cost on any more might not fit in memory."""
 
+_CHANGED = (
+    "The cost has changed since the solve began, as by the callback. A compiled solve may not see "
+    "such a change. Stop the solve and call it again, or pass backend='eager'."
+)
+
 
 def solve(
     task: Task, call: Call, ready: Ready, compile_time: float, *, is_plain_call: bool
@@ -32,6 +38,13 @@ def solve(
     while True:
         result = _run(task, call, ready)
         is_doubtful = result.status is Status.STALLED or ready.runs_python or ready.doubts_gradient
+        if (
+            is_plain_call
+            and call.options.callback is not None
+            and _has_changed(task, call, ready, result)
+        ):
+            warn_user(_CHANGED, RuntimeWarning)
+            break
         if not (task.options.check and (is_plain_call or is_doubtful)):
             break
         try:
@@ -85,6 +98,20 @@ def _run(task: Task, call: Call, ready: Ready) -> Result:
     return result
 
 
+def _has_changed(task: Task, call: Call, ready: Ready, result: Result) -> bool:
+    """Whether the cost at the start is no longer what it was."""
+    if not (task.options.check and ready.is_cost_recorded) or task.after_accepted_step:
+        return False
+    live, start = live_oracle(task, call, ready.concessions), call.inputs.start
+    if (batch := first_minibatch(task, call)) is not None:
+        live = live.on_batch(batch)
+    with bound_to(live, start), ready.undoing_writes:
+        before, now = result.history.cost[0], live.cost(start)
+        if same_value(before, now, ready.magnitude):
+            return False
+        return same_value(now, live.cost(start), 0)  # or else it is random
+
+
 def _report_step(task: Task, source: Call | LoaderRun, run: Run) -> None:
     assert task.after_accepted_step is not None
     args = (source.call if isinstance(source, LoaderRun) else source).arguments.values
@@ -106,6 +133,8 @@ def _on_all_data(task: Task, call: Call, ready: Ready, result: Result) -> Result
         return result
     cost, norm, status = end.cost.item(), end.gradient_norm.item(), result.status
     message = f"{result.message} On all the data the cost is {cost:.6g}, and that norm {norm:.3g}."
+    if not end.is_finite:
+        message += " Steps onto batches where they are not finite were rejected: check the data."
     wanted = tolerance(task, call.options, end.cost.dtype)
     if status is Status.MAX_ITERATIONS and norm <= wanted:
         status, message = Status.CONVERGED, convergence(norm, wanted)

@@ -5,6 +5,7 @@ import math
 from ..helpers.trees import Tree, leaves
 from ..manifolds import Manifold
 from .limits import NEVER, Limits
+from .options import Options
 from .outer_loop import Outcome, Outputs
 from .records import PATIENCE
 from .result import Status
@@ -34,7 +35,9 @@ def convergence(norm: float, tolerance: float) -> str:
     return f"Converged: the gradient norm {norm:.3g} is within {tolerance:.3g}."
 
 
-def verdict(outcome: Outcome, outputs: Outputs, limits: Limits) -> tuple[Status, str]:
+def verdict(
+    outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
+) -> tuple[Status, str]:
     if outcome is Outcome.OFF_MANIFOLD:
         raise OffManifold
     norm, tolerance = outputs.gradient_norm.item(), limits.min_gradient_norm
@@ -60,20 +63,26 @@ def verdict(outcome: Outcome, outputs: Outputs, limits: Limits) -> tuple[Status,
         f"If that is as small as {outputs.cost.dtype} allows, raise min_gradient_norm. If not, "
         "check that the cost is smooth here, and that any hand-written derivatives are right."
     )
+    if math.isnan(norm):
+        stall_remedy = "The search has converged, but stop does not hold."
     if "violation" in outputs.report and not outputs.report["is_feasible"]:
         short += f", and constraints violated by {outputs.report['violation'].item():.3g}"
         stall_remedy = "They may be infeasible. Check them, try another x0, or raise max_violation."
-    limit = "the limit in stop" if limits.stop is not None else None
+    count_limit = "max_iterations" if options.epochs is None else "epochs"
+    count_limit = (
+        count_limit if outputs.iterations >= limits.max_iterations else "the limit in stop"
+    )
+    time_limit = "the limit in stop" if options.max_time is None else "max_time"
     go_on = "go on from result.point."
     return {
         Outcome.RUNNING: (Status.RUNNING, f"Running, {short}."),
         Outcome.STOPPED: (Status.STOPPED, f"Stopped by {limits.stop}, {short}."),
         Outcome.CALLED_OFF: (Status.STOPPED, f"Stopped by the callback, {short}."),
         Outcome.INTERRUPTED: (Status.STOPPED, "Interrupted. Go on from result.point."),
-        Outcome.MAX_TIME: (Status.MAX_TIME, f"Out of time, {short}. Raise {limit or 'max_time'}."),
+        Outcome.MAX_TIME: (Status.MAX_TIME, f"Out of time, {short}. Raise {time_limit}."),
         Outcome.MAX_ITERATIONS: (
             Status.MAX_ITERATIONS,
-            f"Out of iterations, {short}. Raise {limit or 'max_iterations'}, or {go_on}",
+            f"Out of iterations, {short}. Raise {count_limit}, or {go_on}",
         ),
         Outcome.STALLED: (
             Status.STALLED,

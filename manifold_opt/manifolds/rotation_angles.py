@@ -77,14 +77,16 @@ def _general_log(D: Tensor, quarter_turn: Tensor | None) -> Tensor:
     else:
         spare = basis.mT @ quarter_turn @ basis
     K = basis.mT @ skew_part(frozen(D)) @ basis
-    # Small angles are θ/sin θ times the skew part K. For large ones K is too short to scale, and
-    # its polar factor is the turn. The two are blended, so that no threshold splits a plane.
+    # Small angles are θ/sin θ times the skew part K. Large ones are counted back from π, along
+    # the polar factor of K. The two are blended, so that no threshold splits a plane.
     far = (angles - 2).clamp(0, 1)[..., None, :]
     lengthened = far.mT * far * (K + 64 * torch.finfo(D.dtype).eps * spare)
     u, _, vt = torch.linalg.svd((lengthened + identity_like(D) * (far == 0)).nan_to_num())
     turn = skew_part(u @ vt)
     for _ in range(3):  # Newton and Schulz restore what the skew part has lost of orthogonality
         turn = turn + turn @ (identity_like(D) - turn.mT @ turn) / 2
-    near = K * (1 - far) / torch.sinc(angles.clamp(max=3) / torch.pi)[..., None, :]
-    value = basis @ (near + turn * far * angles[..., None, :]) @ basis.mT
+    angles = angles[..., None, :] / torch.pi
+    small = K / torch.sinc(angles.clamp(max=0.99))
+    large = torch.pi * turn - K / torch.sinc(1 - angles.clamp(min=0.5))
+    value = basis @ ((1 - far) * small + far * large) @ basis.mT
     return skew_part(with_derivatives_of(value, skew_part(D) @ spectrum.apply(ANGLE_OVER_SINE)))

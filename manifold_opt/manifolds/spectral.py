@@ -39,16 +39,17 @@ class Differences:
         self._function = function
         a, b = self._a, self._b = eigenvalues[..., None], eigenvalues[..., None, :]
         self._middle = (a + b) / 2
-        self._close = (a - b).abs() <= torch.finfo(a.dtype).eps ** 0.2 * function.reach(
-            self._middle
-        )
+        # Each limit is where the roundoff of a quotient meets the error of what replaces it.
+        eps, apart = torch.finfo(a.dtype).eps, (a - b).abs() / function.reach(self._middle)
+        self._near, self._close = ~(apart > eps ** (1 / 7)), ~(apart > eps**0.3)
         self._gap = torch.where(self._close, 1.0, a - b)
 
     @property
     def first(self) -> Tensor:
-        (f, slope, *_), a, b = self._function, self._a, self._b
-        simpson = (slope(a) + 4 * slope(self._middle) + slope(b)) / 6
-        return torch.where(self._close, simpson, (f(a) - f(b)) / self._gap)
+        (f, slope, *_), a, b, middle = self._function, self._a, self._b, self._middle
+        offset = (a - b) * 0.15**0.5  # Gauss's rule for the mean of the slope
+        mean = (5 * (slope(middle - offset) + slope(middle + offset)) + 8 * slope(middle)) / 18
+        return torch.where(self._near, mean, (f(a) - f(b)) / self._gap)
 
     @property
     def of_slope(self) -> Tensor:

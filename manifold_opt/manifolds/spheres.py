@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .arcs import squared_angle
+from .arcs import ANGLE_OVER_SINE, squared_angle
 from .embedded import EmbeddedManifold
 from .matrices import or_one, real_product, safe_sqrt
 from .tensors import positive_sizes
@@ -41,7 +41,9 @@ class Spheres(EmbeddedManifold):
         towards = torch.where(antipodal, self._any_tangent(point_a.detach()), towards)
         sine = safe_sqrt(self._dot(towards, towards))
         angle = safe_sqrt(self._squared_angles(point_a, point_b))
-        return towards * torch.where(sine == 0, 1.0, angle / or_one(sine))
+        # Between near points both may be mere roundoff, and their quotient anything.
+        c = self._dot(point_b - point_a, point_b - point_a)
+        return towards * torch.where(c < 0.1, ANGLE_OVER_SINE.f(c), angle / or_one(sine))
 
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
         return self._total(self._squared_angles(point_a, point_b))
