@@ -45,7 +45,7 @@ def matrix(*rows, dtype=torch.float64):
 
 
 def test_every_exported_manifold_is_tested_and_pymanopt_has_no_others():
-    exported = {name for name in mo.manifolds.__all__} - {"Manifold", "EmbeddedManifold"}
+    exported = set(mo.manifolds.__all__) - {"Manifold", "EmbeddedManifold"}
     assert {type(M).__name__ for M in EVERY} == exported
     assert set(pytest.importorskip("pymanopt.manifolds").__all__) <= exported
 
