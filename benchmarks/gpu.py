@@ -21,7 +21,6 @@ from typing import NamedTuple
 import torch
 
 from . import machine, report
-from .options import SMALL
 from .repeated import Timing
 
 ROOT = Path(__file__).parent.parent
@@ -47,10 +46,11 @@ def plan(folder: Path, device: str) -> list[Stage]:
 
     tests = ["-m", "pytest", "tests/test_gpu.py", "-k", "on_card", "-v", "--color=no"]
     eigenspace = ["--workloads=eigenspace", "--eigenspace-sizes"]
+    small = ["rayleigh", "brockett", "swish-net"]  # As many as the stage has time for.
     return [
         Stage("tests", 140, [*tests, "--tb=short", "-p", "no:cacheprovider"], outcomes),
         Stage("counts", 165, ["-m", "benchmarks.census", device], _counts),
-        benchmark("small", 280, 3, "--workloads", *SMALL, "--starts=1"),
+        benchmark("small", 280, 3, "--workloads", *small, "--starts=1"),
         benchmark("eigenspace-20000", 420, 2, *eigenspace, "20000"),
         benchmark("eigenspace-2000", 455, 3, *eigenspace, "2000"),
     ]

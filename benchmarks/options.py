@@ -7,9 +7,10 @@ from pathlib import Path
 
 from .contestants import CONTESTANTS
 
-SMALL = ("rayleigh", "brockett", "swish-net")
-WORKLOADS = (*SMALL, "eigenspace", "maxcut")
+SMALL = ("rayleigh", "brockett", "swish-net", "thomson", "karcher", "rotations")
+WORKLOADS = (*SMALL, "eigenspace", "maxcut", "pose-graph", "completion")
 GRAPHS = ("G1", "G11", "G14", "G43", "G55")
+POSE_GRAPHS = ("smallGrid3D", "CSAIL", "intel", "sphere2500")
 
 
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
@@ -36,6 +37,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     choose("--workloads", WORKLOADS, WORKLOADS, "what to solve")
     choose("--contestants", list(CONTESTANTS), list(CONTESTANTS), "who solves it")
     choose("--graphs", GRAPHS, ("G1", "G14", "G43"), "maxcut's graphs, under MANIFOLD_OPT_DATA")
+    choose("--pose-graphs", POSE_GRAPHS, POSE_GRAPHS, "g2o files, under MANIFOLD_OPT_DATA")
     count("--size", 100, "rows of rayleigh's and brockett's matrix", least=2)
     count("--columns", 5, "columns of brockett's point")
     parser.add_argument(
@@ -46,6 +48,8 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         metavar="N",
         help="rows of eigenspace's matrix (default: 2000, and on a GPU also 20000)",
     )
+    # With fewer rows, 5% of the entries are too few to determine a matrix of rank 10.
+    count("--completion-size", 2000, "rows and columns of completion's matrix", least=1000)
     count("--width", 8, "swish-net's hidden width")
     count("--samples", 100, "swish-net's data points", least=2)
     count("--starts", 5, "swish-net's starts")

@@ -21,12 +21,17 @@ def select_workloads(o: Namespace, skipped: list[str]) -> list[tuple[Recipe, Wor
         "rayleigh": [("rayleigh", {"size": o.size})],
         "brockett": [("brockett", {"size": o.size, "columns": o.columns})],
         "swish-net": [("swish_net", {"width": o.width, "samples": o.samples, "starts": o.starts})],
+        "thomson": [("thomson", {})],
+        "karcher": [("karcher", {})],
+        "rotations": [("rotations", {})],
         "eigenspace": [
             ("eigenspace", {"size": size, "by_hand": by_hand, "device": o.device})
             for size in dict.fromkeys(o.eigenspace_sizes)
             for by_hand in (True, False)
         ],
         "maxcut": [("maxcut", {"graph": graph}) for graph in dict.fromkeys(o.graphs)],
+        "pose-graph": [("pose_graph", {"graph": graph}) for graph in dict.fromkeys(o.pose_graphs)],
+        "completion": [("completion", {"size": o.completion_size})],
     }
     selected = []
     for name in dict.fromkeys(o.workloads):

@@ -5,19 +5,26 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+import manifold_opt as mo
 from benchmarks import gpu, options, repeated, report, selection, workloads
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.memory import Family, peak_bytes
 from benchmarks.repeated import Timing
 from benchmarks.workloads import Workload, gset
+from benchmarks.workloads.base import map_parts
+from benchmarks.workloads.pose_graphs import pose_graph_of
+from examples.pose_graph import noisy_graph
 
 NAMES = ["rayleigh", "brockett", "swish-net", "eigenspace", "maxcut"]
+NAMES += ["thomson", "karcher", "rotations"]
+SPARSE = ["planar poses", "spatial poses", "completion"]
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +38,12 @@ def tiny(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Workload]:
         "swish-net": workloads.swish_net(width=3, samples=12, starts=1, tolerance=1e-3),
         "eigenspace": workloads.eigenspace(size=9, columns=3),
         "maxcut": gset.maxcut_of(gset.read_laplacian(path), 21.0, "cycle"),
+        "thomson": workloads.thomson(charges=5),
+        "karcher": workloads.karcher(count=4, size=3),
+        "rotations": workloads.rotations(count=9),
+        "planar poses": pose_graph_of(noisy_graph(7, 2), 0.0, "planar"),
+        "spatial poses": pose_graph_of(noisy_graph(7, 3), 0.0, "spatial"),
+        "completion": workloads.completion(size=20, rank=2, share=0.6),
     }
 
 
@@ -41,7 +54,7 @@ def test_hand_written_derivatives_match_autodiff(tiny: dict[str, Workload], name
 
     w, rng = tiny[name], np.random.default_rng(0)
     M, by_hand = w.manifold_from(pymanopt.manifolds), Derivatives(w)
-    problem = pymanopt.Problem(M, pymanopt.function.pytorch(M)(lambda x: w.cost(x, *w.args)))
+    problem = pymanopt.Problem(M, pymanopt.function.pytorch(M)(lambda x: w.peer_cost(x, *w.args)))
     first = w.starts[0].numpy()
     second = M.retraction(first, M.projection(first, rng.standard_normal(first.shape)))
     for x in (first, second, first, second.copy()):  # Returning to a point tests the cache.
@@ -69,6 +82,35 @@ def test_peer_answers_rightly(tiny: dict[str, Workload], contestant: str, name: 
     answer = CONTESTANTS[contestant].load()(tiny[name], 10_000)(0)
     assert tiny[name].fault(answer.point) is None
     assert answer.iterations > 0
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_sparse_peer_has_our_derivatives_and_answer(tiny: dict[str, Workload], name: str) -> None:
+    pytest.importorskip("pymanopt")
+    from benchmarks.contestants.numpy_derivatives import Derivatives
+
+    w = tiny[name]
+    M, x, by_hand = w.manifold_from(mo), w.starts[0], Derivatives(w)
+    point = map_parts(torch.Tensor.numpy, x)
+    v = M.random_tangent_vector(x, generator=torch.Generator().manual_seed(0))
+
+    def gradient_at(step: float) -> tuple[torch.Tensor, ...]:
+        y = tuple(M.retraction(x, tuple(step * part for part in v)))
+        gradient = M.euclidean_to_riemannian_gradient(y, torch.func.grad(w.cost)(y, *w.args))
+        if name == "completion":
+            return tuple(M.transport(y, x, gradient))
+        return tuple(M.projection(x, M.embedding(y, gradient)))
+
+    hessian = by_hand.hessian(point, map_parts(torch.Tensor.numpy, v))
+    for actual, ahead, behind in zip(hessian, gradient_at(1e-5), gradient_at(-1e-5), strict=True):
+        np.testing.assert_allclose(actual, (ahead - behind) / 2e-5, atol=1e-6)
+
+    ours = CONTESTANTS["eager"].load()(w, 100)(0).point
+    w = replace(w, optimum=w.cost(ours, *w.args).item(), slack=1e-4)
+    assert w.fault(ours) is None
+    assert w.fault(CONTESTANTS["pymanopt-numpy"].load()(w, 100)(0).point) is None
+    assert "gradient norm" in str(w.fault(x))
+    assert "off the manifold" in str(w.fault(tuple(1.001 * part for part in ours)))
 
 
 def test_check_rejects_wrong_answers(tiny: dict[str, Workload]) -> None:

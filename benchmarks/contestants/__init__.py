@@ -19,12 +19,13 @@ class Contestant(NamedTuple):
     first_answer: bool = False  # Whether to time it from a fresh process too.
     by_hand: bool = False  # Whether it can use hand-written derivatives.
     devices: tuple[str, ...] = ("cpu",)
+    skips: tuple[str, ...] = ()  # Names of workloads.
 
     def missing(self) -> list[str]:
         return [package for package in self.packages if find_spec(package) is None]
 
     def accepts(self, workload: "Workload") -> bool:
-        if workload.derivatives and not self.by_hand:
+        if workload.name in self.skips or (workload.derivatives and not self.by_hand):
             return False
         return workload.manifold == "Euclidean" or not self.euclidean_only
 
@@ -34,6 +35,7 @@ class Contestant(NamedTuple):
 
 
 BASELINE = "eager"
+_SPARSE = ("pose-graph", "completion")  # Their peer is pymanopt with SciPy's sparse matrices.
 
 _OURS = Contestant(
     "ours.compiled", ("manifold_opt",), ours=True, by_hand=True, devices=("cpu", "cuda")
@@ -44,8 +46,8 @@ CONTESTANTS = {
     "mo-plain": _OURS._replace(entry="ours.plain"),
     "mo-fused": _OURS._replace(entry="ours.fused", devices=("cuda",)),
     BASELINE: _OURS._replace(entry="ours.eager", ours=False),
-    "jax": Contestant("with_jax.whole_solve", ("jax",), first_answer=True),
-    "pymanopt-torch": Contestant("with_pymanopt.autodiff", ("pymanopt",)),
+    "jax": Contestant("with_jax.whole_solve", ("jax",), first_answer=True, skips=_SPARSE),
+    "pymanopt-torch": Contestant("with_pymanopt.autodiff", ("pymanopt",), skips=_SPARSE),
     "pymanopt-numpy": Contestant("with_pymanopt.by_hand", ("pymanopt",), by_hand=True),
     "scipy": Contestant("with_scipy.trust_ncg", ("scipy",), euclidean_only=True),
     "optimistix": Contestant("with_optimistix.bfgs", ("optimistix",), euclidean_only=True),

@@ -53,12 +53,56 @@ def maxcut(Y: Array, L: BCSR) -> Array:
     return cost(Y)
 
 
+def thomson(X: Array, i: Array, j: Array) -> Array:
+    # All pairs at once, with no gather. On the sphere ‖xᵢ − xⱼ‖² = 2 − 2⟨xᵢ, xⱼ⟩.
+    is_pair = ~np.eye(X.shape[1], dtype=bool)
+    return (is_pair * jax.lax.rsqrt(jnp.where(is_pair, 2 - 2 * X.T @ X, 1))).sum() / 2
+
+
+def karcher(X: Array, whitening: Array) -> Array:
+    # Autodiff divides by the eigenvalues' gaps, which for random data are wide enough.
+    return (jnp.log(jnp.linalg.eigvalsh(whitening @ X @ whitening.mT)) ** 2).sum() / 2
+
+
+def rotations(R: Array, laplacian: Array) -> Array:
+    rows = R.reshape(3, -1)
+
+    # The gradient is written out from the matrix's symmetry, which saves a product.
+    def forward(rows: Array) -> tuple[Array, Array]:
+        product = rows @ laplacian
+        return (rows * product).sum(), product
+
+    cost = jax.custom_vjp(lambda rows: forward(rows)[0])
+    cost.defvjp(forward, lambda product, seed: (2 * seed * product,))
+    return cost(rows)
+
+
+def _whitening(X: Array, matrices: Array) -> tuple[Array]:
+    return (jnp.linalg.inv(jnp.linalg.cholesky(matrices)),)
+
+
+def _connection_laplacian(R: Array, i: Array, j: Array, measured: Array) -> tuple[Array]:
+    count = R.shape[-1]
+    half = jnp.zeros((count, count, 3, 3)).at[i, j].add(-measured)
+    half = half.transpose(2, 0, 3, 1).reshape(3 * count, 3 * count)
+    degrees = jnp.bincount(jnp.concatenate([i, j]), length=count)
+    return (half + half.T + jnp.diag(jnp.tile(degrees, 3)),)
+
+
+# From a start and a workload's arguments to those of its cost here, once in each solve.
+PREPARE: dict[str, Callable[..., tuple[Array, ...]]] = {
+    "karcher": _whitening,
+    "rotations": _connection_laplacian,
+}
 COSTS: dict[str, Callable[..., Array]] = {
     "rayleigh": rayleigh,
     "brockett": brockett,
     "eigenspace": eigenspace,
     "swish-net": swish_net,
     "maxcut": maxcut,
+    "thomson": thomson,
+    "karcher": karcher,
+    "rotations": rotations,
 }
 
 

@@ -47,19 +47,21 @@ def trust_regions(
 ) -> Outer:
     def evaluate(x: Array) -> tuple[Array, Array, Array, Array]:
         value, gradient = jax.value_and_grad(cost)(x)
-        return x, value, gradient, jnp.linalg.norm(M.project(x, gradient))
+        dot, to_tangent = M.at(x)
+        tangent = to_tangent(gradient)
+        return x, value, gradient, jnp.sqrt(dot(tangent, tangent))
 
     def running(s: Outer) -> Array:
         return (s.gradient_norm > tolerance) & (s.iterations < max_iterations)
 
     def step(s: Outer) -> Outer:
         _, euclidean_hessian = jax.linearize(jax.grad(cost), s.x)
-        curvature = M.curvature(s.x, s.euclidean_gradient)
+        curvature, (_, to_tangent) = M.curvature(s.x, s.euclidean_gradient), M.at(s.x)
 
         def hessian(v: Array) -> Array:
-            return M.project(s.x, euclidean_hessian(v) - curvature(v))
+            return to_tangent(euclidean_hessian(v) - curvature(v))
 
-        inner = truncated_cg(M, s.x, M.project(s.x, s.euclidean_gradient), hessian, s.radius)
+        inner = truncated_cg(M, s.x, to_tangent(s.euclidean_gradient), hessian, s.radius)
         proposal = evaluate(M.retract(s.x, inner.eta))
 
         # The shift sends ρ to 1 once both decreases are lost in roundoff.
@@ -82,12 +84,13 @@ def trust_regions(
 def truncated_cg(
     M: Geometry, x: Array, gradient: Array, hessian: Callable[[Array], Array], radius: Array
 ) -> Inner:
-    g_g = _dot(gradient, gradient)
+    dot, _ = M.at(x)
+    g_g = dot(gradient, gradient)
     target = g_g * jnp.minimum(g_g, KAPPA**2)  # The square of ‖r₀‖·min(‖r₀‖, κ).
 
     def step(s: Inner) -> Inner:
         H_d = hessian(s.direction)
-        d_H_d = _dot(s.direction, H_d)
+        d_H_d = dot(s.direction, H_d)
         alpha = s.r_r / d_H_d
         e_e = s.e_e + 2 * alpha * s.e_d + alpha**2 * s.d_d
         at_boundary = (d_H_d <= 0) | (e_e >= radius**2)
@@ -95,12 +98,12 @@ def truncated_cg(
         length = jnp.where(at_boundary, to_boundary, alpha)
 
         eta, H_eta = s.eta + length * s.direction, s.H_eta + length * H_d
-        model = _dot(eta, gradient + H_eta / 2)
+        model = dot(eta, gradient + H_eta / 2)
         # Only roundoff can keep the model from falling, and then the last iterate is the best.
         improved = at_boundary | (model < s.model)
 
         residual = s.residual + length * H_d
-        r_r = _dot(residual, residual)
+        r_r = dot(residual, residual)
         beta = r_r / s.r_r
         return Inner(
             eta=jnp.where(improved, eta, s.eta),
@@ -122,7 +125,3 @@ def truncated_cg(
         origin, origin, zero, gradient, -gradient, g_g, zero, zero, g_g, jnp.int32(0), no, no
     )
     return lax.while_loop(lambda s: ~s.done, step, first)
-
-
-def _dot(a: Array, b: Array) -> Array:
-    return (a * b).sum()

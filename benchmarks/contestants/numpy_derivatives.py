@@ -13,6 +13,7 @@ from scipy.sparse import csr_array
 
 from ..workloads import Workload
 from .numpy_network import SwishNet
+from .numpy_sparse import Completion, Poses, Rotations, connection_laplacian, pattern, pose_matrix
 
 
 class Rayleigh:
@@ -77,12 +78,69 @@ class MaxCut:
         return W
 
 
+class Thomson:
+    def __init__(self, X: np.ndarray) -> None:
+        # On the sphere ‖xᵢ − xⱼ‖² = 2 − 2⟨xᵢ, xⱼ⟩.
+        squares = 2 - 2 * X.T @ X
+        np.fill_diagonal(squares, np.inf)
+        inverse = 1 / np.sqrt(squares)
+        self.X, self.cost, self.slopes = X, inverse.sum() / 2, inverse / squares
+        self.bends = 3 * self.slopes / squares
+        self.euclidean_gradient = X @ self.slopes
+        self.multipliers = _column_dots(X, self.euclidean_gradient)
+
+    def gradient(self) -> np.ndarray:
+        return self._project(self.euclidean_gradient - self.X * self.multipliers)
+
+    def hessian(self, V: np.ndarray) -> np.ndarray:
+        change = self.X.T @ V
+        W = V @ self.slopes + self.X @ (self.bends * (change + change.T))
+        return self._project(W - V * self.multipliers)
+
+    def _project(self, W: np.ndarray) -> np.ndarray:
+        return W - self.X * _column_dots(self.X, W)
+
+
+class Karcher:
+    """In the eigenbasis of each whitened matrix, its Hessian scales entries by z·coth z."""
+
+    def __init__(self, X: np.ndarray, matrices: np.ndarray) -> None:
+        low = np.linalg.cholesky(X)
+        whitening = np.linalg.inv(low)
+        values, vectors = np.linalg.eigh(whitening @ matrices @ whitening.T)
+        self.logs, self.back, self.forth = np.log(values), low @ vectors, whitening.T @ vectors
+        self.cost = np.vdot(self.logs, self.logs) / 2
+        z = np.maximum(np.abs(self.logs[:, :, None] - self.logs[:, None, :]) / 2, 1e-20)
+        self.scales = z / np.tanh(z)
+
+    def gradient(self) -> np.ndarray:
+        return -self._total(self.back * self.logs[:, None, :])
+
+    def hessian(self, V: np.ndarray) -> np.ndarray:
+        return self._total(self.back @ (self.scales * (self.forth.swapaxes(1, 2) @ V @ self.forth)))
+
+    def _total(self, halves: np.ndarray) -> np.ndarray:
+        return _symmetric_part((halves @ self.back.swapaxes(1, 2)).sum(0))
+
+
 AT_POINT: dict[str, Callable[..., Any]] = {
     "rayleigh": Rayleigh,
     "brockett": Brockett,
     "eigenspace": Eigenspace,
     "swish-net": SwishNet,
     "maxcut": MaxCut,
+    "thomson": Thomson,
+    "karcher": Karcher,
+    "rotations": Rotations,
+    "pose-graph": Poses,
+    "completion": Completion,
+}
+# From a workload's arguments to those of its class. It is done once, and is not timed.
+PREPARE: dict[str, Callable[..., tuple[Any, ...]]] = {
+    "thomson": lambda i, j: (),
+    "rotations": lambda *pairs: (connection_laplacian(*pairs),),
+    "pose-graph": lambda *graph: (pose_matrix(*graph),),
+    "completion": pattern,
 }
 
 
@@ -91,6 +149,8 @@ class Derivatives:
 
     def __init__(self, w: Workload) -> None:
         args = [_to_numpy(arg) for arg in w.args]
+        if w.name in PREPARE:
+            args = PREPARE[w.name](*args)
         at_point = partial(AT_POINT[w.name], **w.constants)
         self._evaluate = lambda x: at_point(x, *args)
         self.reset()
@@ -114,7 +174,7 @@ class Derivatives:
         # Two points are kept, since a rejected step returns to the one before. pymanopt passes
         # the same array each time, which is the quick test; SciPy passes copies.
         for index, (point, evaluation) in enumerate(self._recent):
-            if point is x or point.tobytes() == x.tobytes():
+            if point is x or (isinstance(x, np.ndarray) and point.tobytes() == x.tobytes()):
                 self._recent[index] = self._recent[0]
                 self._recent[0] = (x, evaluation)
                 return evaluation

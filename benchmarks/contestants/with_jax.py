@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from ..workloads import Workload
 from . import jax_costs, jax_geometry
@@ -16,8 +17,16 @@ def whole_solve(w: Workload, max_iterations: int) -> Solve:
 
     @jax.jit
     def jitted(x0: jax.Array, *args: Any) -> tuple[jax.Array, ...]:
+        if w.copies:  # The geometry keeps them along the last axis.
+            x0 = jnp.moveaxis(x0, 0, -1)
+        if w.name in jax_costs.PREPARE:
+            args = jax_costs.PREPARE[w.name](x0, *args)
         end = trust_regions(M, lambda x: cost(x, *args), x0, w.tolerance, max_iterations)
-        return end.x, end.iterations, end.hessian_products
+        return (
+            jnp.moveaxis(end.x, -1, 0) if w.copies else end.x,
+            end.iterations,
+            end.hessian_products,
+        )
 
     def solve(start: int) -> Answer:
         point, iterations, products = jitted(starts[start], *args)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,17 @@ import pymanopt
 from pymanopt.optimizers import TrustRegions
 
 from ..workloads import Workload
+from ..workloads.base import map_parts
+from . import pymanopt_geometry
 from .base import Answer, Solve
 from .numpy_derivatives import Derivatives
+
+_UNBOUNDED = (
+    "Euclidean",
+    "SpecialEuclideanGroup",
+    "SymmetricPositiveDefinite",
+    "FixedRankEmbedded",
+)
 
 
 class CountingProblem(pymanopt.Problem):
@@ -30,8 +40,8 @@ class CountingProblem(pymanopt.Problem):
 
 
 def autodiff(w: Workload, max_iterations: int) -> Solve:
-    M = w.manifold_from(pymanopt.manifolds)
-    problem = CountingProblem(M, pymanopt.function.pytorch(M)(lambda x: w.cost(x, *w.args)))
+    M = w.manifold_from(pymanopt_geometry)
+    problem = CountingProblem(M, pymanopt.function.pytorch(M)(lambda x: w.peer_cost(x, *w.args)))
     run = _runner(w, problem, max_iterations)
 
     def solve(start: int) -> Answer:
@@ -43,13 +53,15 @@ def autodiff(w: Workload, max_iterations: int) -> Solve:
 
 
 def by_hand(w: Workload, max_iterations: int) -> Solve:
-    M = w.manifold_from(pymanopt.manifolds)
-    derivatives, wrap = Derivatives(w), pymanopt.function.numpy(M)
-    problem = pymanopt.Problem(
-        M,
-        wrap(derivatives.cost),
-        riemannian_gradient=wrap(derivatives.gradient),
-        riemannian_hessian=wrap(derivatives.hessian),
+    derivatives = Derivatives(w)
+    # All that the optimizer reads of a Problem. pymanopt's own would turn a product's tangent
+    # vectors into lists, on which the optimizer's arithmetic fails.
+    problem = SimpleNamespace(
+        manifold=w.manifold_from(pymanopt_geometry),
+        cost=derivatives.cost,
+        riemannian_gradient=derivatives.gradient,
+        riemannian_hessian=derivatives.hessian,
+        preconditioner=lambda x, v: v,
     )
     run = _runner(w, problem, max_iterations)
 
@@ -61,14 +73,14 @@ def by_hand(w: Workload, max_iterations: int) -> Solve:
     return solve
 
 
-def _runner(w: Workload, problem: pymanopt.Problem, max_iterations: int) -> Callable[[int], Any]:
+def _runner(w: Workload, problem: Any, max_iterations: int) -> Callable[[int], Any]:
     optimizer = TrustRegions(
         min_gradient_norm=w.tolerance, max_iterations=max_iterations, verbosity=0
     )
     distance = problem.manifold.typical_dist
     radii = {
         "Delta0": distance / 8,
-        "Delta_bar": math.inf if w.manifold == "Euclidean" else distance,
+        "Delta_bar": math.inf if w.manifold in _UNBOUNDED else distance,
     }
-    starts = [start.numpy() for start in w.starts]
+    starts = [map_parts(lambda part: part.numpy(), start) for start in w.starts]
     return lambda start: optimizer.run(problem, initial_point=starts[start], **radii)

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
+
+from .constraints import violation_and_gradient_norm
 
 
 class MissingData(FileNotFoundError):
@@ -33,10 +34,10 @@ class Workload:
 
     name: str
     label: str
-    manifold: str  # The class name, which is the same in manifold_opt and pymanopt.
+    manifold: str  # The class name, which is the same in manifold_opt and for the peers.
     cost: Callable[..., Tensor]
     args: tuple[Tensor, ...]
-    starts: tuple[Tensor, ...]
+    starts: tuple[Any, ...]  # Each is a tensor, or a tuple of them.
     tolerance: float
     optimum: float
     slack: float  # How far from `optimum` the cost of a right answer may lie.
@@ -44,14 +45,21 @@ class Workload:
     derivatives: dict[str, Callable[..., Tensor]] = field(default_factory=dict)  # By hand.
     # The floor of a large problem is made of products of `args[0]` with this many columns.
     floor_columns: int | None = None
+    sizes: tuple[int, ...] = ()  # The manifold's arguments, where they are not the point's shape.
+    copies: int | None = None  # Its argument k.
+    plain_cost: Callable[..., Tensor] | None = None  # In torch alone, if `cost` uses manifold_opt.
+
+    @property
+    def peer_cost(self) -> Callable[..., Tensor]:
+        return self.plain_cost or self.cost
 
     @property
     def device(self) -> torch.device:
-        return self.starts[0].device
+        return _tensors(self.starts[0])[0].device
 
     def to(self, device: str) -> "Workload":
-        args, starts = (tuple(t.to(device) for t in group) for group in (self.args, self.starts))
-        return replace(self, args=args, starts=starts)
+        args, *starts = (map_parts(lambda t: t.to(device), x) for x in (self.args, *self.starts))
+        return replace(self, args=args, starts=tuple(starts))
 
     def synchronize(self) -> None:
         """Call before reading a clock, since a GPU works on after its calls have returned."""
@@ -59,24 +67,25 @@ class Workload:
             torch.cuda.synchronize(self.device)
 
     def manifold_from(self, library: Any) -> Any:
-        """Build the manifold from `manifold_opt` or `pymanopt.manifolds`."""
-        return getattr(library, self.manifold)(*self.starts[0].shape)
+        """Build the manifold from `manifold_opt`, or from a peer's module of the same names."""
+        copies = {} if self.copies is None else {"k": self.copies}
+        return getattr(library, self.manifold)(*(self.sizes or self.starts[0].shape), **copies)
 
-    def fault(self, point: ArrayLike | Tensor) -> str | None:
+    def fault(self, point: Any) -> str | None:
         """Say what is wrong with an answer, or None if it is right.
 
         Everything is recomputed from the point, so no contestant's own report is trusted.
         """
-        if not isinstance(point, Tensor):
-            point = torch.from_numpy(np.array(point))
-        start = self.starts[0]
-        if (point.shape, point.dtype) != (start.shape, start.dtype):
-            return f"the point is {point.dtype} of shape {tuple(point.shape)}"
+        parts, start = _tensors(point), self.starts[0]
+        if [(p.shape, p.dtype) for p in parts] != [(p.shape, p.dtype) for p in _tensors(start)]:
+            found = " and ".join(f"{p.dtype} of shape {tuple(p.shape)}" for p in parts)
+            return f"the point is {found}"
 
-        x = point.detach().clone().requires_grad_()
-        value = self.cost(x, *self.args)
-        violation, gradient = _CONSTRAINTS[self.manifold](point, *torch.autograd.grad(value, x))
-        cost, norm = value.item(), gradient.norm().item()
+        x = [part.clone().requires_grad_() for part in parts]
+        value = self.peer_cost(x[0] if isinstance(start, Tensor) else tuple(x), *self.args)
+        gradient = torch.autograd.grad(value, x)
+        violation, norm = violation_and_gradient_norm(self.manifold, parts, gradient)
+        cost = value.item()
         # Written with `not`, so that NaN fails.
         if not violation <= 1e-10:
             return f"off the manifold by {violation:.1e}"
@@ -87,24 +96,11 @@ class Workload:
         return None
 
 
-def _unconstrained(x: Tensor, gradient: Tensor) -> tuple[float, Tensor]:
-    return 0.0, gradient
+def map_parts(function: Callable[[Any], Any], point: Any) -> Any:
+    """Apply it to a point that is one array, or to each array of one that has several."""
+    return tuple(map(function, point)) if isinstance(point, (tuple, list)) else function(point)
 
 
-def _unit_columns(x: Tensor, gradient: Tensor) -> tuple[float, Tensor]:
-    return (x.norm(dim=0) - 1).abs().max().item(), gradient - x * (x * gradient).sum(0)
-
-
-def _orthonormal_columns(x: Tensor, gradient: Tensor) -> tuple[float, Tensor]:
-    error, inner = x.T @ x - torch.eye(x.shape[1]).to(x), x.T @ gradient
-    return error.abs().max().item(), gradient - x @ (inner + inner.T) / 2
-
-
-# Each gives the distance from feasibility and the Riemannian gradient, without the library.
-_CONSTRAINTS = {
-    "Euclidean": _unconstrained,
-    "Sphere": _unit_columns,
-    "Oblique": _unit_columns,
-    "Stiefel": _orthonormal_columns,
-    "Grassmann": _orthonormal_columns,  # XᵀG is symmetric if the basis does not matter.
-}
+def _tensors(point: Any) -> list[Tensor]:
+    parts = point if isinstance(point, (tuple, list)) else [point]
+    return [p.detach() if isinstance(p, Tensor) else torch.from_numpy(np.array(p)) for p in parts]

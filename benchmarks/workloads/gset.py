@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from examples.text_files import Line, read_lines
+
 from .base import Workload, data_file
 
 # The relaxation's optima, each confirmed by a dual bound, save G55's: the best feasible value seen.
@@ -55,9 +57,16 @@ def maxcut_of(
 
 def read_laplacian(path: Path) -> Tensor:
     """Read a line `n m`, then a line `i j w` per edge, 1-based, into a sparse CSR Laplacian."""
-    header, *lines = path.read_text().splitlines()
-    vertices = int(header.split()[0])
-    edges = np.loadtxt(lines, ndmin=2)
+    lines = list(read_lines(path))
+    if not lines:
+        raise ValueError(f"{path} is empty, but should begin with the counts 'n m'.")
+    header, *lines = lines
+    size, count = header.numbers(2)
+    if not (size.is_integer() and size > 0):
+        raise header.error("should begin with the number of vertices")
+    vertices, edges = int(size), np.array([_edge(line, size) for line in lines]).reshape(-1, 3)
+    if count != len(edges):  # The file may have been cut short.
+        raise header.error(f"should count the {len(edges)} edges that follow")
     (i, j), w = edges[:, :2].T.astype(np.int64) - 1, edges[:, 2]
     indices = torch.tensor(np.block([[i, j, i, j], [i, j, j, i]]))
     values = torch.tensor(np.concatenate([w, w, -w, -w]))
@@ -67,3 +76,10 @@ def read_laplacian(path: Path) -> Tensor:
             indices, values, (vertices, vertices), check_invariants=True
         )
         return entries.coalesce().to_sparse_csr()
+
+
+def _edge(line: Line, vertices: float) -> list[float]:
+    edge = line.numbers(3)
+    if not all(end.is_integer() and 1 <= end <= vertices for end in edge[:2]):
+        raise line.error(f"should join two of the vertices 1 to {vertices:.0f}")
+    return edge

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from examples.text_files import read_lines
+
 from .base import data_file
 
 
@@ -83,25 +85,14 @@ def read_dataset(path: Path) -> tuple[Tensor, Tensor]:
     parameters: list[list[float]] = []
     rows: list[list[float]] = []
     width = 0  # of the data, once their header has come
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines(), 1):
-        fields = line.split()
-        if parameters and fields[:1] == ["Data:"]:
-            width = len(fields) - 1
-        elif width and fields:
-            rows.append(_numbers(fields, width, f"{path}:{number}"))
-        elif re.match(r"\s*b\d+\s*=", line):
-            parameters.append(_numbers(line.partition("=")[2].split(), 4, f"{path}:{number}"))
+    for line in read_lines(path):
+        if parameters and line.fields[0] == "Data:":
+            width = len(line.fields) - 1
+        elif width:
+            rows.append(line.numbers(width))
+        elif found := re.match(r"b\d+ ?=(.*)", " ".join(line.fields)):
+            parameters.append(line._replace(fields=found[1].split()).numbers(4))
     if not rows:
         raise ValueError(f"{path} lacks lines such as 'b1 = ...', and rows under 'Data:'.")
     first, second = (torch.tensor(table, dtype=torch.float64).T for table in (parameters, rows))
     return first, second.contiguous()
-
-
-def _numbers(fields: list[str], count: int, place: str) -> list[float]:
-    try:
-        numbers = list(map(float, fields))
-    except ValueError:
-        numbers = []
-    if len(numbers) != count:
-        raise ValueError(f"{place} should hold {count} numbers, but has {' '.join(fields)!r}.")
-    return numbers

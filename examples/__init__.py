@@ -1,0 +1,1 @@
+"""Teaching scripts. Run each from the repository's root, as in `python -m examples.completion`."""
