@@ -22,7 +22,8 @@ def evaluator(node: Node) -> Evaluator:
     if op in POINTWISE:
         return getattr(torch, op)
     if op == "call":
-        return lambda *inputs: _call(attribute, inputs, node.outputs)
+        call = _call_on_instances if attribute.is_batched else _call
+        return lambda *inputs: call(attribute, inputs, node.outputs)
     if op == "check":
         return lambda failed, *inputs: _call(attribute, inputs, []) if failed else []
     out = node.outputs[0]
@@ -108,7 +109,12 @@ def _call(call: Call, inputs: Sequence[Tensor], outputs: Sequence[Value]) -> lis
         elif not call.any_strides and tensor.layout is torch.strided:
             tensors[position] = tensor.contiguous()
     args, kwargs = call_arguments(call, tensors)
-    returned = leaves(call.function(*args, **kwargs))
+    try:
+        returned = leaves(call.function(*args, **kwargs))
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        if not call.forgives:
+            raise
+        return list(map(_unknown, outputs))
     results = [tensors[position] for position in call.written] + [returned[i] for i in call.kept]
     for result, expected in zip(results, outputs, strict=True):
         if result.shape != expected.shape:
@@ -117,3 +123,25 @@ def _call(call: Call, inputs: Sequence[Tensor], outputs: Sequence[Value]) -> lis
                 "was recorded. Compile again for this data, or pass backend='eager'."
             )
     return results
+
+
+def _unknown(value: Value) -> Tensor:
+    filling = torch.nan if value.dtype.is_floating_point or value.dtype.is_complex else 0
+    return torch.full(value.shape, filling, dtype=value.dtype, device=value.device)
+
+
+def _call_on_instances(
+    call: Call, inputs: Sequence[Tensor], outputs: Sequence[Value]
+) -> list[Tensor]:
+    each = [value.like(value.shape[1:]) for value in outputs]
+    axes = tuple(0 if is_batched else None for is_batched in call.is_batched)
+    unforgiving = call._replace(forgives=False)
+    try:
+        return torch.vmap(lambda *tensors: _call(unforgiving, tensors, each), axes)(*inputs)
+    except RuntimeError:  # the op has no rule for batches, or it fails on some instance
+        pairs = list(zip(inputs, call.is_batched, strict=True))
+        results = [
+            _call(call, [x[i] if is_batched else x for x, is_batched in pairs], each)
+            for i in range(outputs[0].shape[0])
+        ]
+        return list(map(torch.stack, zip(*results, strict=True)))

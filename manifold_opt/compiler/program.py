@@ -92,6 +92,8 @@ class Call(NamedTuple):
     kept: tuple[int, ...] = (0,)
     any_strides: bool = False  # some of torch's kernels assume contiguous inputs unchecked
     is_custom: bool = False  # not one of ATen's
+    forgives: bool = False  # whether it gives NaN where a factorisation fails
+    is_batched: tuple[bool, ...] = ()  # which inputs have a leading axis of instances
 
 
 @dataclass(eq=False, slots=True)

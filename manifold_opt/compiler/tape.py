@@ -74,12 +74,15 @@ class Tape(NamedTuple):
 
 PYTHON = "your Python"
 """The name of a node that runs `PythonCode`."""
+COLLECTIVE = "a sum over ranks"
+"""That of one which talks to other processes, and so is an effect."""
 
 
 class PythonCode(NamedTuple):
-    """A pure function from tensors to a list of them, which could not be recorded."""
+    """A function from tensors to a list of them, which could not be recorded."""
 
     function: Callable[..., Any]
+    name: str = PYTHON
 
 
 class Invocation(NamedTuple):

@@ -13,7 +13,7 @@ from .program import Block, Call, Node, Operand, Program, Value
 from .recorder import Recorder
 from .routines import Routines
 from .rules.term import Term
-from .tape import PYTHON, Branch, Entry, Invocation, Loop, Operation, PythonCode, Scan, Tape
+from .tape import COLLECTIVE, Branch, Entry, Invocation, Loop, Operation, PythonCode, Scan, Tape
 
 
 def translate(
@@ -126,11 +126,11 @@ class _Translation:
         function = entry.function
         if isinstance(function, PythonCode):
             operands, kept = map(Operand, range(len(arguments))), range(len(entry.outputs))
-            call = Call(PYTHON, function.function, (*operands,), kept=(*kept,), is_custom=True)
+            name, outputs = function.name, list(map(value_type, entry.outputs))
+            call = Call(name, function.function, (*operands,), kept=(*kept,), is_custom=True)
             self._builder.site = None
-            return self._builder.add(
-                Node("call", arguments, [*map(value_type, entry.outputs)], call)
-            )
+            node = Node("call", arguments, outputs, call, effect=name == COLLECTIVE)
+            return self._builder.add(node)
         self._in_function = True
         results = self._play(function, Frame(self._builder, dict(self._captured)), arguments)
         self._in_function = False

@@ -7,6 +7,7 @@ import time
 import torch
 from torch import Tensor
 
+from ..compiler.backends.interface import Snapshot
 from ..compiler.fingerprint import layout_of
 from ..helpers.slow_path import step_down
 from ..helpers.trees import Tree
@@ -46,7 +47,7 @@ class LoaderRun:
 
     def _step(self) -> None:
         assert self.call.later_batches is not None
-        inputs = self.call.inputs._replace(resumed=self._run.state())
+        inputs = self.call.inputs._replace(resumed=self._run.snapshot().state)
         call = self.call._replace(inputs=inputs, arguments=next(self.call.later_batches))
         ready = self._ready_for(call)
         with contextlib.ExitStack() as stack:
@@ -81,8 +82,11 @@ class LoaderRun:
     def outputs(self) -> Tree:
         return self._run.outputs()
 
-    def state(self) -> Tree:
-        return self._run.state()
+    def snapshot(self) -> Snapshot:
+        return self._run.snapshot()
+
+    def load(self, state: Tree, running: Tensor) -> None:
+        self._run.load(state, running)
 
     def close(self) -> None:
         self._run.close()

@@ -89,7 +89,7 @@ class Supervisor:
         if self._options.max_time is not None and seconds >= self._options.max_time:
             return Outcome.MAX_TIME
         if stop is not None and any(seconds >= limit for limit in limits_of(stop, "time")):
-            return Outcome(int(judge(stop, self._run.state(), seconds)))
+            return Outcome(int(judge(stop, self._run.snapshot().state, seconds)))
         return Outcome.RUNNING
 
     def _next_pause(self) -> float:

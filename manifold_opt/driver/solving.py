@@ -116,7 +116,7 @@ def _report_step(task: Task, source: Call | LoaderRun, run: Run) -> None:
     assert task.after_accepted_step is not None
     args = (source.call if isinstance(source, LoaderRun) else source).arguments.values
     if task.minibatches:
-        args = take_samples(args, run.state().state.batch.indices)
+        args = take_samples(args, run.snapshot().state.state.batch.indices)
     task.after_accepted_step(run.outputs().point, args)
 
 

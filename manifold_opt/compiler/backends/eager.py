@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...helpers.trees import Tree, map_leaves, unflatten
 from ..iteration import Iteration
-from .interface import Summary
+from .interface import Copied, Summary
 
 
 class Eager:
@@ -51,8 +51,11 @@ class _EagerRun:
     def outputs(self) -> Tree:
         return map_leaves(torch.clone, self._iteration.outputs(self._state))
 
-    def state(self) -> Tree:
-        return map_leaves(torch.clone, self._state)
+    def snapshot(self) -> Copied:
+        return Copied(map_leaves(torch.clone, self._state))
+
+    def load(self, state: Tree, running: Tensor) -> None:
+        self._state = state
 
     def close(self) -> None:
         pass

@@ -12,6 +12,25 @@ MAX_STEPS = 4096
 """The most steps in one advance, which bounds the memory of the log."""
 
 
+class Snapshot(Protocol):
+    """A copy of the whole state. Few are ever read, so a back end may unpack it only then."""
+
+    @property
+    def state(self) -> Tree: ...
+
+
+class Copied(NamedTuple):
+    state: Tree
+
+
+class Instances(NamedTuple):
+    """The shape of a batch. Its runs have a leading axis on each leaf of the state."""
+
+    size: int
+    is_batched: tuple[bool, ...]  # for each input
+    logs: bool  # whether the rows of its log have an entry for each instance, or none at all
+
+
 class Run(Protocol):
     """One solve in progress. It shares no state with any other."""
 
@@ -26,8 +45,10 @@ class Run(Protocol):
     def outputs(self) -> Tree:
         """Copies of the iteration's outputs, as of the last advance."""
 
-    def state(self) -> Tree:
-        """A copy of the whole state."""
+    def snapshot(self) -> Snapshot: ...
+
+    def load(self, state: Tree, running: Tensor) -> None:
+        """After an advance: go on from another state."""
 
     def close(self) -> None: ...
 

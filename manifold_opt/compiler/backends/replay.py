@@ -7,10 +7,10 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from ...helpers.trees import Tree, map_leaves
+from ...helpers.trees import Tree, leaves, map_leaves
 from ..evaluate import as_parameter, evaluator
 from ..program import Block, Node, Program, Value
-from .interface import StepDown, Summary, TorchCall
+from .interface import Copied, StepDown, Summary, TorchCall
 
 Values: TypeAlias = dict[Value, Tensor]
 BlockRunner: TypeAlias = Callable[[Values, Sequence[Tensor]], list[Tensor]]
@@ -64,8 +64,11 @@ class _ReplayRun:
     def outputs(self) -> Tree:
         return map_leaves(self._copy, self._program.outputs)
 
-    def state(self) -> Tree:
-        return map_leaves(self._copy, self._program.state)
+    def snapshot(self) -> Copied:
+        return Copied(map_leaves(self._copy, self._program.state))
+
+    def load(self, state: Tree, running: Tensor) -> None:
+        self._flag, self._state = running, leaves(state)
 
     def _copy(self, position: int) -> Tensor:
         return self._state[position].clone(memory_format=torch.contiguous_format)

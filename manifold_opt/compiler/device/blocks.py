@@ -16,6 +16,7 @@ from ..program import Block, Call, Node, Operand, Program, Value
 from . import draws
 
 MAX_STEPS_PER_LAUNCH = 1024
+_MAX_LOGGED_ENTRIES = 2**16  # each step copies the log, whose rows are long in a batch
 OVERRUN = -1
 """The value of `halt` once a loop has passed its cap. Check i, failing, sets it to i + 1."""
 
@@ -67,9 +68,10 @@ class Blocks:
         self.checks: list[tuple[Node, list[Value]]] = []  # with the cells that keep its inputs
         self.halt, self.budget, rows = (Value((), torch.int64, program.device) for _ in range(3))
         running, go_on = (Value((), torch.bool, program.device) for _ in range(2))
-        self.rows = rows
+        self.rows, self.running = rows, running
         row = self.state[program.log_row]
-        self.log = row.like((MAX_STEPS_PER_LAUNCH + 1, *row.shape))
+        self.max_steps = max(1, min(MAX_STEPS_PER_LAUNCH, _MAX_LOGGED_ENTRIES // row.size))
+        self.log = row.like((self.max_steps + 1, *row.shape))
         self.status = rows.like((3,))  # steps taken, whether it is running, halt
 
         self._update(self.halt, torch.zeros_like, self.halt)

@@ -9,11 +9,12 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from ...helpers.trees import Tree, map_leaves
+from ...helpers.trees import Tree, leaves, map_leaves
+from ..backends.interface import Copied
 from ..evaluate import evaluator
 from ..program import Node, Program, Value
 from . import card, conditional, functions
-from .blocks import MAX_STEPS_PER_LAUNCH, OVERRUN, Blocks, Work, works
+from .blocks import OVERRUN, Blocks, Work, works
 from .launches import HostLoops
 from .memory import Memory, SparsityChanged
 
@@ -101,7 +102,7 @@ class _Instance:
             self._raise(halt)
         if taken:
             affordable = SECONDS_PER_LAUNCH * taken / (time.perf_counter() - began)
-            owner.steps_per_launch = int(max(1, min(affordable, MAX_STEPS_PER_LAUNCH)))
+            owner.steps_per_launch = int(max(1, min(affordable, blocks.max_steps)))
         self._is_advancing = False
         rows, self._rows, self._running = self._rows, [], bool(running)
         return torch.cat([*rows, memory[blocks.log][:taken]])
@@ -125,8 +126,14 @@ class _Instance:
     def outputs(self) -> Tree:
         return map_leaves(self._state, self._program.outputs)
 
-    def state(self) -> Tree:
-        return map_leaves(self._state, self._program.state)
+    def snapshot(self) -> Copied:
+        return Copied(map_leaves(self._state, self._program.state))
+
+    def load(self, state: Tree, running: Tensor) -> None:
+        cells = self._blocks.running, *self._blocks.state
+        for cell, tensor in zip(cells, leaves((running, state)), strict=True):
+            self._memory[cell].copy_(tensor)
+        self._running = bool(running)
 
     def _state(self, position: int) -> Tensor:
         return self._memory[self._blocks.state[position]].clone()

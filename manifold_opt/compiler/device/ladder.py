@@ -10,6 +10,7 @@ from torch import Tensor
 from ..backends.interface import Hindrance, Run, StepDown, Summary, TorchCall
 from ..backends.replay import Replay
 from ..program import Node, Program, Value
+from ..tape import COLLECTIVE
 from .card import Card
 from .conditional import NoConditionalNodes
 from .executable import DeviceProgram
@@ -38,8 +39,9 @@ class Ladder:
         self._rung: DeviceProgram | None = None
         self._on_replay = self._trusted = False
         self.step_downs: list[StepDown] = []
-        if graphs and self._blockers:
-            self._note_blockers(list(self._blockers.values()))
+        # To split the graph at each sum over ranks is no fault of the cost's.
+        if graphs and (faults := [why for why in self._blockers.values() if why.op != COLLECTIVE]):
+            self._note_blockers(faults)
         self._settle(inputs)
 
     @property
@@ -102,7 +104,7 @@ class Ladder:
         if any(
             node.effect and node.outputs and node.op == "call" for node in self.program.body.walk()
         ):
-            return True  # random numbers cannot be compared
+            return True  # neither random numbers nor other ranks would repeat themselves
         expected = _first_step(self._replay.start(inputs))
         # Roundoff grows along an inner loop, while a fault in a graph is gross.
         tolerance = torch.finfo(expected.dtype).eps ** 0.25

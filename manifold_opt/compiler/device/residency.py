@@ -8,6 +8,7 @@ import torch
 from ..backends.interface import Hindrance
 from ..program import Node, Operand, Program
 from ..reads import INDEXING
+from ..tape import COLLECTIVE
 from . import draws
 
 _READS_STATUS = "reads its status on the host"
@@ -99,6 +100,8 @@ def _reasons(node: Node, device: torch.device) -> Iterator[tuple[str, str]]:
         yield "syncs on a batch", "Use linalg.solve_triangular twice."
     if name in _LU and _goes_to_magma(node.inputs[0].shape):
         yield "syncs at this size", "Use linalg.cholesky_ex or linalg.qr, or loop over the batch."
+    if name == COLLECTIVE:
+        yield "is called by the host", "Give each rank enough data to hide that."
     if node.effect and node.outputs and not draws.can_hash(node):
         yield "would draw the same numbers on each trip", "Derive them from rand or randn."
     if call.is_custom:

@@ -3,7 +3,8 @@
 lower (layouts, steps) -> fuse -> kernels in C -> plan (memory, instructions) -> toolchain
 """
 
+from .batch import NativeBatch
 from .executable import Native
 from .toolchain import ToolchainError
 
-__all__ = ["Native", "ToolchainError"]
+__all__ = ["Native", "NativeBatch", "ToolchainError"]

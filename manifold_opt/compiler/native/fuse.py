@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import TypeAlias
 
 from .arrays import Array, Buffer
@@ -55,15 +55,18 @@ class Group:
 Fused: TypeAlias = Group | While | If
 
 
-def fuse(steps: Sequence[Step]) -> list[Fused]:
-    """Fuse each stretch of steps between two loops or branches."""
+def fuse(steps: Sequence[Step], state: Set[Buffer] = frozenset()) -> list[Fused]:
+    """Fuse each stretch of steps between two loops or branches.
+
+    No write to `state` moves ahead of a step that may call torch, and so may raise.
+    """
     fused: list[Fused] = []
     stretch: list[Group] = []
     for step in itertools.chain(steps, [None]):
         if isinstance(step, (Statement, Kernel, Callback, Bundle)):
             stretch.append(Group(step))
             continue
-        fused += _join_earlier_groups(_sink_to_first_use(stretch))
+        fused += _join_earlier_groups(_sink_to_first_use(stretch), state)
         fused += [step] if step else []
         stretch = []
     return fused
@@ -90,14 +93,17 @@ def _sink_to_first_use(groups: list[Group]) -> list[Group]:
     return kept[::-1]
 
 
-def _join_earlier_groups(groups: list[Group]) -> list[Group]:
+def _join_earlier_groups(groups: list[Group], state: Set[Buffer]) -> list[Group]:
     """Merge loops that touch the same memory, so that it is loaded once."""
     kept: list[Group] = []
     last_use: dict[Buffer, int] = defaultdict(int)
     last_write: dict[Buffer, int] = defaultdict(int)
+    last_call = 0
     for group in groups:
         barriers = [last_write[b] for b in group.reads] + [last_use[b] for b in group.writes]
-        first = max(barriers, default=0)
+        first = max([0 if state.isdisjoint(group.writes) else last_call, *barriers])
+        if isinstance(group.opaque, (Callback, Bundle)):
+            last_call = len(kept)
         nearby = range(max(first + 1, len(kept) - _MAX_DISTANCE), len(kept))
         for index in (*[first] * bool(kept), *nearby) if group.loop else ():
             earlier = kept[index]

@@ -44,15 +44,15 @@ class Plan:
         self.torch_calls: list[TorchCall] = []
         self._loops: list[tuple[int, int]] = []
         steps, self.state = lower(program)
-        self._fused = {id(sequence): fuse(sequence) for sequence in sequences(steps)}
         self._state_buffers = {array.buffer for array in self.state}
+        self._fused = {id(part): fuse(part, self._state_buffers) for part in sequences(steps)}
         self._first_update = sys.maxsize
         self._needed = set(self._state_buffers)
         for fused in self._fused.values():
             self._needed.update(array.buffer for item in fused for array in _loads(item))
         *start, main = self._fused[id(steps)]
         assert isinstance(main, While)
-        row = self.state[program.log_row]
+        self.flag, row = main.flag, self.state[program.log_row]
         self.log = row_major_array((MAX_STEPS + 1, *row.shape), row.dtype)
         self._add_fused(start, 0)
         head = self._add(Code.LOG, row.window.size * row.dtype.itemsize, [row, self.log])
@@ -61,6 +61,8 @@ class Plan:
         self._loops.append((head, self._add(Code.JUMP, head)))
         self._keep_state_whole(head)
         self.offsets, self.workspace_bytes = self._allocate()
+        last = self.state[-1].buffer
+        self.state_bytes = round_up(self.offsets[last] + last.size * last.dtype.itemsize, 8)
 
     def _add(self, code: Code, argument: int, arrays: Sequence[Array] = (), work: int = 0) -> int:
         self.instructions.append(Instruction(code, argument, arrays, work))
@@ -114,9 +116,11 @@ class Plan:
             for life in lives.values():
                 if life[0] < head <= life[1]:
                     life[1] = max(life[1], end)
-        for array in (*self.state, self.log):
-            lives[array.buffer] = [0, len(self.instructions)]
-        return lives
+        # These come first, so that the flag and the state are one stretch of the workspace.
+        lasting = {
+            a.buffer: [0, len(self.instructions)] for a in (self.flag, *self.state, self.log)
+        }
+        return lasting | lives | lasting
 
     def _allocate(self) -> tuple[dict[Buffer, int], int]:
         """A buffer takes over the one most recently freed, which is likely still in cache."""

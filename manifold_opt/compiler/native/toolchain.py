@@ -19,7 +19,7 @@ from .target import host
 # Never -ffast-math: it breaks tests for NaN, and flushes subnormals in the whole process.
 # The kernels are vectorised and unrolled already, so -O1 runs as fast and builds sooner.
 _FLAGS = (
-    *("-O1", "-fexpensive-optimizations", "-ffp-contract=fast", "-fopenmp-simd"),
+    *("-O1", "-fexpensive-optimizations", "-fopenmp-simd"),
     *("-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-fno-strict-aliasing"),
     *("-shared", "-fPIC", "-pipe", "-w"),
 )
@@ -31,9 +31,11 @@ class ToolchainError(Exception):
 
 
 class Library:
-    """The function `advance` of `source`. It is unloaded with this object."""
+    """The functions of machine.h, built from `source`. They are unloaded with this object."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, *, rounds_each_op: bool = False) -> None:
+        """With `rounds_each_op`, no digit of a result depends on which ops share its loop."""
+        self._flags = (*_FLAGS, f"-ffp-contract={'on' if rounds_each_op else 'fast'}")
         self.cache_trouble: str | None = None
         self.was_compiled = False
         if os.name != "posix":
@@ -47,12 +49,14 @@ class Library:
             ) from error
         weakref.finalize(self, _ctypes.dlclose, loaded._handle).atexit = False
         # CDLL releases the GIL, so threads solve side by side. Indexing makes no reference cycle.
-        self.advance = loaded["advance"]
+        self.advance, self.advance_batch = loaded["advance"], loaded["advance_batch"]
         self.advance.argtypes = ctypes.c_void_p, ctypes.c_int64
-        self.advance.restype = ctypes.c_int64
+        self.advance_batch.argtypes = ctypes.c_void_p, ctypes.c_void_p
+        self.advance.restype = self.advance_batch.restype = ctypes.c_int64
 
     def _fetch_or_build(self, source: str) -> ctypes.CDLL:
-        command = [*shlex.split(os.environ.get("CC", "").strip() or "cc"), *_FLAGS, *host().flags]
+        cc = shlex.split(os.environ.get("CC", "").strip() or "cc")
+        command = [*cc, *self._flags, *host().flags]
         # The source holds all that this package and torch contribute, and the flags name the CPU.
         system = platform.system(), platform.machine(), platform.libc_ver()
         program, compiler = repr((system, command[1:], source)), _identity(command[0])
