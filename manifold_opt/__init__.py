@@ -11,6 +11,7 @@ from .driver.checks import check_gradient, check_hessian, check_retraction
 from .driver.compiled import CompiledSolve
 from .driver.entry import compile
 from .driver.manifold_checks import check_manifold
+from .driver.multistart import multistart
 from .driver.programs import clear_cache
 from .driver.result import Result, Status
 from .fitting import fit
@@ -125,6 +126,7 @@ __all__ = [
     "gradient_descent",
     "lbfgs",
     "levenberg_marquardt",
+    "multistart",
     "nelder_mead",
     "particle_swarm",
     "scan",

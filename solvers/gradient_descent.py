@@ -12,6 +12,7 @@ from torch import Tensor
 from ..driver.checking import one_of, positive
 from ..driver.entry import FIRST_ORDER, solver
 from ..driver.settings import Setting
+from ..helpers.precision import relative_noise
 from ..helpers.trees import Tree, add_scaled, scale
 from ..manifolds import Manifold
 from ..problem import Evaluations, Iterate, Needs, Problem
@@ -51,6 +52,9 @@ class GradientDescent(NamedTuple):
             factor = _barzilai_borwein(problem.manifold, current, search.iterate)
             t = torch.where(factor > 0, factor * search.t, t)
             slack = _MEMORY * (slack + current.cost - search.iterate.cost).clamp(min=0)
+            # Once the gradient is mere roundoff, a step uphill would only spoil the answer.
+            noise = relative_noise(slack.dtype) * current.steepness
+            slack = torch.where(search.iterate.gradient_norm > noise, slack, 0.0)
         return State(
             iterate=search.iterate,
             t=torch.where(search.found, t, search.t),

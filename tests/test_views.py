@@ -208,7 +208,7 @@ def test_called_ops_write_through_views():
         return before, y
 
     case = Case("calls", function, [Draw(torch.float64).whole(4, 6)])
-    check([case], callbacks={"cumsum_", "index_add_", "cumprod"})
+    check([case], callbacks={"cumsum_", "cumprod"})
 
 
 def test_complex_views():

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .backends.interface import Executable, StepDown
+from .backends.interface import Executable, Instances, StepDown
+from .backends.masked import Masked
 from .backends.replay import Replay
 from .device import card
 from .device.ladder import Ladder
-from .native import Native, ToolchainError
+from .native import Native, NativeBatch, ToolchainError
 from .program import Program
+from .vectorize import vectorize, why_not_vectorized
 
 NAMES = ("auto", "native", "cuda_graph", "inductor", "replay", "eager")
 
@@ -18,6 +20,25 @@ NAMES = ("auto", "native", "cuda_graph", "inductor", "replay", "eager")
 def takes_routines(name: str, device: torch.device) -> bool:
     """The device back ends cut a program into blocks of plain ops."""
     return name in ("auto", "native", "replay") and not card.is_cuda(device)
+
+
+def runs_natively(name: str, device: torch.device) -> bool:
+    return name == "native" or (
+        name == "auto" and device.type == "cpu" and not card.is_cuda(device)
+    )
+
+
+def batch_back_end(
+    name: str, single: Executable, instances: Instances, inputs: Sequence[Tensor], *, fuse: bool
+) -> Executable | str:
+    """`single` is one instance on native or on replay. Gives the reason if it has no batch."""
+    if isinstance(single, Native):
+        return NativeBatch(single, instances)
+    assert isinstance(single, Replay)
+    if reason := why_not_vectorized(single.program, instances):
+        return reason
+    program, name = vectorize(single.program, instances), "replay" if single.step_downs else name
+    return Masked(back_end(name, program, inputs, fuse=fuse), instances, single.program.log_row)
 
 
 def back_end(name: str, program: Program, inputs: Sequence[Tensor], *, fuse: bool) -> Executable:

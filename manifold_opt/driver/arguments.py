@@ -1,6 +1,6 @@
 """The data that a solve reads besides its start: `args`, and the tensors that functions capture."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ class Arguments:
     """`args`, with each tensor in it replaced by a contiguous alias that autograd ignores."""
 
     def __init__(self, args: Sequence[Any]) -> None:
+        self.given = args
         self.tensors: list[Tensor] = []
         self._others: list[Any] = []
         self._outline = list(map(_outline, args))
@@ -69,21 +70,6 @@ class Arguments:
             and all(isinstance(leaf, _IMMUTABLE) for leaf in self._others)
             and repr(self._others) == repr(other._others)
         )
-
-
-def batches(data: Iterable[Any], args: Sequence[Any], device: torch.device) -> Iterator[Arguments]:
-    """Epoch after epoch. The entries of a batch come before `args`."""
-    while True:
-        batch = None
-        for batch in data:
-            entries = list(batch) if isinstance(batch, (list, tuple)) else [batch]
-            moved = map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, entries)
-            yield Arguments([*moved, *args])
-        if batch is None:
-            raise ValueError(
-                "data gave no batch. It is gone through once for each epoch, so pass a DataLoader "
-                "or a list that is not empty."
-            )
 
 
 def _outline(tree: Any) -> Any:

@@ -10,7 +10,8 @@ import torch
 from ..compiler.backends.eager import Eager
 from ..compiler.backends.replay import Replay
 from ..compiler.cache import counters
-from ..compiler.choose import back_end, takes_routines
+from ..compiler.choose import back_end, runs_natively, takes_routines
+from ..compiler.forgiving import forgive_failures
 from ..compiler.iteration import record_iteration
 from ..compiler.passes import optimize
 from ..compiler.recorder import Objection
@@ -25,16 +26,18 @@ from ..problem.bound import BoundOracle, bound_to
 from ..problem.differences import MAX_DIFFERENCED_ENTRIES
 from ..problem.functions import EVALUATE, HESSIAN, PULL, PUSH, VALUES, Hessian, Oracle
 from ..problem.recorded import RecordedOracle
+from ..problem.shared import SharedOracle
 from . import programs
 from .arguments import Captures
 from .call import Call, first_minibatch, live_oracle
 from .concessions import NUMPY, OUTSIDE_AUTOGRAD, UNFAITHFUL, Concessions, at, slow_paths
 from .examination import Examination, Findings, may_evade_autograd
 from .nets import Nets, missing_hessian
-from .outer_loop import Inputs, OuterLoop
+from .outer_loop import OuterLoop
 from .programs import Compiled
 from .ready import Ready
 from .settings import pack
+from .spreading import spread
 from .task import Task
 from .verdict import require_on_manifold
 
@@ -48,7 +51,7 @@ def build(
     require_on_manifold(task.manifold, call.inputs.start)
     # A graph is a great many live objects, which the collector would walk again and again.
     with torch.inference_mode(False), without_collection():
-        return _Builder(task, call, concessions or Concessions(), said).build()
+        return spread(call, _Builder(task, call, concessions or Concessions(), said).build())
 
 
 class _Builder:
@@ -212,11 +215,16 @@ class _Builder:
         recorded = record_iteration(self._outer_loop(oracle, hessian), self._call.inputs)
         if objection := recorded.recorder.objection:
             return objection
-        outline = takes_routines(task.options.backend, self._call.like.device)
-        program = optimize(translate(recorded, oracle.recorder, outline=outline))
+        name, device = task.options.backend, self._call.like.device
+        outline = (runs_natively if task.options.is_batch else takes_routines)(name, device)
+        program = translate(recorded, oracle.recorder, outline=outline)
+        if task.options.is_batch:
+            forgive_failures(program.body)
+            name = name if outline else "replay"  # only the vectorised program is worth compiling
+        program = optimize(program)
         examples = [*leaves(self._call.inputs), *captures.inputs(self._call.arguments)]
         with bound_to(live_oracle(task, self._call, concessions), self._start):
-            executable = back_end(task.options.backend, program, examples, fuse=task.options.fuse)
+            executable = back_end(name, program, examples, fuse=task.options.fuse)
         if executable.was_compiled:
             programs.note_compilation(task, oracle, examples[0].dtype)
         compiled = Compiled(key, program, executable)
@@ -227,6 +235,7 @@ class _Builder:
 
     def _outer_loop(self, oracle: Oracle, hessian: Hessian) -> OuterLoop:
         task, call = self._task, self._call
+        oracle = SharedOracle(oracle, task.share) if task.share else oracle
         problem = Problem(task.manifold, oracle, hessian, self._names, task.minibatches)
         return OuterLoop(problem, call.limits, task.method, call.like)
 
@@ -234,7 +243,8 @@ class _Builder:
         """Whether the program gives the cost and the gradient's norm that eager torch does."""
         task, call = self._task, self._call
         no_steps = pack((call.limits._replace(max_iterations=0), task.method), call.like)
-        inputs = Inputs(map_leaves(torch.Tensor.contiguous, probe.point), no_steps)
+        start = map_leaves(torch.Tensor.contiguous, probe.point)
+        inputs = call.inputs._replace(start=start, settings=no_steps)
         with bound_to(live_oracle(task, call, ready.concessions), probe.point):
             run = ready.start(inputs, call.arguments)
             try:

@@ -1,43 +1,59 @@
 """What may differ between two calls of one solve."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
 
-from ..helpers.trees import Tree, leaves, map_leaves
-from ..manifolds.real_view import joined, real_view
-from ..problem import Needs
-from ..problem.conversions import as_solvers_call, to_numpy
+from ..helpers.trees import leaves, map_leaves
+from ..manifolds.real_view import joined
+from ..problem.conversions import to_numpy
 from ..problem.differences import DifferencedOracle
 from ..problem.live import LiveOracle
 from ..problem.minibatches import take_samples
-from .arguments import Arguments, batches
+from .arguments import Arguments
+from .axes import BatchedArgs
 from .concessions import Concessions
 from .limits import Limits
 from .options import Options
 from .outer_loop import Inputs
 from .result import Result
-from .settings import pack
-from .start import starting_point
+from .saved import Saved
+from .stream import Stream
 from .task import Task
 
 
+class Many(NamedTuple):
+    """All instances of a batch."""
+
+    size: int
+    inputs: Inputs  # all but its settings have an axis for them
+    arguments: Arguments
+    args: BatchedArgs  # the values of `arguments`
+
+
 class Call(NamedTuple):
+    """In a batch, `inputs` and `arguments` are those of one instance, which is what is recorded."""
+
     inputs: Inputs
     arguments: Arguments  # with a DataLoader, those of the current batch
     options: Options
     limits: Limits
     gives_numpy: bool
-    later_batches: Iterator[Arguments] | None = None
+    stream: Stream | None = None
+    many: Many | None = None
+    saved: Saved | None = None  # to resume from
 
     @property
     def like(self) -> Tensor:
         """A tensor with the solve's dtype and device."""
         return leaves(self.inputs.start)[0]
+
+    @property
+    def whole(self) -> "Call | Many":
+        """What has the inputs and the arguments of the run."""
+        return self.many or self
 
     def presented(self, result: Result) -> Result:
         """With a point of the kind that the user gave."""
@@ -45,41 +61,12 @@ class Call(NamedTuple):
         point = to_numpy(point) if self.gives_numpy else point
         return result if point is result.point else dataclasses.replace(result, point=point)
 
-    def at_first_batch(self) -> "Call":
-        if self.options.data is None:
-            return self
-        stream = batches(self.options.data, self.options.args, self.like.device)
-        return self._replace(arguments=next(stream), later_batches=stream)
-
-
-def first_call(task: Task, x0: Tree | None) -> tuple[Task, Call]:
-    options, gives_numpy = task.options, is_numpy(x0)
-    M, start = task.manifold, starting_point(task.manifold, x0, options)
-    takes_numpy = gives_numpy and (task.functions.has_derivative or _needs_arrays(task, start))
-    if (functions := as_solvers_call(task.functions, M, takes_numpy)) is not task.functions:
-        task = dataclasses.replace(
-            task, manifold=real_view(M), functions=functions, takes_numpy=takes_numpy
-        )
-    like = leaves(start)[0]
-    limits = Limits.of(task, options, like.dtype)
-    inputs = Inputs(start, pack((limits, task.method), like))
-    call = Call(inputs, Arguments(options.args), options, limits, gives_numpy)
-    return task, call.at_first_batch()
-
-
-def _needs_arrays(task: Task, start: Tree) -> bool:
-    """With no use for autodiff, a cost may as well be written for NumPy."""
-    if Needs.GRADIENT in task.needs:
-        return False
-    try:
-        task.functions.cost(map_leaves(torch.clone, joined(start)), *task.options.args)
-    except (TypeError, AttributeError):
-        return True
-    return False
-
-
-def is_numpy(x0: Tree | None) -> bool:
-    return not isinstance(x0, Tensor) and isinstance(next(iter(leaves(x0)), None), numpy.ndarray)
+    def at_instance(self, index: int) -> "Call":
+        assert self.many is not None
+        whole = self.many.inputs
+        start, given = map_leaves(lambda leaf: leaf[index].clone(), (whole.start, whole.given))
+        inputs = whole._replace(start=start, given=given)
+        return self._replace(inputs=inputs, arguments=Arguments(self.many.args.at(index)))
 
 
 def live_oracle(task: Task, call: Call, concessions: Concessions) -> LiveOracle:
@@ -99,7 +86,7 @@ def example_args(task: Task, device: torch.device) -> tuple[Any, ...]:
     """Arguments such as the cost gets in one step."""
     options = task.options
     if options.data is not None:
-        return next(batches(options.data, options.args, device)).values
+        return Stream(options.data, options.args, device).next().values
     if task.minibatches is not None:
         return tuple(take_samples(options.args, torch.arange(task.minibatches.size)))
     return tuple(options.args)

@@ -18,11 +18,10 @@ from ..problem.conversions import as_solvers_call
 from ..problem.functions import Function, Functions, Hessian, Operator
 from ..problem.live import LiveOracle
 from .arguments import Arguments
-from .call import is_numpy
 from .check_result import CheckResult
 from .nets import missing_hessian
 from .options import Options
-from .start import starting_point
+from .start import is_numpy, starting_point
 from .taylor import Remainder, Samples
 
 _DIRECTIONS = 3  # an error may be nearly orthogonal to one

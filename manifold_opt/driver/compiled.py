@@ -1,25 +1,24 @@
 """Plain calls and compiled solves."""
 
 import dataclasses
+import os
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..helpers.trees import Tree, leaves
-from .arguments import Arguments, describe
+from ..helpers.trees import Tree
+from .arguments import describe
 from .blame import Explaining
 from .build import build
-from .call import Call, first_call, is_numpy
+from .call import Call
+from .calling import at_sound_instance, first_call, new_call
+from .differentiable import require_differentiable, with_derivatives
 from .explanation import Explanation, explain
-from .limits import Limits
-from .outer_loop import Inputs
 from .result import Result
-from .settings import pack
 from .shortcuts import build_or_reuse
 from .solving import solve
-from .start import starting_point
 from .task import Task
 
 
@@ -27,8 +26,11 @@ def solve_once(task: Task, x0: Tree | None) -> Result:
     began = time.perf_counter()
     task, call = first_call(task, x0)
     with Explaining(call):
+        if call.options.differentiable:
+            require_differentiable(task, call)
         ready = build_or_reuse(task, call)
-        return solve(task, call, ready, time.perf_counter() - began, is_plain_call=True)[0]
+        result, ready = solve(task, call, ready, time.perf_counter() - began, is_plain_call=True)
+    return with_derivatives(task, call, ready, result) if call.options.differentiable else result
 
 
 class CompiledSolve:
@@ -36,8 +38,11 @@ class CompiledSolve:
 
     def __init__(self, task: Task, x0: Tree | None) -> None:
         self._task, first = first_call(task, x0)
-        self._x0, self._first, self._like = x0, first._replace(later_batches=None), first.like
+        self._x0, self._first, self._like = x0, first._replace(stream=None, saved=None), first.like
         with Explaining(first):
+            if first.options.differentiable:
+                with torch.enable_grad():
+                    require_differentiable(self._task, first)
             self._latest = first.arguments, build(self._task, first)
 
     def __call__(
@@ -49,6 +54,8 @@ class CompiledSolve:
         min_gradient_norm: float | None = None,
         max_time: float | None = None,
         generator: torch.Generator | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        resume: str | os.PathLike[str] | Result | None = None,
     ) -> Result:
         """Solve again. What is left out is as it was given to `mo.compile`.
 
@@ -59,6 +66,8 @@ class CompiledSolve:
             "min_gradient_norm": min_gradient_norm,
             "max_time": max_time,
             "generator": generator,
+            "checkpoint": checkpoint,
+            "resume": resume,
         }
         changes: dict[str, Any] = {name: new for name, new in given.items() if new is not None}
         if max_iterations is not None:
@@ -71,36 +80,34 @@ class CompiledSolve:
         (recorded_for, ready), compile_time = self._latest, 0.0
         with Explaining(call):
             if not ready.suits(call.arguments, recorded_for):
-                began = time.perf_counter()
+                began, call = time.perf_counter(), at_sound_instance(self._task, call)
                 ready = build(self._task, call, said=[*ready.said, *ready.notes])
                 compile_time = time.perf_counter() - began
             result, ready = solve(self._task, call, ready, compile_time, is_plain_call=False)
         if ready is not self._latest[1]:
             self._latest = call.arguments, ready
+        if call.options.differentiable:
+            return with_derivatives(self._task, call, ready, result)
         return result
 
     def _call(self, x0: Tree | None, args: tuple[Any, ...], changes: dict[str, Any]) -> Call:
-        task, first, like = self._task, self._first, self._like
-        options, limits, settings = first.options, first.limits, first.inputs.settings
-        if args and options.data is not None:
-            changes["args"] = args
-        if changes:
-            options = dataclasses.replace(options, **changes)
-        start = starting_point(task.manifold, x0, options, like)
-        if changes or task.is_random:
-            limits = Limits.of(task, options, like.dtype)
-            settings = pack((limits, task.method), like)
-        part = leaves(start)[0]
+        first, like = self._first, self._like
+        options = dataclasses.replace(first.options, **changes) if changes else first.options
+        call = new_call(self._task, x0, options, first, args)
+        part = call.like
         if part.dtype != like.dtype or part.device != like.device:
             raise ValueError(
                 f"x0 has {describe(part)}, but the solve was compiled for {describe(like)}. "
                 "Convert it with .to(), or call mo.compile again."
             )
-        arguments = Arguments(args or options.args)
+        if call.many and first.many and call.many.size != first.many.size:
+            raise ValueError(
+                f"The batch has {call.many.size} instances, but the solve was compiled for "
+                f"{first.many.size}. Call mo.compile again, or call the solver itself."
+            )
         if options.data is None:
-            arguments.require_same_shapes(first.arguments)
-        call = Call(Inputs(start, settings), arguments, options, limits, is_numpy(x0))
-        return call.at_first_batch()
+            call.whole.arguments.require_same_shapes(first.whole.arguments)
+        return call
 
     def explain(self) -> Explanation:
         """Say how the solve runs: its back end, kernels, memory and calls into torch."""

@@ -3,6 +3,7 @@
 import math
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from .limits import Limits
@@ -30,6 +31,15 @@ def displays_for(options: Options, limits: Limits) -> list[Display]:
         seconds = REFRESH_SECONDS if options.progress is True else options.progress
         displays.append(_Bar(total if total < _LONGEST_BAR else None, seconds))
     return displays
+
+
+def summarised(rows: Tensor) -> Tensor:
+    """A batch shows its median cost, and its largest gradient norm and step."""
+    if rows.ndim == 2:
+        return rows
+    largest = rows[..., 1:].nan_to_num(-1, math.inf).amax(1)
+    largest = largest.where(largest >= 0, math.nan)
+    return torch.cat([rows[..., :1].nanmedian(1).values, largest], 1)
 
 
 class _Table:

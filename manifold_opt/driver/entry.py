@@ -68,7 +68,8 @@ def solver(*takes: str) -> Callable[[Callable[..., Method]], Solver]:
                     f"{configure.__name__} takes no grad, since its cost gives residuals. "
                     "Pass their Jacobian as jacobian=, or nothing."
                 )
-            return Task(M, given, configure(M, **among(own)), Options(**among(common)))
+            method = configure(M, **among(own))
+            return Task(configure.__name__, M, given, method, Options(**among(common)))
 
         def solve(
             M: Manifold,
@@ -102,9 +103,9 @@ def compile(
     """Record and compile `solver(M, cost, grad, x0, **options)`, without running it.
 
     Call the result as `solve(x0, *args)`, with new values of the same shapes, and with new
-    `max_iterations`, `min_gradient_norm`, `max_time` or `generator` if need be. It reads the
-    tensors that the functions capture as they are then. Python values that they capture are fixed
-    now.
+    `max_iterations`, `min_gradient_norm`, `max_time`, `generator`, `checkpoint` or `resume` if need
+    be. It reads the tensors that the functions capture as they are then. Python values that they
+    capture are fixed now.
     """
     return CompiledSolve(make_task(solver, M, cost, grad, options), x0)
 

@@ -77,8 +77,9 @@ class Examination:
         return leaves([self._live.evaluate(self._start), self._live.values(self._start)])
 
     def _warn_if_constant(self, probe: Iterate) -> None:
-        # With constraints a constant asks for any feasible point, and a minibatch may be flat.
-        is_expected = self._task.functions.has_constraints or self._task.is_sampled
+        # With constraints a constant asks for any feasible point, and part of the data may be flat.
+        task = self._task
+        is_expected = task.functions.has_constraints or task.is_sampled or task.share
         if not is_expected and self._nets.is_constant(probe, self._start):
             warn_user(
                 f"The cost{at(self._task.cost_line)} seems not to depend on x, so every point "

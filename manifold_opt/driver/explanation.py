@@ -64,7 +64,7 @@ class Explanation:
 
 
 def explain(ready: Ready) -> Explanation:
-    summary = ready.executable.summary()
+    summary = ready.whole.summary()
     callbacks = []
     for node, loop_depth in summary.torch_calls:
         shape = node.outputs[0].shape if node.outputs else None
@@ -82,7 +82,7 @@ def explain(ready: Ready) -> Explanation:
         remedy = "See the note." if ready.notes else "Leave backend at 'auto'."
         blockers = [Blocker("Python", "drives each step", remedy, None)]
     return Explanation(
-        backend=ready.executable.name,
+        backend=ready.whole.name,
         hessian=ready.hessian.value,
         kernels=summary.kernels,
         memory=summary.workspace_bytes,

@@ -12,7 +12,10 @@ _COLUMNS = "cost", "gradient_norm", "step_size"
 
 
 class History:
-    """One entry for the start, and one for each iteration after it."""
+    """One entry for the start, and one for each iteration after it.
+
+    In a batch each entry has a value for each instance, and one that has ended repeats its last.
+    """
 
     def __init__(self, chunks: list[Tensor]) -> None:
         # The list may grow, and a callback that ignores the history must not pay for joining it.
@@ -20,12 +23,15 @@ class History:
 
     @functools.cached_property
     def _rows(self) -> Tensor:
-        return self._chunks[0] if self._count == 1 else torch.cat(self._chunks[: self._count])
+        rows = self._chunks[0] if self._count == 1 else torch.cat(self._chunks[: self._count])
+        return rows if rows.numel() else rows[:0]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __repr__(self) -> str:
+        if not len(self):
+            return "History(empty, since a batch keeps it only with keep_history=True)"
         return f"History({len(self)} entries of iteration, cost, gradient_norm, step_size)"
 
     @property
@@ -36,23 +42,27 @@ class History:
     @property
     def cost(self) -> Tensor:
         """The cost at each iterate."""
-        return self._rows[:, 0]
+        return self._rows[..., 0]
 
     @property
     def gradient_norm(self) -> Tensor:
         """The norm of the Riemannian gradient at each iterate."""
-        return self._rows[:, 1]
+        return self._rows[..., 1]
 
     @property
     def step_size(self) -> Tensor:
         """The length of the step to each iterate: 0 at the start, and if it was rejected."""
-        return self._rows[:, 2]
+        return self._rows[..., 2]
 
     def to_dataframe(self) -> Any:
-        """A pandas DataFrame with a row for each iteration."""
+        """A pandas DataFrame with a row for each iteration, and in a batch for each instance."""
         pandas = optional_module("pandas", "to_dataframe")
-        frame = pandas.DataFrame(self._rows.numpy(force=True), columns=_COLUMNS, copy=True)
-        return frame.rename_axis("iteration")
+        rows = self._rows.numpy(force=True)
+        frame = pandas.DataFrame(rows.reshape(-1, 3), columns=_COLUMNS, copy=True)
+        if rows.ndim == 2:
+            return frame.rename_axis("iteration")
+        axes, names = map(range, rows.shape[:2]), ["iteration", "instance"]
+        return frame.set_index(pandas.MultiIndex.from_product(list(axes), names=names))
 
     def plot(self, column: str | None = None, ax: Any = None, **style: Any) -> Any:
         """Draw a column against the iterations, on matplotlib's axes `ax` or new ones. Gives those.

@@ -28,7 +28,8 @@ class LoaderRun:
     """Each step is a run of its own, on the next batch, that resumes the last one's state."""
 
     def __init__(self, task: Task, call: Call, ready: Ready) -> None:
-        self.call, self.compile_time = call, 0.0
+        assert call.stream is not None
+        self.call, self._stream, self.compile_time = call, call.stream, 0.0
         # The first batch has been through the safety nets.
         self._task = dataclasses.replace(
             task, options=dataclasses.replace(task.options, check=False)
@@ -36,6 +37,7 @@ class LoaderRun:
         self._first = ready
         self._run = ready.start(call.inputs, call.arguments)
         self._rows = [self._run.advance(0)]
+        self._stream.place_after_step = self._stream.place
 
     def advance(self, steps: int) -> Tensor:
         for _ in range(steps):
@@ -46,9 +48,8 @@ class LoaderRun:
         return rows
 
     def _step(self) -> None:
-        assert self.call.later_batches is not None
         inputs = self.call.inputs._replace(resumed=self._run.snapshot().state)
-        call = self.call._replace(inputs=inputs, arguments=next(self.call.later_batches))
+        call = self.call._replace(inputs=inputs, arguments=self._stream.next())
         ready = self._ready_for(call)
         with contextlib.ExitStack() as stack:
             if ready.runs_python:
@@ -58,6 +59,7 @@ class LoaderRun:
             stack.callback(lambda: run.close())  # by then it is the old one, unless the step fails
             self._rows.append(run.advance(1)[1:])
             run, self._run, self.call = self._run, run, call
+            self._stream.place_after_step = self._stream.place
 
     def _ready_for(self, call: Call) -> Ready:
         first, key = self._first, tuple(map(layout_of, call.arguments.tensors))

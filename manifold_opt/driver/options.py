@@ -1,5 +1,6 @@
 """The options that solvers share."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,15 @@ import torch
 
 from ..compiler.choose import NAMES
 from .checking import count, not_negative, one_of, positive
+from .result import Result
 from .stop import Criterion
+
+_EXCLUSIVE = {
+    ("batch", "group"): "Let each rank solve a batch of its own, without group=.",
+    ("batch", "data"): "Pass the data in args, with batch_size=.",
+    ("differentiable", "data"): "Pass the data in args, with batch_size=.",
+    ("differentiable", "group"): "Solve on one rank, with all the data.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +38,13 @@ class Options:
     generator: torch.Generator | None = None
     dtype: torch.dtype | None = None
     device: torch.device | str | None = None
+    batch: bool | Sequence[int | None] = False
+    keep_history: bool = False
+    group: torch.distributed.ProcessGroup | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+    checkpoint_interval: float | None = None
+    resume: str | os.PathLike[str] | Result | None = None
+    differentiable: bool = False
     # Only stochastic solvers take these.
     batch_size: int | None = None
     data: Iterable[Any] | None = None
@@ -56,12 +72,29 @@ class Options:
             self._check_watching()
         if self.batch_size is not None or self.data is not None or self.epochs is not None:
             self._check_data()
+        if self.checkpoint is not None or self.resume is not None or self.checkpoint_interval:
+            self._check_saving()
+        if self.is_batch or self.group is not None or self.differentiable:
+            self._check_transforms()
+
+    @property
+    def is_batch(self) -> bool:
+        return self.batch is not False and self.batch is not None
+
+    @property
+    def is_displayed(self) -> bool:
+        return bool(self.verbose or self.progress)
+
+    @property
+    def logs_instances(self) -> bool:
+        return self.keep_history or self.is_displayed
 
     @property
     def is_watched(self) -> bool:
         """Whether the host has work between steps."""
         has_limit = self.max_time is not None or self.stop is not None
-        return bool(self.verbose or self.progress) or self.callback is not None or has_limit
+        has_duty = not (self.callback is None and self.checkpoint is None and self.group is None)
+        return self.is_displayed or has_limit or has_duty
 
     def _check_watching(self) -> None:
         count("verbose", self.verbose or 0, least=0)
@@ -88,3 +121,40 @@ class Options:
             positive("epochs", self.epochs)
             if self.max_iterations is not None:
                 raise TypeError("epochs and max_iterations say the same thing. Pass only one.")
+
+    def _check_saving(self) -> None:
+        if not isinstance(self.checkpoint, (str, os.PathLike, type(None))):
+            raise TypeError(f"checkpoint must be the path of a file, but is {self.checkpoint!r}.")
+        if not isinstance(self.resume, (str, os.PathLike, Result, type(None))):
+            raise TypeError(
+                "resume must be the path of a checkpoint, or a result, but is of type "
+                f"{type(self.resume).__name__}. To start from a point, pass it as x0."
+            )
+        if self.checkpoint_interval is not None:
+            not_negative("checkpoint_interval", self.checkpoint_interval)
+            if self.checkpoint is None:
+                raise TypeError("checkpoint_interval needs a file. Pass its path as checkpoint=.")
+
+    def _check_transforms(self) -> None:
+        is_axes = isinstance(self.batch, (tuple, list)) and all(
+            axis is None or type(axis) is int for axis in self.batch
+        )
+        if self.is_batch and not (self.batch is True or is_axes):
+            raise TypeError(
+                "batch must be True, or a tuple such as (0, None) with an axis or None for each "
+                f"entry of args, but is {self.batch!r}. For minibatches, use batch_size=."
+            )
+        if not isinstance(self.group, (torch.distributed.ProcessGroup, type(None))):
+            raise TypeError(
+                f"group must be a process group that this rank is in, but is {self.group!r}. "
+                "Call torch.distributed.init_process_group, and pass torch.distributed.group.WORLD."
+            )
+        given = {
+            "batch": self.is_batch,
+            "group": self.group is not None,
+            "data": self.data is not None,
+            "differentiable": self.differentiable,
+        }
+        for (one, other), remedy in _EXCLUSIVE.items():
+            if given[one] and given[other]:
+                raise TypeError(f"{one}= and {other}= do not go together. {remedy}")

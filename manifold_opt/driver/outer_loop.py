@@ -40,6 +40,7 @@ class Inputs(NamedTuple):
     start: Tree
     settings: Tensor
     resumed: Any = ()  # the `Progress` to go on from
+    given: Tree = ()  # as `Problem.given`
 
 
 class Outputs(NamedTuple):
@@ -59,6 +60,7 @@ class Progress(NamedTuple):
     cost_change: Tensor  # in the last step
     outcome: Tensor
     log_row: Tensor
+    origin: Tensor  # the log's first row
 
 
 class OuterLoop:
@@ -68,10 +70,9 @@ class OuterLoop:
         self._needs = method.needs
 
     def init(self, inputs: Inputs) -> Progress:
-        problem, limits, method = self._unpack(inputs.settings)
+        problem, limits, method = self._unpack(inputs)
         if inputs.resumed:
-            state, iterations, records, cost_change, *_ = inputs.resumed
-            return self._judged(limits, state, iterations, records, cost_change, {})
+            return _judged(inputs.resumed, limits, self._needs, {})
         state = method.init(problem, inputs.start)
         first = state.iterate
         tests = {
@@ -79,16 +80,24 @@ class OuterLoop:
             Outcome.NONFINITE_START: ~getattr(state, "is_finite", first.is_finite),
         }
         records, no_change = Records.of_start(first), torch.zeros_like(first.cost)
-        return self._judged(limits, state, torch.zeros_like(records.age), records, no_change, tests)
+        zero, row = torch.zeros_like(records.age), _log_row(state)
+        progress = Progress(state, zero, records, no_change, zero, row, row.clone())
+        return _judged(progress, limits, self._needs, tests)
 
     def step(self, inputs: Inputs, progress: Progress) -> Progress:
-        problem, limits, method = self._unpack(inputs.settings)
+        problem, limits, method = self._unpack(inputs)
         state = method.step(problem, progress.state)
         now, best, limit = state.iterate, progress.records, huge(self._like.dtype)
         plunging = (now.cost < -limit) & (now.cost < best.cost - 0.5 * best.cost.abs())
         tests = {Outcome.UNBOUNDED: (state.step_size > limit) | plunging}
-        change = now.cost - progress.state.iterate.cost
-        return self._judged(limits, state, progress.iterations + 1, best.after(now), change, tests)
+        progress = progress._replace(
+            state=state,
+            iterations=progress.iterations + 1,
+            records=best.after(now),
+            cost_change=now.cost - progress.state.iterate.cost,
+            log_row=_log_row(state),
+        )
+        return _judged(progress, limits, self._needs, tests)
 
     def running(self, progress: Progress) -> Tensor:
         return progress.outcome == Outcome.RUNNING.value
@@ -97,49 +106,57 @@ class OuterLoop:
         return progress.log_row
 
     def outputs(self, progress: Progress) -> Outputs:
-        state, now = progress.state, progress.state.iterate
-        return Outputs(
-            now.point,
-            now.cost,
-            now.gradient_norm,
-            progress.iterations,
-            state.evaluations,
-            progress.outcome,
-            getattr(state, "report", {}),
-        )
+        return outputs_of(progress)
 
-    def _unpack(self, settings: Tensor) -> tuple[Problem, Limits, Method]:
-        limits, method = unpack(self._structure, settings, self._like)
+    def _unpack(self, inputs: Inputs) -> tuple[Problem, Limits, Method]:
+        limits, method = unpack(self._structure, inputs.settings, self._like)
         wanted = list(limits_of(limits.stop, "gradient_norm"))
         tightest = functools.reduce(torch.minimum, wanted or [limits.min_gradient_norm])
-        problem = dataclasses.replace(self._problem, tolerance=tightest, seed=limits.seed)
-        return problem, limits, method
+        known = {"tolerance": tightest, "seed": limits.seed, "given": inputs.given}
+        return dataclasses.replace(self._problem, **known), limits, method
 
-    def _judged(
-        self,
-        limits: Limits,
-        state: State,
-        iterations: Tensor,
-        records: Records,
-        cost_change: Tensor,
-        tests: dict[Outcome, Tensor],
-    ) -> Progress:
-        now = state.iterate
-        row = torch.stack([now.cost, now.gradient_norm, state.step_size])
-        progress = Progress(state, iterations, records, cost_change, iterations, row)
-        rule = Criterion("gradient_norm", limits.min_gradient_norm)
-        rule |= Criterion("iterations", limits.max_iterations)
-        outcome = judge(rule if limits.stop is None else rule | limits.stop, progress, -math.inf)
-        is_solved: Any = getattr(state, "is_solved", None)
-        if is_solved is not None:
-            tests = tests | {Outcome.SOLVED: is_solved & (limits.uses_own_test == 1)}
-        if Needs.GRADIENT not in self._needs:  # a search may well go long without a gain
-            tests = tests | {Outcome.STALLED: (records.age >= PATIENCE) & is_solved}
-        elif Needs.NOISE not in self._needs:
-            tests = tests | {Outcome.STALLED: records.age >= PATIENCE}
-        for candidate, holds in tests.items():
-            outcome = _either(outcome, torch.where(holds, candidate.value, 0))
-        return progress._replace(outcome=outcome)
+
+def outputs_of(progress: Progress) -> Outputs:
+    state, now = progress.state, progress.state.iterate
+    return Outputs(
+        now.point,
+        now.cost,
+        now.gradient_norm,
+        progress.iterations,
+        state.evaluations,
+        progress.outcome,
+        getattr(state, "report", {}),
+    )
+
+
+def _log_row(state: State) -> Tensor:
+    return torch.stack([state.iterate.cost, state.iterate.gradient_norm, state.step_size])
+
+
+def judged_anew(progress: Progress, limits: Limits, needs: Needs) -> Progress:
+    """Under new limits, which mend no failure. It may be the progress of a batch."""
+    failures = Outcome.OFF_MANIFOLD, Outcome.NONFINITE_START, Outcome.UNBOUNDED
+    tests = {failure: progress.outcome == failure.value for failure in failures}
+    return _judged(progress, limits, needs, tests)
+
+
+def _judged(
+    progress: Progress, limits: Limits, needs: Needs, tests: dict[Outcome, Tensor]
+) -> Progress:
+    rule = Criterion("gradient_norm", limits.min_gradient_norm)
+    rule |= Criterion("iterations", limits.max_iterations)
+    outcome = judge(rule if limits.stop is None else rule | limits.stop, progress, -math.inf)
+    is_solved: Any = getattr(progress.state, "is_solved", None)
+    is_stuck = progress.records.age >= PATIENCE
+    if is_solved is not None:
+        tests = tests | {Outcome.SOLVED: is_solved & (limits.uses_own_test == 1)}
+    if Needs.GRADIENT not in needs:  # a search may well go long without a gain
+        tests = tests | {Outcome.STALLED: is_stuck & is_solved}
+    elif Needs.NOISE not in needs:
+        tests = tests | {Outcome.STALLED: is_stuck}
+    for candidate, holds in tests.items():
+        outcome = _either(outcome, torch.where(holds, candidate.value, 0))
+    return progress._replace(outcome=outcome)
 
 
 def judge(criterion: Criterion, progress: Progress, seconds: float) -> Tensor:

@@ -3,11 +3,11 @@
 import itertools
 import logging
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..compiler import cache
-from ..compiler.backends.interface import Executable
+from ..compiler.backends.interface import Executable, Instances
 from ..compiler.program import Program
 from ..compiler.tape import Operation, Tape
 from ..helpers.recent import Recent
@@ -29,6 +29,7 @@ class Compiled:
     key: Hashable
     program: Program
     executable: Executable
+    batches: dict[Instances, Executable] = field(default_factory=dict)
 
     def suits(self, numbers: list[float]) -> bool:
         baked = self.program.baked_numbers

@@ -37,7 +37,13 @@ class Ready:
     said: Sequence[str] = ()
     # With a DataLoader: the programs that take one step, by the layout of the batch.
     steps: dict[Hashable, tuple[Arguments, "Ready"]] = field(default_factory=dict)
+    batched: Executable | None = None
     _reported: int = 0
+
+    @property
+    def whole(self) -> Executable:
+        """What runs the whole call."""
+        return self.batched or self.executable
 
     def suits(self, arguments: Arguments, recorded_for: Arguments) -> bool:
         return self.captures is None or (
@@ -47,15 +53,15 @@ class Ready:
 
     def start(self, inputs: Inputs, arguments: Arguments) -> Run:
         data = self.captures.inputs(arguments) if self.captures else []
-        return self.executable.start([*leaves(inputs), *data])
+        return self.whole.start([*leaves(inputs), *data])
 
     def report_step_downs(self, strict: bool) -> None:
         """Those of the back end, which may add one on any start."""
-        if len(self.executable.step_downs) == self._reported:
+        if len(self.whole.step_downs) == self._reported:
             return
         paths = [
             (" ".join([cause, *map(str, blockers_of(hindrances, self.lines))]), consequence)
-            for cause, consequence, hindrances in self.executable.step_downs[self._reported :]
+            for cause, consequence, hindrances in self.whole.step_downs[self._reported :]
         ]
         step_down(paths, self.said, strict=strict)
         self.notes += [cause for cause, _ in paths]

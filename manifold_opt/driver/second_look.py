@@ -36,7 +36,7 @@ def second_look(
         return result
     nets = Nets(task.manifold, live, task.hessian)
     if is_plain_call and ready.is_cost_recorded:
-        magnitude = max(ready.magnitude, abs(result.history.cost[0].item()))
+        magnitude = max(ready.magnitude, result.history.cost[:1].abs().sum().item())
         if not same_value(result.cost, live.cost(result.point), magnitude):
             if nets.is_random(end := nets.evaluate(result.point)):
                 if Needs.NOISE in task.needs:

@@ -20,6 +20,7 @@ from .build import build
 from .call import Call
 from .programs import Compiled
 from .ready import Ready
+from .spreading import spread
 from .task import Task
 
 
@@ -40,7 +41,7 @@ def build_or_reuse(task: Task, call: Call) -> Ready:
     mark = _fingerprint(task, call) if programs.shortcuts.get(site) else None
     key = Key(site, mark.key) if mark else None
     if mark and (ready := _reuse(programs.shortcuts.get(key), mark)):
-        return ready
+        return spread(call, ready)
     ready = build(task, call)
     captures = ready.captures
     is_plain = not (

@@ -1,19 +1,27 @@
 """From what a user passes as x0 to the point that a solve starts from."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
+import numpy
 import torch
 
+from ..helpers.conversion import as_tensor
 from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree, leaves, map_leaves
 from ..manifolds import Manifold
 from ..manifolds.real_view import RealView, split
+from .axes import batch_size
 from .options import Options
 
 
 def starting_point(
-    manifold: Manifold, x0: Tree | None, options: Options, like: torch.Tensor | None = None
+    manifold: Manifold,
+    x0: Tree | None,
+    options: Options,
+    like: torch.Tensor | None = None,
+    counts: tuple[int, ...] = (),
 ) -> Tree:
     """`x0` as contiguous tensors of one dtype and device, or else a random point.
 
@@ -23,11 +31,8 @@ def starting_point(
     if manifold._is_complex and options.dtype is not None:
         options = dataclasses.replace(options, dtype=options.dtype.to_real())
     if x0 is None:
-        dtype = options.dtype or torch.float64
-        if dtype not in PRECISION:
-            raise TypeError(f"dtype must be torch.float64 or torch.float32, but is {dtype}.")
-        x0 = manifold.random_point(generator=options.generator, dtype=dtype, device=options.device)
-    start = map_leaves(_plain, manifold._conform(x0, "x0"))
+        x0 = random_start(manifold, options, counts)
+    start = map_leaves(_plain, manifold._conform(x0, "x0", counts))
     if not isinstance(x0, torch.Tensor) or not x0.is_floating_point():
         start = _with_common_type(start, x0, options, like)
     if manifold._is_complex:
@@ -53,6 +58,47 @@ def starting_point(
             "are for a random start: leave them out, and convert x0 with .to()."
         )
     return start
+
+
+def is_numpy(x0: Tree | None) -> bool:
+    return not isinstance(x0, torch.Tensor) and isinstance(
+        next(iter(leaves(x0)), None), numpy.ndarray
+    )
+
+
+def random_start(manifold: Manifold, options: Options, counts: tuple[int, ...]) -> Tree:
+    dtype = options.dtype or torch.float64
+    dtype = dtype.to_real() if manifold._is_complex else dtype
+    if dtype not in PRECISION:
+        raise TypeError(f"dtype must be torch.float64 or torch.float32, but is {dtype}.")
+    if counts:
+        return manifold._random_points(counts, options.generator, dtype, options.device)
+    return manifold.random_point(generator=options.generator, dtype=dtype, device=options.device)
+
+
+def starting_points(
+    manifold: Manifold,
+    x0: Tree | None,
+    options: Options,
+    like: torch.Tensor | None,
+    sizes: dict[int, str],
+) -> Tree:
+    """One for each instance. `sizes` are those of the batch, as `args` have it."""
+    if x0 is not None:
+        if (size := _leading_axis(manifold, x0)) is None:
+            shared, size = starting_point(manifold, x0, options, like), batch_size(sizes)
+            return map_leaves(lambda leaf: leaf.expand(size, *leaf.shape).contiguous(), shared)
+        sizes = sizes | {size: "x0"}
+    return starting_point(manifold, x0, options, like, (batch_size(sizes),))
+
+
+def _leading_axis(manifold: Manifold, x0: Tree) -> int | None:
+    with contextlib.suppress(TypeError, ValueError):
+        manifold._conform(x0, "x0")
+        return None
+    M = manifold.complex if isinstance(manifold, RealView) else manifold
+    first = as_tensor(x0 if isinstance(M._example, torch.Tensor) else next(iter(leaves(x0)), None))
+    return len(first) if first is not None and first.ndim else None
 
 
 def _with_common_type(start: Tree, x0: Tree, options: Options, like: torch.Tensor | None) -> Tree:

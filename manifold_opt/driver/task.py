@@ -2,10 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
+
+from torch import Tensor
 
 from ..helpers.frames import Line
 from ..helpers.trees import Tree
@@ -24,6 +26,8 @@ from ..problem.functions import (
     Hessian,
 )
 from ..problem.minibatches import Minibatches, count_samples
+from ..problem.shared import Share
+from .axes import BatchedArgs
 from .method import Method
 from .options import Options
 from .settings import structure
@@ -33,12 +37,15 @@ from .settings import structure
 class Task:
     """All of a solve that a call of its compiled form does not change."""
 
+    solver: str
     manifold: Manifold
     functions: Functions
     method: Method
     options: Options
     takes_numpy: bool = False  # whether the user's own functions are handed arrays
     after_accepted_step: Callable[[Tree, tuple[Any, ...]], None] | None = None  # (point, args)
+    buffers: Sequence[Tensor] = ()  # what that changes, and a checkpoint must hold
+    share: Share | None = None  # in a group
 
     @functools.cached_property
     def needs(self) -> Needs:
@@ -72,7 +79,8 @@ class Task:
     def minibatches(self) -> Minibatches | None:
         if (size := self.options.batch_size) is None:
             return None
-        total = count_samples(self.options.args)
+        options = self.options
+        total = count_samples(BatchedArgs.of(options).at(0) if options.is_batch else options.args)
         return Minibatches(total, int(size)) if size < total else None
 
     @functools.cached_property
@@ -92,7 +100,8 @@ class Task:
             return None
         given = tuple(function is not None for function in vars(self.functions).values())
         algorithm = structure((self.method, options.stop)), given, self.hessian, self.minibatches
-        return geometry, *algorithm, options.backend, options.fuse, options.check
+        transforms = options.is_batch, self.share
+        return geometry, *algorithm, *transforms, options.backend, options.fuse, options.check
 
     @functools.cached_property
     def cost_code(self) -> Any:

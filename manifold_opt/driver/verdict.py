@@ -2,6 +2,9 @@
 
 import math
 
+import torch
+from torch import Tensor
+
 from ..helpers.trees import Tree, leaves
 from ..manifolds import Manifold
 from .limits import NEVER, Limits
@@ -11,51 +14,67 @@ from .records import PATIENCE
 from .result import Status
 from .stop import limits_of
 
+STATUS = {
+    Outcome.RUNNING: Status.RUNNING,
+    Outcome.OFF_MANIFOLD: Status.NONFINITE,  # a finite start raises
+    Outcome.NONFINITE_START: Status.NONFINITE,
+    Outcome.CONVERGED: Status.CONVERGED,
+    Outcome.SOLVED: Status.CONVERGED,
+    Outcome.UNBOUNDED: Status.NONFINITE,
+    Outcome.STOPPED: Status.STOPPED,
+    Outcome.STALLED: Status.STALLED,
+    Outcome.MAX_ITERATIONS: Status.MAX_ITERATIONS,
+    Outcome.MAX_TIME: Status.MAX_TIME,
+    Outcome.CALLED_OFF: Status.STOPPED,
+    Outcome.INTERRUPTED: Status.STOPPED,
+}
 WRONG_GRADIENT = (
     "{} disagrees with differences of the cost, and is the likely cause if the solve stalls or "
     "ends at the wrong point. mo.check_gradient shows the error."
 )
 
 
-class OffManifold(Exception):
-    """The program's own test has found the start off the manifold."""
-
-
-def require_on_manifold(manifold: Manifold, start: Tree, *, is_off: bool = False) -> None:
+def require_on_manifold(
+    manifold: Manifold, start: Tree, name: str = "x0", *, is_off: bool = False
+) -> None:
+    """`is_off` says that the program's own test has found it so."""
     if not all(leaf.isfinite().all() for leaf in leaves(start)):
-        raise ValueError("x0 has entries that are NaN or infinite. Pass a finite start.") from None
+        raise ValueError(f"{name} has entries that are NaN or infinite. Pass a finite start.")
     if is_off or not manifold.contains(start):
         raise ValueError(
-            f"x0 is not on {manifold}. Pass M.project_point(x0), the nearest point that is, "
+            f"{name} is not on {manifold}. Pass M.project_point(x0), the nearest point that is, "
             "or leave x0 out for a random start."
-        ) from None
+        )
+
+
+def finite_instances(points: Tree) -> Tensor:
+    parts = [leaf.reshape(len(leaf), -1).isfinite().all(1) for leaf in leaves(points)]
+    return torch.stack(parts).all(0)
 
 
 def convergence(norm: float, tolerance: float) -> str:
     return f"Converged: the gradient norm {norm:.3g} is within {tolerance:.3g}."
 
 
-def verdict(
-    outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
-) -> tuple[Status, str]:
-    if outcome is Outcome.OFF_MANIFOLD:
-        raise OffManifold
+def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options) -> str:
     norm, tolerance = outputs.gradient_norm.item(), limits.min_gradient_norm
     if limits.stop is not None:
         tolerance = max([tolerance, *limits_of(limits.stop, "gradient_norm")])
     if outcome is Outcome.CONVERGED:
-        return Status.CONVERGED, convergence(norm, tolerance)
+        return convergence(norm, tolerance)
     if outcome is Outcome.SOLVED:
-        return Status.CONVERGED, "Converged: steps have fallen to step_tolerance or to roundoff."
+        return "Converged: steps have fallen to step_tolerance or to roundoff."
+    if outcome is Outcome.OFF_MANIFOLD:
+        return "x0 has entries that are NaN or infinite. Pass a finite start."
     cost = outputs.cost.item()
     if outcome is Outcome.NONFINITE_START:
         values = f"the cost is {cost:.6g} and the gradient norm is {norm:.3g}"
         if "violation" in outputs.report:
             values += f", with constraints violated by {outputs.report['violation'].item():.3g}"
         remedy = "Start elsewhere, or look for a log, a root or a division at 0."
-        return Status.NONFINITE, f"At x0 {values}, where finite values are needed. {remedy}"
+        return f"At x0 {values}, where finite values are needed. {remedy}"
     if outcome is Outcome.UNBOUNDED:
-        return Status.NONFINITE, _overflow(cost)
+        return _overflow(cost)
     short = f"at cost {cost:.6g}" if math.isnan(norm) else f"with gradient norm {norm:.3g}"
     short += f" above {tolerance:.3g}" * (norm > tolerance > 0)
     short += " on the last minibatch" * (tolerance == NEVER)
@@ -73,21 +92,15 @@ def verdict(
         count_limit if outputs.iterations >= limits.max_iterations else "the limit in stop"
     )
     time_limit = "the limit in stop" if options.max_time is None else "max_time"
-    go_on = "go on from result.point."
+    go_on = "go on with resume=result."
     return {
-        Outcome.RUNNING: (Status.RUNNING, f"Running, {short}."),
-        Outcome.STOPPED: (Status.STOPPED, f"Stopped by {limits.stop}, {short}."),
-        Outcome.CALLED_OFF: (Status.STOPPED, f"Stopped by the callback, {short}."),
-        Outcome.INTERRUPTED: (Status.STOPPED, "Interrupted. Go on from result.point."),
-        Outcome.MAX_TIME: (Status.MAX_TIME, f"Out of time, {short}. Raise {time_limit}."),
-        Outcome.MAX_ITERATIONS: (
-            Status.MAX_ITERATIONS,
-            f"Out of iterations, {short}. Raise {count_limit}, or {go_on}",
-        ),
-        Outcome.STALLED: (
-            Status.STALLED,
-            f"Stalled: {PATIENCE} steps made no progress, {short}. {stall_remedy}",
-        ),
+        Outcome.RUNNING: f"Running, {short}.",
+        Outcome.STOPPED: f"Stopped by {limits.stop}, {short}.",
+        Outcome.CALLED_OFF: f"Stopped by the callback, {short}.",
+        Outcome.INTERRUPTED: "Interrupted. Go on with resume=result.",
+        Outcome.MAX_TIME: f"Out of time, {short}. Raise {time_limit}.",
+        Outcome.MAX_ITERATIONS: f"Out of iterations, {short}. Raise {count_limit}, or {go_on}",
+        Outcome.STALLED: f"Stalled: {PATIENCE} steps made no progress, {short}. {stall_remedy}",
     }[outcome]
 
 

@@ -51,6 +51,11 @@ def fit(
     for name, value in options.items():
         if name == "manifold":
             raise TypeError("fit has no option 'manifold'. Did you mean 'manifolds'?")
+        if name in ("batch", "differentiable") and value not in (False, None):
+            raise TypeError(
+                f"fit takes no {name}=, since it writes one solution into the parameters. Call the "
+                "solver itself, with torch.func.functional_call. For minibatches, use batch_size=."
+            )
         if name in _TAKE_POINTS or (name == "hess" and callable(value)):
             raise TypeError(f"fit takes no {name}=. Call the solver itself to pass one.")
     trained = Parameters(parameters, manifolds or {})
@@ -94,7 +99,7 @@ def fit(
             buffer.data.copy_(value)
 
     if buffers and not all(map(torch.equal, buffers, buffers_after(start, example()))):
-        task = dataclasses.replace(task, after_accepted_step=update_buffers)
+        task = dataclasses.replace(task, after_accepted_step=update_buffers, buffers=buffers)
 
     try:
         return written(solve_once(task, start))

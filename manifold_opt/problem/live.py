@@ -9,7 +9,7 @@ from ..compiler.torch_private import has_custom_backward, pull_back
 from ..helpers.conversion import as_tensor
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten, variable
 from ..manifolds import Manifold
-from .functions import CURVATURE, PULL, PUSH, Functions, Hessian, Operator, Riemannian
+from .functions import CURVATURE, EVALUATE, PULL, PUSH, Functions, Hessian, Operator, Riemannian
 from .minibatches import take_samples
 from .needs import Needs
 from .vector_functions import Differenced, VectorFunction, WithJacobian
@@ -166,6 +166,22 @@ class LiveOracle:
         if any(leaf.is_complex() for leaf in leaves(result)):
             raise TypeError(f"The result of {name} must be real, but is complex. Take .real.")
         return map_leaves(lambda leaf: leaf.to_dense().to(leaves(point)[0]), result)
+
+
+class Forgiving:
+    """Gives NaN where a factorisation in the cost fails, as a compiled batch does."""
+
+    def __init__(self, live: LiveOracle) -> None:
+        self._live, self.hessian_at = live, live.hessian_at
+
+    def call(self, name: str, *arguments: Tree) -> Tree:
+        try:
+            return self._live.call(name, *arguments)
+        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+            if name != EVALUATE:
+                raise
+        like = leaves(arguments)[0].new_zeros(()), self._live.examples(arguments[0])[0]
+        return map_leaves(lambda leaf: torch.full_like(leaf, torch.nan), like)
 
 
 def _vector_function(

@@ -28,6 +28,10 @@ class Minibatches(NamedTuple):
     def after(self, batch: Batch) -> Batch:
         return self._at(*self._wrapped(batch.key, batch.offset + self.size))
 
+    def at_step(self, seed: Tensor, steps: Tensor) -> Batch:
+        seen = steps * self.size
+        return self._at(seed + seen // self.total, seen % self.total)
+
     def _at(self, key: Tensor, offset: Tensor) -> Batch:
         keys, positions = self._wrapped(key, offset + torch.arange(self.size, device=key.device))
         return Batch(shuffled(positions, self.total, keys), key, offset)

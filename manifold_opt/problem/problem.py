@@ -84,6 +84,7 @@ class Problem:
     minibatches: Minibatches | None = None
     tolerance: Any = None  # the gradient norm at which the solve will end
     seed: Any = None
+    given: Tree = ()  # tensors for the method itself, such as a right-hand side
 
     def cost(self, point: Tree) -> Tensor:
         return self.oracle.call(EVALUATE, point)[0]

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..driver.blame import Explaining
 from ..driver.build import build
-from ..driver.call import first_call
+from ..driver.calling import first_call
 from ..driver.checking import MAX_COUNT
 from ..driver.concessions import NUMPY, Concessions, slow_paths
 from ..driver.entry import Solver, make_task
