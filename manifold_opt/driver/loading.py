@@ -14,6 +14,7 @@ from ..helpers.trees import Tree
 from ..problem.bound import bound_to
 from .build import build
 from .call import Call, live_oracle
+from .randomness import random_state, set_random_state
 from .ready import Ready
 from .task import Task
 
@@ -69,8 +70,10 @@ class LoaderRun:
                 return ready
             step_down([_CHANGES], first.notes, strict=call.options.strict)
             first.notes += [_CHANGES[0]] * (_CHANGES[0] not in first.notes)
-        began = time.perf_counter()
+        began, device = time.perf_counter(), call.like.device
+        before = random_state(device)  # a resumed run records at other steps, and must draw alike
         ready = build(self._task, call, first.concessions, [*first.said, *first.notes])
+        set_random_state(before, device)
         self.compile_time += time.perf_counter() - began
         first.steps[key] = call.arguments, ready
         return ready

@@ -12,7 +12,7 @@ struct machine {
 };
 
 /* Returns the number of a callback to run, or a negative code. `steps` < 0 resumes. */
-i64 advance(struct machine *m, i64 steps) {
+static i64 run(struct machine *m, i64 steps) {
   const struct instruction *program = m->program;
   if (m->next == 0)
     for (i64 i = 0; i < m->operand_count; i++)
@@ -44,6 +44,9 @@ i64 advance(struct machine *m, i64 steps) {
   }
 }
 
+/* Only for Python: a call from here would find the C library's own `advance` first. */
+i64 advance(struct machine *m, i64 steps) { return run(m, steps); }
+
 /* Independent solves, of which one workspace takes those from `instance` to `end` in turn. Between
    advances each is only its state, so `init` runs again to restore what was hoisted into it. */
 struct parameter { char *first; i64 stride; };
@@ -69,11 +72,11 @@ i64 advance_batch(struct machine *m, struct batch *b) {
       m->next = m->steps_left = m->rows_logged = 0, b->stage = AT_INIT;
     }
     if (b->stage == AT_INIT) {
-      if ((code = advance(m, -1)) != PAUSED) return code;
+      if ((code = run(m, -1)) != PAUSED) return code;
       if (b->has_begun[i]) __builtin_memcpy(workspace, state, b->state_bytes), m->rows_logged = 0;
       m->steps_left = b->steps, b->stage = STEPPING;
     }
-    if ((code = advance(m, -1)) != PAUSED) return code;
+    if ((code = run(m, -1)) != PAUSED) return code;
     __builtin_memcpy(state, workspace, b->state_bytes);
     b->has_begun[i] = 1, b->rows_logged[i] = m->rows_logged;
     if (b->log_stride)
