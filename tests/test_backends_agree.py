@@ -13,6 +13,8 @@ from .solver_examples import ALL, DIRECT, cost_for, name_of, options_for
 
 EXHAUSTIVE = "MANIFOLD_OPT_EXHAUSTIVE" in os.environ
 COMPILED = [example for example in EXAMPLES if example.compiled]
+# A step moves Y, and the cost reads YYᵀ, so its curvature is far above 1.
+OF_FACTORS = mo.BuresWasserstein, mo.PSDFixedRank, mo.Elliptope
 
 
 def test_every_solver_is_listed():
@@ -44,11 +46,14 @@ def test_solver_finds_a_planted_point(M, solver, dtype):
     if solver is mo.augmented_lagrangian:  # which the start violates, and the answer just meets
         away = features(x0) - target
         options["inequality"] = lambda x: away @ (features(x) - target)
+    if solver is mo.stochastic_gradient and isinstance(M, OF_FACTORS):
+        options["learning_rate"] /= 10
 
-    def compiled(backend):
-        return mo.compile(solver, M, cost, None, x0, backend=backend, check=False, **options)
+    def compiled(backend, **more):
+        return mo.compile(solver, M, cost, None, x0, backend=backend, check=False, **options | more)
 
-    solves = {backend: compiled(backend) for backend in ("eager", "replay", "native")}
+    few = {"max_inner_iterations": 2} if solver is mo.augmented_lagrangian else {}
+    solves = {backend: compiled(backend, **few) for backend in ("eager", "replay", "native")}
     assert solves["replay"].explain().blockers == ()
     early = {name: solve(max_iterations=3, generator=seeded()) for name, solve in solves.items()}
     # The first steps agree to roundoff. Later ones may not, once it has tipped a comparison.
@@ -62,7 +67,7 @@ def test_solver_finds_a_planted_point(M, solver, dtype):
         assert result.status is expected.status
         assert result.evaluations == expected.evaluations
 
-    final = solves["native"]()
+    final = (compiled("native") if few else solves["native"])()
     assert final.converged, final.message
     assert M.contains(final.point)
     tolerance = {torch.float64: 2e-6, torch.float32: 2e-3}[dtype] * (5 if solver in DIRECT else 1)

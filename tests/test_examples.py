@@ -17,7 +17,7 @@ from benchmarks.workloads.base import MissingData, data_file
 from benchmarks.workloads.gset import read_laplacian
 from benchmarks.workloads.nist import read_dataset
 from benchmarks.workloads.pose_graphs import MINIMA
-from examples import completion, karcher_mean, pose_graph, rotation_synchronisation
+from examples import completion, karcher_mean, learned_weights, pose_graph, rotation_synchronisation
 from examples.g2o import read_g2o
 
 ROOT = Path(__file__).parent.parent
@@ -55,6 +55,13 @@ def test_pose_graph_reaches_its_certified_minimum(graph: str) -> None:
     result = pose_graph.main(path)
     assert result.converged and result.backend == "native"
     assert float(result.cost) == pytest.approx(MINIMA[graph], rel=1e-6)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_learning_through_a_solve_finds_the_good_sensors() -> None:
+    weights, errors = learned_weights.main()
+    assert weights[:3].min() > 10 * weights[3:].max()
+    assert errors[-1] < errors[0] / 10
 
 
 def test_completion_recovers_the_whole_matrix() -> None:

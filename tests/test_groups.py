@@ -14,17 +14,18 @@ from .manifold_examples import assert_near
 from .problems import ROOT
 from .ranks import SOLVES, regression
 
+ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
 
 def launch(size, folder, *arguments):
     """Gives each rank's exit status and errors."""
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     with tempfile.TemporaryDirectory() as scratch:
         shared = [str(size), f"{scratch}/store", str(folder), *arguments]
         processes = [
             subprocess.Popen(
                 [sys.executable, "-m", "tests.ranks", str(rank), *shared],
                 cwd=ROOT,
-                env=environment,
+                env=ENVIRONMENT,
                 stderr=subprocess.PIPE,
                 text=True,
             )
@@ -90,6 +91,19 @@ def test_a_lost_rank_ends_the_others_and_the_run_resumes(how, tmp_path):
         assert resumed.converged
         assert torch.equal(resumed.history.cost, whole.history.cost)
         assert torch.equal(resumed.point, whole.point)
+
+
+@pytest.mark.parametrize(
+    ("command", "text"),
+    [
+        ("examples.distributed_pca", "features: 0.99"),
+        ("benchmarks.ranks --samples 500 --repeats 1", "gain"),
+    ],
+)
+def test_scripts_for_torchrun(command, text):
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m"
+    words = [sys.executable, *torchrun.split(), *command.split()]
+    assert text in subprocess.check_output(words, cwd=ROOT, env=ENVIRONMENT, text=True, timeout=300)
 
 
 def test_a_group_must_be_one():
