@@ -1,6 +1,7 @@
 """`python -m benchmarks.many`: a batch of small Brockett problems, beside `jax.vmap`."""
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import time
@@ -108,6 +109,8 @@ def main() -> None:
             began = time.perf_counter()
             megabytes[name] = sum(job.result() for job in [w.submit(run) for w in team]) / 1e6
             seconds[name].append(time.perf_counter() - began)
+    for worker in itertools.chain(*workers.values()):
+        worker.shutdown()
     table = [
         [name, rows[name][1], median(s), min(s), max(s), megabytes[name]]
         for name, s in seconds.items()

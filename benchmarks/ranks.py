@@ -1,8 +1,8 @@
 """`torchrun --standalone --nproc-per-node 2 -m benchmarks.ranks`: what a second rank gains."""
 
 import argparse
-import os
 import timeit
+import warnings
 from collections.abc import Callable
 from functools import partial
 from statistics import median
@@ -57,9 +57,8 @@ def main() -> None:
     parser.add_argument("--samples", type=int, nargs="+", default=[2_000, 20_000, 200_000])
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cores[int(os.environ["LOCAL_RANK"]) % len(cores)]])
-    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", mo.RecompileWarning)  # Each size is a program of its own.
+    torch.set_num_threads(1)  # Not pinned: Gloo's own threads would wait for the same core.
     distributed.init_process_group("gloo")
     table = [compare(samples, options.repeats) for samples in options.samples]
     message = torch.zeros(FEATURES * COMPONENTS, dtype=torch.float64)

@@ -37,9 +37,8 @@ def main() -> None:
 
     if distributed.get_rank() == 0:
         print(result)
-        print(
-            f"share of the subspace in the first features: {result.point[:3].square().sum() / 3:.3f}"
-        )
+        share = result.point[:3].square().sum() / 3
+        print(f"share of the subspace in the first features: {share:.3f}")
     distributed.destroy_process_group()
 
 

@@ -1,7 +1,7 @@
 """Learning through a solve: which sensors to trust when estimating an attitude.
 
 Each sensor sees a known direction from a rotated body, some with far more noise than others. The
-estimate is the rotation that fits them best, by weights. Those are learnt from the estimates' error.
+estimate is the rotation that fits them best, by weights. Those are learnt from its error.
 
 `python -m examples.learned_weights`
 """

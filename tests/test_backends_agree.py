@@ -63,7 +63,7 @@ def test_solver_finds_a_planted_point(M, solver, dtype):
         assert_near(features(result.point), features(expected.point), 500 * eps)
         for column in ("cost", "gradient_norm", "step_size"):
             ours, theirs = (getattr(r.history, column).nan_to_num() for r in (result, expected))
-            assert_near(ours, theirs, 500 * eps)
+            assert_near(ours, theirs, 500 * eps * max(1, theirs.abs().max()))  # in ulps
         assert result.status is expected.status
         assert result.evaluations == expected.evaluations
 
