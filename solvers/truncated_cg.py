@@ -30,8 +30,7 @@ class ModelStep(NamedTuple):
 
 class _State(NamedTuple):
     eta: Tree  # the step so far
-    h_eta: Tree  # its product with the Hessian, so that the model costs no further one
-    model: Tensor  # ⟨g, η⟩ + ½⟨η, Hη⟩
+    model: Tensor  # ⟨g, η⟩ + ½⟨η, Hη⟩, which is ½⟨η, g + r⟩
     r: Tree  # the residual, g + Hη
     r_z: Tensor  # ⟨r, z⟩, where z is the preconditioned residual
     d: Tree  # the search direction
@@ -67,15 +66,15 @@ def truncated_cg(
 
         on_boundary = (curvature <= 0) | (eta_eta >= radius**2)
         length = torch.where(on_boundary, _to_boundary(s, radius), alpha)
-        eta, h_eta = add_scaled(s.eta, length, s.d), add_scaled(s.h_eta, length, h_d)
-        model = inner(eta, add_scaled(g, 0.5, h_eta))
+        # Not α, which is infinite at zero curvature: the preconditioner would be handed NaN.
+        r = add_scaled(s.r, length, h_d)
+        model = inner(add_scaled(s.eta, length, s.d), add_scaled(g, 1, r)) / 2
         # In exact arithmetic the model always falls. Roundoff or a differenced Hessian can make
         # it rise, and then the last step is the better one.
         fell = model < s.model
-        eta, h_eta, model = select(fell, (eta, h_eta, model), (s.eta, s.h_eta, s.model))
+        length, model = select(fell, (length, model), (0.0, s.model))
+        eta = add_scaled(s.eta, length, s.d)
 
-        # Not α, which is infinite at zero curvature: the preconditioner would be handed NaN.
-        r = add_scaled(s.r, length, h_d)
         z = precondition(r)
         r_z = inner(r, z)
         beta = r_z / s.r_z
@@ -84,16 +83,16 @@ def truncated_cg(
         eta_d, d_d = beta * (s.eta_d + alpha * s.d_d), r_z + beta**2 * s.d_d
 
         products = s.products + 1
-        done = on_boundary | ~fell | (M.norm(x, r) <= tolerance) | (products >= max_products)
-        return _State(
-            eta, h_eta, model, r, r_z, d, eta_eta, eta_d, d_d, on_boundary & fell, done, products
-        )
+        done = on_boundary | ~fell | ~(r_z > 0) | (M.norm(x, r) <= tolerance)
+        done = done | (products >= max_products)
+        on_boundary = on_boundary & fell
+        return _State(eta, model, r, r_z, d, eta_eta, eta_d, d_d, on_boundary, done, products)
 
     z = precondition(g)
     r_z, origin = inner(g, z), M.zero_vector(x)
     zero = torch.zeros_like(r_z)
     start = _State(
-        origin, origin, zero, g, r_z, scale(-1, z), zero, zero, r_z,
+        origin, zero, g, r_z, scale(-1, z), zero, zero, r_z,
         on_boundary=zero.bool(), done=zero.bool(), products=torch.zeros_like(max_products),
     )  # fmt: skip
     end = while_loop(lambda s: ~s.done, step, start)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...helpers.trees import Tree, unflatten
 from ..backends.interface import StepDown, Summary
 from ..program import Program
+from ..sharing import share_products
 from ..tape import COLLECTIVE
 from .plan import Plan
 from .source import OUT_OF_FUEL, PAUSED, c_source, tables
@@ -21,6 +22,7 @@ class Native:
 
     def __init__(self, program: Program) -> None:
         self.program = program
+        share_products(program)  # On a device a branch may cost more than the product it saves.
         self.plan = Plan(program)
         self.layout = Layout.of(self.plan, program.state)
         self._source = c_source(self.plan)
