@@ -125,6 +125,31 @@ def test_eigenvalues_that_repeat_away_from_coincidence(kind):
             assert mo.check_hessian(M, cost, x=identity, generator=seeded())
 
 
+@pytest.mark.parametrize(("dtype", "small"), [(torch.float64, 1e-10), (torch.float32, 1e-5)])
+def test_spd_distance_between_ill_conditioned_points(dtype, small):
+    M, turns = mo.SymmetricPositiveDefinite(2), mo.SpecialOrthogonalGroup(2, k=20)
+    Q = turns.random_point(generator=seeded())
+    a, b = ((Q * tensor(*values) @ Q.mT).to(dtype) for values in ((1, small), (small, 1)))
+    expected = torch.full((20,), -(2**0.5) * math.log(small), dtype=dtype)
+    assert_near(M.dist(a, b), expected, torch.finfo(dtype).eps / small)
+    assert M.log(a, b).isfinite().all()
+
+
+def test_bures_wasserstein_distance_to_a_singular_matrix():
+    M, y = mo.BuresWasserstein(4), normal(4, 1)
+
+    def expected(x):
+        return x.trace() + y.square().sum() - 2 * (y.T @ x @ y).sqrt().sum()
+
+    def cost(x):
+        return M.squared_dist(x, y @ y.T)
+
+    x, v, _ = site(M)
+    assert_near(cost(x), expected(x), 1e-6)
+    for ours, theirs in zip(derivatives(cost, x, v), derivatives(expected, x, v), strict=True):
+        assert_near(M.projection(x, ours), M.projection(x, theirs), 1e-5)
+
+
 def test_spd_values():
     M, U = mo.SymmetricPositiveDefinite(2), matrix([0, 1], [1, 0])
     P, Q, identity = matrix([1, 0], [0, 4]), matrix([2, 1], [1, 3]), matrix([1, 0], [0, 1])

@@ -111,8 +111,12 @@ def _quotient(a: Tensor, b: Tensor) -> tuple[Spectrum, Tensor]:
     is_near = frozen(change).abs().sum(-1, keepdim=True).amax(-2, keepdim=True) < 0.5
     spectrum = Spectrum(torch.where(is_near, change, W @ b @ W.mH))
     found, is_near = spectrum.eigenvalues, is_near[..., 0]
-    spectrum.eigenvalues = found + is_near
-    return spectrum, torch.where(is_near, found.log1p(), found.log())
+    # `eigh` errs by eps times the largest eigenvalue, which turns the smallest negative once both
+    # points are ill-conditioned. As sums of squares they stay positive, and keep more digits.
+    rows = spectrum.basis.mH @ frozen(W) @ cholesky(symmetric_part(frozen(b)))
+    squares = real_product(rows, rows).sum(-1)
+    spectrum.eigenvalues = torch.where(is_near, found + 1, squares)
+    return spectrum, torch.where(is_near, found.log1p(), squares.log())
 
 
 class HermitianPositiveDefinite(SymmetricPositiveDefinite):

@@ -123,5 +123,15 @@ class BuresWasserstein(PositiveDefinite):
 def _displacement(a: Tensor, b: Tensor) -> Tensor:
     """(T - I)L, for a = LLᵀ and the optimal map T. The formula in traces would cancel."""
     low = cholesky(a)
-    root_a, root_b = (Spectrum(low.mT @ x @ low).apply(SQRT) for x in (a, b))
+    root_a, root_b = (_square_root(low.mT @ x @ low) for x in (a, b))
     return whitening(a).mT @ (root_b - root_a)
+
+
+def _square_root(semidefinite: Tensor) -> Tensor:
+    """Roundoff can leave an eigenvalue just below 0, which then counts as 0."""
+    spectrum = Spectrum(semidefinite)
+    found = spectrum.eigenvalues
+    noise = found.shape[-1] * torch.finfo(found.dtype).eps * found[..., -1:]
+    is_lost = (found <= 0) & (found >= -noise)
+    spectrum.eigenvalues = torch.where(is_lost, noise, found)  # where the slope is finite
+    return spectrum.apply(SQRT, torch.where(is_lost, 0.0, found).sqrt())
