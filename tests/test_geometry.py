@@ -125,6 +125,20 @@ def test_eigenvalues_that_repeat_away_from_coincidence(kind):
             assert mo.check_hessian(M, cost, x=identity, generator=seeded())
 
 
+@pytest.mark.parametrize(
+    "kind", [mo.SymmetricPositiveDefinite, mo.LogEuclidean, mo.BuresWasserstein]
+)
+def test_the_metric_and_exp_have_derivatives_where_eigenvalues_repeat(kind):
+    M, identity = kind(3), torch.eye(3, dtype=torch.float64)
+    _, u, v = site(M)
+    for cost in (
+        lambda x: M.inner_product(x, u, v),
+        lambda x: M.exp(x, u).sin().sum(),
+        lambda x: M.exp(identity, x - identity).sin().sum(),
+    ):
+        assert mo.check_hessian(M, cost, x=identity, generator=seeded())
+
+
 @pytest.mark.parametrize(("dtype", "small"), [(torch.float64, 1e-10), (torch.float32, 1e-5)])
 def test_spd_distance_between_ill_conditioned_points(dtype, small):
     M, turns = mo.SymmetricPositiveDefinite(2), mo.SpecialOrthogonalGroup(2, k=20)

@@ -1,8 +1,11 @@
 """Two more metrics on symmetric positive definite matrices."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from ..helpers.derivatives import frozen
 from .jacobi import semidefinite_eigh, solve_lyapunov, symmetric_eigh
 from .matrices import cholesky, identity_like, matrix_exp, symmetric_part, whitening
 from .positive_definite import PositiveDefinite
@@ -34,6 +37,8 @@ class LogEuclidean(PositiveDefinite):
     _has_units = False
 
     def _terms(self, point: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        if point.requires_grad:
+            return _log_derivative(point, u) * _log_derivative(point, v)
         chart = _Chart(point)
         return (chart.into(u) / chart.stretch) * (chart.into(v) / chart.stretch)
 
@@ -54,6 +59,9 @@ class LogEuclidean(PositiveDefinite):
         return chart.back(chart.stretch * flat)
 
     def exp(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
+        if point.requires_grad or tangent_vector.requires_grad:
+            target = Spectrum(point).apply(LOG) + _log_derivative(point, tangent_vector)
+            return symmetric_part(Spectrum(target).apply(EXP))
         chart = _Chart(point)
         moved = chart.logs.diag_embed() + chart.into(tangent_vector) / chart.stretch
         logs, basis = symmetric_eigh(symmetric_part(moved))
@@ -73,6 +81,28 @@ class LogEuclidean(PositiveDefinite):
         return self._total((Spectrum(point_b).apply(LOG) - Spectrum(point_a).apply(LOG)) ** 2)
 
 
+def _refined(
+    solve: Callable[[Tensor], Tensor], apply: Callable[[Tensor], Tensor], right_side: Tensor
+) -> Tensor:
+    """Inverts the linear map `apply`, where autodiff must not enter the eigenvectors in `solve`.
+
+    Their derivatives are infinite where eigenvalues repeat. Each refinement restores one order.
+    """
+    solution = solve(right_side)
+    for _ in range(2):
+        solution = solution + solve(right_side - apply(solution))
+    return solution
+
+
+def _log_derivative(point: Tensor, along: Tensor) -> Tensor:
+    chart, log = _Chart(frozen(point)), Spectrum(point).apply(LOG)
+    return _refined(
+        lambda matrix: chart.back(chart.into(matrix) / chart.stretch),
+        lambda matrix: _exp_derivative(log, matrix),
+        along,
+    )
+
+
 def _exp_derivative(at: Tensor, along: Tensor) -> Tensor:
     """The corner of exp([[A, E], [0, A]]), which autodiff can follow to any order."""
     at, along = torch.broadcast_tensors(at, along)
@@ -87,7 +117,7 @@ class BuresWasserstein(PositiveDefinite):
     """
 
     def _terms(self, point: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        return solve_lyapunov(point, u) * v / 2
+        return _lyapunov(point, u) * v / 2
 
     def euclidean_to_riemannian_gradient(self, point: Tensor, euclidean_gradient: Tensor) -> Tensor:
         return 4 * symmetric_part(symmetric_part(euclidean_gradient) @ point)
@@ -105,7 +135,7 @@ class BuresWasserstein(PositiveDefinite):
         return own + 4 * symmetric_part(G @ L @ point)
 
     def exp(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
-        stretch = identity_like(point) + solve_lyapunov(point, symmetric_part(tangent_vector))
+        stretch = identity_like(point) + _lyapunov(point, symmetric_part(tangent_vector))
         return symmetric_part(stretch @ point @ stretch)
 
     retraction = exp
@@ -118,6 +148,16 @@ class BuresWasserstein(PositiveDefinite):
 
     def _magnitude(self, point: Tensor) -> Tensor:
         return super()._magnitude(point).sqrt()
+
+
+def _lyapunov(point: Tensor, right_side: Tensor) -> Tensor:
+    if not point.requires_grad:
+        return solve_lyapunov(point, right_side)
+    return _refined(
+        lambda matrix: solve_lyapunov(frozen(point), matrix),
+        lambda matrix: point @ matrix + matrix @ point,
+        right_side,
+    )
 
 
 def _displacement(a: Tensor, b: Tensor) -> Tensor:
