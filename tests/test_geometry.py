@@ -80,6 +80,23 @@ def test_distances_near_zero_are_neither_lost_nor_biased(M, dtype):
     )
 
 
+@each([M for M in WITH_LOG if not isinstance(M, mo.Grassmann)])
+def test_dist_and_log_take_points_of_two_dtypes(M):
+    x, y = site(M)[0], M.random_point(generator=seeded(1), dtype=torch.float32)
+    wide = map_leaves(lambda leaf, like: leaf.to(like.dtype), y, x)
+    for method in (M.dist, M.log):
+        assert_near(method(x, y), method(x, wide), 1e-5)
+        assert_near(method(y, x), method(wide, x), 1e-5)
+
+
+@each([mo.UnitaryGroup(2), mo.HermitianPositiveDefinite(2), mo.PSDFixedRankComplex(2, 2)])
+def test_dist_and_log_take_a_real_point_of_a_complex_manifold(M):
+    x, identity = site(M)[0], torch.eye(2, dtype=torch.float64)
+    for method in (M.dist, M.log):
+        assert_near(method(x, identity), method(x, identity + 0j), 1e-14)
+        assert_near(method(identity, x), method(identity + 0j, x), 1e-14)
+
+
 def derivatives(function, x, v):
     gradient, product = torch.func.vjp(torch.func.grad(function), x)
     return gradient, product(v)[0]

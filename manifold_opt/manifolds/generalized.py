@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .grassmann import Grassmann
-from .matrices import symmetric_part
+from .matrices import alike, symmetric_part
 from .stiefel import OrthonormalColumns, Stiefel
 from .tensors import TensorManifold, real_matrix
 
@@ -99,7 +99,7 @@ class GeneralizedGrassmann(_Generalized):
         super().__init__(Grassmann(n, p, k=k), B)
 
     def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        return self._mapped("log", point_a, point_b)
+        return self._mapped("log", *alike(point_a, point_b))
 
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        return self._plain.squared_dist(self._whitened(point_a), self._whitened(point_b))
+        return self._plain.squared_dist(*map(self._whitened, alike(point_a, point_b)))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .euclidean import Euclidean
-from .matrices import identity_like, matrix_exp, skew_part, symmetric_part
+from .matrices import alike, identity_like, matrix_exp, skew_part, symmetric_part
 from .orthonormal import polar_factor, q_factor
 from .product import Product
 from .rotation_angles import rotation_log, squared_log_norm
@@ -64,10 +64,15 @@ class _Group(TensorManifold):
         return moved - moved @ (moved.mH @ moved - identity_like(moved)) / 2  # against drift
 
     def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        return rotation_log(point_a.mH @ (point_b - point_a))
+        return rotation_log(self._change(point_a, point_b))
 
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        return self._total(squared_log_norm(point_a.mH @ (point_b - point_a))[..., None, None])
+        return self._total(squared_log_norm(self._change(point_a, point_b))[..., None, None])
+
+    def _change(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        """aᴴb - I, with its digits where it is small."""
+        a, b = alike(self._promoted(point_a), point_b)
+        return a.mH @ (b - a)
 
     def _violation(self, point: Tensor) -> Tensor:
         return point.mH @ point - identity_like(point)

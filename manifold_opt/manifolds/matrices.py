@@ -35,6 +35,12 @@ def real_product(u: Tensor, v: Tensor) -> Tensor:
     return u.real * v.real
 
 
+def alike(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """In the dtype of their sum. A product of matrices refuses real beside complex, say."""
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    return (a, b) if a.dtype == b.dtype else (a.to(dtype), b.to(dtype))
+
+
 def or_one(denominator: Tensor) -> Tensor:
     return torch.where(denominator == 0, 1.0, denominator)
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..helpers.derivatives import frozen
 from .matrices import (
+    alike,
     cholesky,
     diagonal_of,
     matrix_exp,
@@ -87,11 +88,12 @@ class SymmetricPositiveDefinite(PositiveDefinite):
         return self._restored(half @ half.mH)
 
     def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        point_a, point_b = alike(point_a, point_b)
         (spectrum, logs), low = _quotient(point_a, point_b), cholesky(point_a)
         return symmetric_part(low @ spectrum.apply(LOG, logs) @ low.mH)
 
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        spectrum, logs = _quotient(point_a, point_b)
+        spectrum, logs = _quotient(*alike(point_a, point_b))
         return self._total(spectrum.trace(SQUARED_LOG, logs**2)[..., None, None])
 
     def _restored(self, point: Tensor) -> Tensor:

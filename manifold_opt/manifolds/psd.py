@@ -10,7 +10,7 @@ from torch import Tensor
 from ..helpers.derivatives import frozen, with_derivatives_of
 from .embedded import EmbeddedManifold
 from .jacobi import solve_lyapunov
-from .matrices import identity_like, real_product, skew_part
+from .matrices import alike, identity_like, real_product, skew_part
 from .spectral import INVERSE_SQRT, Spectrum
 from .spheres import Oblique
 from .tensors import positive_sizes
@@ -63,6 +63,7 @@ class PSDFixedRank(_Factors):
         return point + tangent_vector
 
     def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        point_a, point_b = alike(point_a, point_b)
         overlap = point_b.mH @ point_a
         u, _, vt = torch.linalg.svd(frozen(overlap))
         is_same = (point_a == point_b).all(dim=(-2, -1), keepdim=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..helpers.derivatives import frozen
 from .jacobi import semidefinite_eigh, solve_lyapunov, symmetric_eigh
-from .matrices import cholesky, identity_like, matrix_exp, symmetric_part, whitening
+from .matrices import alike, cholesky, identity_like, matrix_exp, symmetric_part, whitening
 from .positive_definite import PositiveDefinite
 from .spectral import EXP, LOG, SQRT, Differences, Spectrum
 
@@ -141,10 +141,11 @@ class BuresWasserstein(PositiveDefinite):
     retraction = exp
 
     def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
+        point_a, point_b = alike(point_a, point_b)
         return 2 * symmetric_part(_displacement(point_a, point_b) @ cholesky(point_a).mT)
 
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        return self._total(_displacement(point_a, point_b) ** 2)
+        return self._total(_displacement(*alike(point_a, point_b)) ** 2)
 
     def _magnitude(self, point: Tensor) -> Tensor:
         return super()._magnitude(point).sqrt()
