@@ -498,3 +498,22 @@ def test_manifolds_that_hold_other_data_share_no_program():
     for seed in range(2):
         M = mo.SphereSubspaceIntersection(normal(4, 2, seed=seed))
         assert M.contains(mo.lbfgs(M, torch.sum, backend="replay").point)
+
+
+@each_dtype
+def test_dependent_columns_span_no_more_for_their_roundoff(dtype):
+    span = normal(6, 2).to(dtype) @ normal(2, 4).to(dtype)
+    assert mo.SphereSubspaceIntersection(span).dim == 1
+    assert mo.SphereSubspaceComplementIntersection(span.numpy()).dim == 3
+
+
+def test_a_manifolds_matrix_may_be_sparse_in_scipy():
+    B = pytest.importorskip("scipy.sparse").diags_array([1.0, 4, 9])
+    assert mo.GeneralizedStiefel(3, 1, B).contains(matrix([0], [0.5], [0]))
+
+
+def test_a_complex_dtype_leaves_real_factors_real():
+    M = mo.Product([mo.ComplexCircle(), mo.Power(mo.Sphere(2), 2), mo.FixedRankEmbedded(3, 3, 1)])
+    point = M.random_point(dtype=torch.complex64)
+    assert [leaf.dtype for leaf in leaves(point)] == [torch.complex64] + [torch.float32] * 4
+    assert M.contains(point)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..helpers.conversion import as_tensor
 from .matrices import or_one
 from .spheres import Spheres
 from .tensors import real_matrix
@@ -17,7 +18,7 @@ class _CutSphere(Spheres):
     def __init__(self, matrix: object) -> None:
         span = real_matrix(self, "The matrix", matrix)
         n, columns = span.shape
-        rank = int(torch.linalg.matrix_rank(span))
+        rank = int(torch.linalg.matrix_rank(span, rtol=_rank_tolerance(matrix, n, columns)))
         self._basis = torch.linalg.svd(span, full_matrices=False).U[:, :rank].contiguous()
         size = n - rank if self._is_complement else rank
         if size == 0:
@@ -58,6 +59,15 @@ class _CutSphere(Spheres):
 
     def _violation(self, point: Tensor) -> Tensor:
         return super()._violation(point).abs() + (point - self._cut(point)).abs()
+
+
+def _rank_tolerance(matrix: object, n: int, columns: int) -> float:
+    """The roundoff of float32 data would pass for further directions in their float64 copy."""
+    given = as_tensor(matrix)
+    if given is not None and given.dtype == torch.float32:
+        # Not times the length of a column, as is usual: that would drop real ones for a large n.
+        return min(n, columns) * torch.finfo(torch.float32).eps
+    return max(n, columns) * torch.finfo(torch.float64).eps
 
 
 class SphereSubspaceIntersection(_CutSphere):

@@ -191,7 +191,7 @@ class FixedRankEmbedded(Manifold):
         u, v = (
             Stiefel(size, k)._random_points(counts, generator, dtype, device) for size in (m, n)
         )
-        noise = standard_normal((*counts, k), generator, dtype, device)
+        noise = standard_normal((*counts, k), generator, u.dtype, device)
         # Between 1 and 2, and well apart.
         s = 2 - (torch.arange(k, device=noise.device) + noise.sigmoid() / 2) / k
         return Point(u, s, v.mT.contiguous())

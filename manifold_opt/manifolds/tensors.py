@@ -57,8 +57,7 @@ class TensorManifold(Manifold):
         dtype: torch.dtype = torch.float64,
         device: Device = None,
     ) -> Tensor:
-        dtype = dtype.to_complex() if self._is_complex else dtype
-        return self._from_noise(standard_normal(self.shape, generator, dtype, device))
+        return self._from_noise(standard_normal(self.shape, generator, self._own(dtype), device))
 
     def _random_points(
         self,
@@ -69,8 +68,12 @@ class TensorManifold(Manifold):
     ) -> Tensor:
         if type(self).random_point is not TensorManifold.random_point:
             return super()._random_points(counts, generator, dtype, device)
-        dtype = dtype.to_complex() if self._is_complex else dtype
-        return self._from_noise(standard_normal(counts + self.shape, generator, dtype, device))
+        shape = counts + self.shape
+        return self._from_noise(standard_normal(shape, generator, self._own(dtype), device))
+
+    def _own(self, dtype: torch.dtype) -> torch.dtype:
+        """Only its precision counts, since one dtype serves all the factors of a product."""
+        return dtype.to_complex() if self._is_complex else dtype.to_real()
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         return self.project_point(noise)
@@ -120,7 +123,7 @@ def copies(
 
 def real_matrix(owner: object, name: str, value: object) -> Tensor:
     """A copy, in float64, of data that a manifold is given."""
-    matrix = as_tensor(value)
+    matrix = as_tensor(value.toarray() if hasattr(value, "toarray") else value)  # SciPy's sparse
     if matrix is None or matrix.ndim != 2 or matrix.is_complex():
         raise TypeError(f"{name} of {type(owner).__name__} must be a real matrix, with two axes.")
     matrix = matrix.detach().to_dense().to("cpu", torch.float64, copy=True)
