@@ -164,6 +164,8 @@ def test_reader_takes_a_bom_crlf_tabs_blank_lines_and_comments(tmp_path: Path, t
         (GSET, "2 3 -4", "2 4 -4", 3, "vertices 1 to 3"),
         (GSET, " -4", "", 3, "3 numbers"),
         (NIST, " 0.2", "", 3, "4 numbers"),
+        (NIST, "b2 =", "b3 =", 3, "give b2"),
+        (NIST, "Data: y", "Number of Observations: 3\nData: y", 4, "the 2 rows"),
         (NIST, " 3 4\n", " 3 x\n", 6, "2 numbers"),
     ],
     ids=lambda value: "file" if value in READERS else None,

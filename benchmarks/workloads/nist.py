@@ -85,14 +85,21 @@ def read_dataset(path: Path) -> tuple[Tensor, Tensor]:
     parameters: list[list[float]] = []
     rows: list[list[float]] = []
     width = 0  # of the data, once their header has come
+    promised = None  # the line that counts them
     for line in read_lines(path):
         if parameters and line.fields[0] == "Data:":
             width = len(line.fields) - 1
         elif width:
             rows.append(line.numbers(width))
-        elif found := re.match(r"b\d+ ?=(.*)", " ".join(line.fields)):
-            parameters.append(line._replace(fields=found[1].split()).numbers(4))
+        elif found := re.match(r"b(\d+) ?=(.*)", " ".join(line.fields)):
+            if int(found[1]) != len(parameters) + 1:
+                raise line.error(f"should give b{len(parameters) + 1}")
+            parameters.append(line._replace(fields=found[2].split()).numbers(4))
+        elif line.fields[:3] == ["Number", "of", "Observations:"]:
+            promised = line
     if not rows:
         raise ValueError(f"{path} lacks lines such as 'b1 = ...', and rows under 'Data:'.")
+    if promised and promised.numbers(1, skip=3) != [len(rows)]:  # The file may have been cut short.
+        raise promised.error(f"should count the {len(rows)} rows of data")
     first, second = (torch.tensor(table, dtype=torch.float64).T for table in (parameters, rows))
     return first, second.contiguous()
