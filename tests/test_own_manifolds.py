@@ -45,6 +45,44 @@ class HalfPlane(mo.Manifold):
         return 1 + torch.rand(2, generator=generator, dtype=dtype, device=device)
 
 
+class Ellipsoid(mo.EmbeddedManifold):
+    """Its `project_point` scales, and does not find the nearest point."""
+
+    def __init__(self, shape=(3,)):
+        super().__init__(shape, dim=2)
+
+    def projection(self, x, v):
+        normal = torch.nn.functional.normalize(x / x.new_tensor([1, 4, 9]), dim=-1)
+        return v - normal * (normal * v).sum(-1, keepdim=True)
+
+    def project_point(self, x):
+        return x / (x / x.new_tensor([1, 2, 3])).norm(dim=-1, keepdim=True)
+
+
+class Frames(mo.EmbeddedManifold):
+    def __init__(self):
+        super().__init__(shape=(4, 2), dim=5)
+
+    def projection(self, x, v):
+        return v - x @ (x.mT @ v + v.mT @ x) / 2
+
+    def project_point(self, x):
+        u, _, vt = torch.linalg.svd(x, full_matrices=False)
+        return u @ vt
+
+
+@pytest.mark.parametrize("kind", [Ellipsoid, Frames])
+def test_the_checks_pass_any_smooth_map_onto_the_manifold(kind):
+    report = mo.check_manifold(kind(), generator=seeded())
+    assert report, report
+    assert mo.check_hessian(kind(), lambda x: x.sin().sum(), generator=seeded())
+
+
+def test_a_bare_size_for_a_shape_is_named():
+    with pytest.raises(TypeError, match=r"pass \(3,\)"):
+        Ellipsoid(3)
+
+
 def test_both_pass_the_suite():
     assert mo.check_manifold(Cylinder(2), generator=seeded())
     report = mo.check_manifold(mo.Power(HalfPlane(), 2), generator=seeded())

@@ -52,7 +52,13 @@ class EmbeddedManifold(TensorManifold):
         return self.project_point(point + tangent_vector)
 
     def _second_order_step(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
-        return self.project_point(point + tangent_vector)
+        moved = self.project_point(point + tangent_vector)
+        if self._is_built_in:
+            return moved
+        # A map that does not find the nearest point also accelerates along the manifold.
+        excess = self.projection(point, moved - point) - tangent_vector
+        return self.project_point(point + tangent_vector - excess)
 
     def _violation(self, point: Tensor) -> Tensor:
-        return (point - self.project_point(point)) / point.abs().clamp(min=1)
+        finite = torch.where(point.isfinite(), point, 1.0)  # `svd` and `eigh` raise on NaN
+        return (point - self.project_point(finite)) / point.abs().clamp(min=1)

@@ -18,6 +18,8 @@ class TensorManifold(Manifold):
     """How many of the last axes one copy takes. By default all."""
 
     def __init__(self, shape: tuple[int, ...], dim: int, arguments: str = "") -> None:
+        if isinstance(shape, int):
+            raise TypeError(f"shape must be a tuple, but is {shape}. For vectors, pass ({shape},).")
         self.shape = tuple(shape)
         self.dim = dim
         self._arguments = arguments
