@@ -477,7 +477,15 @@ def test_bad_input():
         quiet("TrustRegions").run(problem_of("numpy", M, lambda x: x[0]))
     with pytest.raises(ValueError, match="initial_point has shape"):
         quiet("TrustRegions").run(rayleigh(), initial_point=np.ones(2))
-    with pytest.raises(ValueError, match="is not on Sphere"):
+    with pytest.raises(ValueError, match="initial_point is not on Sphere"):
         quiet("TrustRegions").run(rayleigh(), initial_point=np.ones(6))
     with pytest.raises(ValueError, match="list of points"):
         quiet("NelderMead").run(rayleigh(), initial_point=M.random_point())
+
+
+def test_a_float32_start_does_not_lower_the_precision_of_a_cost_on_arrays():
+    problem = problem_of("autograd", pm.Sphere(6), lambda x: x @ C @ x)
+    start = np.full(6, 6**-0.5, dtype=np.float32)
+    result = quiet("TrustRegions").run(problem, initial_point=start)
+    assert result.point.dtype == np.float64
+    assert result.cost == pytest.approx(EIGENVALUES[0], abs=1e-11)

@@ -6,6 +6,7 @@ import inspect
 from typing import Any
 
 import numpy
+import torch
 
 from ..compiler.recorder import active_recorder
 from ..driver.concessions import NUMPY
@@ -40,7 +41,15 @@ class Translated:
     def our_point(self, point: Tree, name: str = "initial_point") -> Tree:
         """A start of arrays tells a solver that the functions take arrays."""
         tensors = self.manifold._conform(point, name)
-        return tensors if self.is_torch else to_numpy(tensors)
+        wide = map_leaves(lambda x: x.to(torch.promote_types(x.dtype, torch.float64)), tensors)
+        is_single = leaves(tensors)[0].dtype in (torch.float32, torch.complex64)
+        if not self.manifold.contains(tensors if is_single else wide):
+            raise ValueError(
+                f"{name} is not on {self.manifold}. Pass one that is, or leave it out for a "
+                "random start. The manifolds of manifold_opt find the nearest with project_point."
+            )
+        # pymanopt's first step takes a float32 start to float64, and so to its usual accuracy.
+        return tensors if self.is_torch else to_numpy(wide)
 
     def their_point(self, point: Tree) -> Tree:
         return _in_form(self._forms.point, point)
