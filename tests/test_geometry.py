@@ -80,7 +80,20 @@ def test_distances_near_zero_are_neither_lost_nor_biased(M, dtype):
     )
 
 
-@each([M for M in WITH_LOG if not isinstance(M, mo.Grassmann)])
+def test_exp_of_a_sphere_has_second_derivatives_at_zero():
+    x, weights = torch.eye(3, dtype=torch.float64)[0], torch.tensor([2.0, 3, 5]).double()
+    found = torch.autograd.functional.hessian(
+        lambda v: weights @ mo.Sphere(3).exp(x, torch.cat([0 * v[:1], v])), 0 * x[1:]
+    )
+    assert_near(found, -2 * torch.eye(2, dtype=torch.float64), 1e-15)
+
+
+def test_polar_retraction_takes_an_empty_batch():
+    x = torch.empty(0, 6, 2, dtype=torch.float64)
+    assert mo.Grassmann(6, 2).retraction(x, x).shape == x.shape
+
+
+@each(WITH_LOG)
 def test_dist_and_log_take_points_of_two_dtypes(M):
     x, y = site(M)[0], M.random_point(generator=seeded(1), dtype=torch.float32)
     wide = map_leaves(lambda leaf, like: leaf.to(like.dtype), y, x)

@@ -78,6 +78,7 @@ def test_explain_lists_each_callback_with_its_line():
         solve()
     ran = {event.name.removeprefix("aten::") for event in profile.events() if not event.cpu_parent}
     bookkeeping = {"copy_", "as_strided", "detach", "item", "lift_fresh", "view", "to", "empty"}
+    bookkeeping.add("clone")  # of the start, which a result keeps so that it can be resumed
     assert ran - bookkeeping == {call.op for call in explanation.callbacks}
 
 

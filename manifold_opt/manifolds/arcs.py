@@ -63,6 +63,14 @@ def asinh_ratio(square: Tensor) -> Tensor:
     return torch.where(is_small, series, root.asinh() / root)
 
 
+def sin_ratio(square: Tensor) -> Tensor:
+    """sin(s) / s, from s²."""
+    is_small = square < 1e-3
+    series = 1 - square * (1 / 6 - square * (1 / 120 - square / 5040))
+    root = torch.where(is_small, 1.0, square).sqrt()
+    return torch.where(is_small, series, root.sin() / root)
+
+
 def sinh_ratio(square: Tensor) -> Tensor:
     """sinh(s) / s, from s²."""
     is_small = square < 1e-3

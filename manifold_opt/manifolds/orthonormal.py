@@ -63,16 +63,17 @@ def polar_factor(matrix: Tensor) -> Tensor:
     r = r + torch.finfo(r.dtype).eps * identity
 
     def unfinished(state: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-        _, error, steps = state
-        # The error is from before the last step, which has squared it.
-        return (error > math.sqrt(torch.finfo(r.dtype).eps)) & (steps < _MAX_NEWTON_SCHULZ_STEPS)
+        _, is_far, steps = state
+        return is_far & (steps < _MAX_NEWTON_SCHULZ_STEPS)
 
     def improve(state: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         u, _, steps = state
         defect = identity - u.mT @ u
-        # A NaN in one matrix of a batch must not stop the others early.
-        return u + 0.5 * u @ defect, defect.abs().nan_to_num(0.0).amax(), steps + 1
+        # This step squares the defect. A NaN in one matrix does not stop the others.
+        is_far = (defect.abs() > math.sqrt(torch.finfo(r.dtype).eps)).any()
+        return u + 0.5 * u @ defect, is_far, steps + 1
 
-    rotation, _, _ = while_loop(unfinished, improve, (r, r.new_ones(()), r.new_zeros(())))
+    start = r, r.new_ones((), dtype=torch.bool), r.new_zeros(())
+    rotation, _, _ = while_loop(unfinished, improve, start)
     # A singular value far below eps has not reached 1 in the steps allowed.
     return q @ q_factor(rotation)

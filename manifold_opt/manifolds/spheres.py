@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .arcs import ANGLE_OVER_SINE, squared_angle
+from .arcs import ANGLE_OVER_SINE, sin_ratio, squared_angle
 from .embedded import EmbeddedManifold
 from .matrices import or_one, real_product, safe_sqrt
 from .tensors import positive_sizes
@@ -29,9 +29,10 @@ class Spheres(EmbeddedManifold):
         return -self._dot(point, normal_vector) * tangent_vector
 
     def exp(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
-        angle = safe_sqrt(self._dot(tangent_vector, tangent_vector))
+        square = self._dot(tangent_vector, tangent_vector)
+        cosine = 1 - square / 2 * sin_ratio(square / 4) ** 2  # smooth at 0, unlike the angle
         # Normalising stops a vector that is not quite tangent from leading off the sphere.
-        return self._normalize(point * angle.cos() + tangent_vector * torch.sinc(angle / math.pi))
+        return self._normalize(point * cosine + tangent_vector * sin_ratio(square))
 
     def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
         # Subtracting the nearer of ±a first keeps the digits of a small sine.
