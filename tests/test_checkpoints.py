@@ -3,6 +3,7 @@
 import errno
 import os
 import pickle
+import shutil
 
 import pytest
 import safetensors.torch
@@ -236,6 +237,27 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_solve_whole(path, monkey
     with pytest.raises(OSError, match="cannot be written"):
         eigenvector(checkpoint=path)
     assert_identical(eigenvector(resume=path), result)
+
+
+def test_a_folder_that_vanishes_is_made_again(tmp_path):
+    path = tmp_path / "runs" / "run.safetensors"
+
+    def remove(result):
+        if result.iterations == 2:
+            shutil.rmtree(path.parent)
+
+    result = eigenvector(checkpoint=path, callback=remove)
+    assert_identical(eigenvector(resume=path), result)
+    with pytest.raises(NotADirectoryError, match="cannot be written"):
+        eigenvector(checkpoint=path / "run")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_special_file_is_not_replaced(path):
+    os.mkfifo(path)
+    with pytest.raises(ValueError, match="a device, a pipe"):
+        eigenvector(checkpoint=path)
+    assert path.is_fifo()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

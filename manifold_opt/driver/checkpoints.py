@@ -105,11 +105,15 @@ class Checkpoints:
         path, remedy = self._path, "A checkpoint would replace it. Move it, or pass another path."
         if path.is_dir():
             raise IsADirectoryError(f"checkpoint must name a file, but {path} is a folder.")
+        if path.exists() and not path.is_file():  # a rename would replace even /dev/null
+            raise ValueError(
+                f"checkpoint must name a file, but {path} is a device, a pipe or a socket. For no "
+                "checkpoint, pass None."
+            )
         if path.exists() and path.stat().st_size:
             with _opened(path, remedy):
                 pass
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
             self._write(saved)
         except OSError as error:
             cause = f"The checkpoint cannot be written ({error.strerror}). Pass another path"
@@ -122,8 +126,8 @@ class Checkpoints:
             if is_last or not self._has_warned:
                 remedy = "pass the result as resume=" if is_last else "the solve will try again"
                 warn_user(
-                    f"The checkpoint {self._path} cannot be written ({error.strerror}), and keeps "
-                    f"an earlier state. Make room, and {remedy}.",
+                    f"The checkpoint {self._path} cannot be written ({error.strerror}), so it is "
+                    f"out of date. Make room or mend its folder, and {remedy}.",
                     RuntimeWarning,
                 )
             self._has_warned = True
@@ -131,6 +135,8 @@ class Checkpoints:
     def _write(self, saved: Callable[[], Saved]) -> None:
         began = time.perf_counter()
         try:
+            with contextlib.suppress(FileExistsError):  # the write tells better what is wrong
+                self._path.parent.mkdir(parents=True)
             write(self._path, saved())
         finally:
             now = time.perf_counter()
