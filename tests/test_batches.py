@@ -1,6 +1,8 @@
 """Many problems in one call."""
 
 import pickle
+import signal
+import threading
 
 import numpy
 import pytest
@@ -192,6 +194,41 @@ def test_a_batch_can_be_watched(backend, capsys):
     assert (eigenvectors(max_time=0, backend=backend).status == mo.Status.MAX_TIME).all()
     stop = mo.stop.time(0) & mo.stop.iterations(2)
     assert eigenvectors(stop=stop, backend=backend).iterations.tolist() == [2] * SIZE
+
+
+def test_ctrl_c_ends_the_threads_of_a_native_batch():
+    def solve(**options):
+        options |= {"learning_rate": 1e-9, "min_gradient_norm": 0, "batch": True}
+        return mo.adam(SPHERE, quadratic_form, None, STARTS, args=(MATRICES,), **options)
+
+    solve(max_iterations=1)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    (timer := threading.Timer(0.5, signal.raise_signal, [signal.SIGINT])).start()
+    torch.set_num_threads(3)
+    try:
+        with pytest.raises(KeyboardInterrupt) as raised:
+            solve(max_iterations=10**9)
+    finally:
+        timer.cancel()
+        torch.set_num_threads(1)
+        signal.signal(signal.SIGINT, handler)
+    stopped = raised.value.result
+    assert (stopped.status == mo.Status.STOPPED).all()
+    steps = int(stopped.iterations.max()) + 1
+    resumed, whole = (solve(max_iterations=steps, resume=resume) for resume in (stopped, None))
+    assert torch.equal(resumed.point, whole.point)
+
+
+def test_ctrl_c_keeps_the_instances_that_a_loop_has_solved():
+    def cost(x, matrix):
+        if torch.equal(matrix, MATRICES[2]) and not torch.equal(x, STARTS[2]):
+            raise KeyboardInterrupt
+        return quadratic_form(x, matrix)
+
+    with pytest.raises(KeyboardInterrupt) as raised:
+        mo.trust_regions(SPHERE, cost, None, STARTS, args=(MATRICES,), batch=True, backend="eager")
+    assert raised.value.result.converged.tolist() == [True, True, False, False, False]
+    assert_near(eigenvectors(resume=raised.value.result).cost, LOWEST, 1e-9)
 
 
 def test_the_result_of_a_batch_can_be_pickled():

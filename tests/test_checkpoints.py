@@ -1,6 +1,7 @@
 """Resuming, from results and from files."""
 
 import errno
+import itertools
 import os
 import pickle
 import shutil
@@ -12,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import manifold_opt as mo
-from manifold_opt.driver import checkpoints
+from manifold_opt.driver import checkpoints, running
 
 from .manifold_examples import assert_near, seeded
 from .problems import ROOT, normal, quadratic_form, run_python, symmetric, tensor, unit
@@ -178,6 +179,26 @@ def test_it_is_written_at_the_interval_and_when_interrupted(error, path):
     assert eigenvector(resume=path, max_iterations=0).iterations == 4
     for resume in (path, raised.value.result):
         assert_identical(eigenvector(resume=resume), eigenvector())
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "call"),
+    [(checkpoints, "write", 2), (running.Supervisor, "_keep", 3)],
+    ids=["in the last write", "as a row is handed over"],
+)
+def test_ctrl_c_at_an_awkward_moment_loses_nothing(owner, name, call, path, monkeypatch):
+    real, calls = getattr(owner, name), itertools.count(1)
+
+    def interrupted(*arguments):
+        if next(calls) == call:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, interrupted)
+    with pytest.raises(KeyboardInterrupt) as raised:
+        eigenvector(checkpoint=path, checkpoint_interval=1000, callback=lambda _: None)
+    assert eigenvector(resume=path, max_iterations=0).iterations == raised.value.result.iterations
+    assert_identical(eigenvector(resume=path), eigenvector())
 
 
 @pytest.mark.parametrize(

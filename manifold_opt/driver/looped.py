@@ -31,21 +31,24 @@ class LoopedRun:
         self._call, self._ready = call, ready
         self._size, self._logs = call.many.size, call.options.logs_instances
         self._states: list[Progress] = []
+        self._undelivered: list[Tensor] = []
 
     def advance(self, steps: int) -> Tensor:
         if not self._states:
             self._states = [self._advanced(index, None, 0)[0] for index in range(self._size)]
-            first = self.snapshot().state.log_row[None, : self._size * self._logs]
-            return torch.cat([first, self.advance(steps)])
-        states, logs = zip(
-            *(self._advanced(i, state, steps) for i, state in enumerate(self._states)), strict=True
-        )
-        self._states, taken = list(states), max(map(len, logs))
+            self._undelivered = [self.snapshot().state.log_row[None, : self._size * self._logs]]
+        # A log needs all instances level with each other. Without one, half an advance counts.
+        states, logs = list(self._states) if self._logs else self._states, []
+        for index, state in enumerate(states):
+            states[index], log = self._advanced(index, state, steps)
+            logs.append(log)
+        self._states, taken = states, max(map(len, logs))
         rows = [
             torch.cat([log, state.log_row.expand(taken - len(log), -1)])
             for state, log in zip(states, logs, strict=True)
         ]
-        return torch.stack(rows, 1)[:, : self._size * self._logs]
+        earlier, self._undelivered = self._undelivered, []
+        return torch.cat([*earlier, torch.stack(rows, 1)[:, : self._size * self._logs]])
 
     def _advanced(self, index: int, state: Progress | None, steps: int) -> tuple[Progress, Tensor]:
         if state is not None and (state.outcome or not steps):
@@ -74,7 +77,7 @@ class LoopedRun:
             yield run
 
     def undelivered_rows(self) -> list[Tensor]:
-        return []
+        return self._undelivered
 
     def running(self) -> bool:
         return not all(state.outcome for state in self._states)

@@ -41,7 +41,9 @@ class Supervisor:
         try:
             if self._options.is_watched or after_accepted_step:
                 self._begin_watching()
-                return (result := self._result(self._watch(after_accepted_step)))
+                result = self._result(self._watch(after_accepted_step))
+                self._save_last()
+                return result
             self._rows.append(run.advance(MAX_STEPS))
             while run.running():
                 self._rows.append(run.advance(MAX_STEPS))
@@ -51,14 +53,13 @@ class Supervisor:
                 for rows in run.undelivered_rows():
                     self._keep(rows)
                 if self._rows:
+                    self._complete_log()
                     vars(error).setdefault("result", self._result(Outcome.INTERRUPTED))
             result = None
             with contextlib.suppress(Exception):
                 self._save_last()
             raise
         finally:
-            if result:
-                self._save_last()
             for display in self._displays:
                 display.close(result)
 
@@ -106,11 +107,11 @@ class Supervisor:
                 is_called_off = _is_true(callback(self._reporter.call.presented(self._result())))
 
     def _advance(self, steps: int) -> Tensor:
-        rows = self._run.advance(steps)
+        self._keep(rows := self._run.advance(steps))
         # A device may take fewer steps than it is asked to, and ranks must pause together.
         while self._ranks and len(rows) < steps and self._run.running():
-            rows = torch.cat([rows, self._run.advance(steps - len(rows))])
-        self._keep(rows)
+            self._keep(more := self._run.advance(steps - len(rows)))
+            rows = torch.cat([rows, more])
         for display in self._displays:
             display.show(self._iteration + 1, summarised(rows))
         self._iteration += len(rows)
@@ -119,6 +120,14 @@ class Supervisor:
     def _keep(self, rows: Tensor) -> None:
         is_unwanted = rows.ndim == 3 and not self._options.keep_history
         self._rows.append(rows.new_empty(len(rows), 0, 3) if is_unwanted else rows)
+
+    def _complete_log(self) -> None:
+        """Ctrl-C may come just as rows are handed over. The state still holds the last of them."""
+        progress = self._run.snapshot().state
+        if (lost := int(progress.iterations.max()) + 1 - sum(map(len, self._rows))) > 0:
+            rows = progress.log_row.new_full((lost, *progress.log_row.shape), torch.nan)
+            rows[-1] = progress.log_row
+            self._keep(rows)
 
     def _agreed(self, steps: int, outcome: Outcome | Tensor) -> tuple[int, Outcome | Tensor]:
         """The fewest steps that any rank wants, and an end if any wants one."""
