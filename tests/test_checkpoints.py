@@ -135,6 +135,17 @@ def test_a_batch_resumes(backend, keep_history, path):
     assert torch.equal(resumed.history.cost[:, :2], whole.history.cost[:, :2])
 
 
+@pytest.mark.parametrize("backend", ["native", "replay", "eager"])
+def test_instances_that_had_ended_apart_go_on_with_their_own_histories(backend, path):
+    matrices = torch.stack([A, A @ A, A / 1000])
+    options = {"batch": True, "backend": backend, "keep_history": True}
+    first = eigenvector(X0, matrices, min_gradient_norm=1e-1, **options)
+    assert len(first.iterations.unique()) == 3
+    eigenvector(X0, matrices, min_gradient_norm=1e-3, resume=first, checkpoint=path, **options)
+    resumed, whole = (eigenvector(X0, matrices, resume=r, **options) for r in (path, None))
+    assert_identical(resumed, whole)
+
+
 @pytest.mark.parametrize("feeding", ["batch_size", "loader", "loader with a generator"])
 def test_a_fit_resumes_with_its_dropout_buffers_and_data(feeding, path):
     X, y = normal(20, 3), normal(20, 1, seed=1)

@@ -17,14 +17,24 @@ class History:
     In a batch each entry has a value for each instance, and one that has ended repeats its last.
     """
 
-    def __init__(self, chunks: list[Tensor]) -> None:
+    def __init__(self, chunks: list[Tensor], spans: tuple[Tensor, Tensor] | None = None) -> None:
+        """`spans` are the iterations of a resumed batch after the first chunk, and at the end."""
         # The list may grow, and a callback that ignores the history must not pay for joining it.
         self._chunks, self._count = chunks, len(chunks)
+        self._spans = spans
 
     @functools.cached_property
     def _rows(self) -> Tensor:
         rows = self._chunks[0] if self._count == 1 else torch.cat(self._chunks[: self._count])
-        return rows if rows.numel() else rows[:0]
+        if not rows.numel():
+            return rows[:0]
+        if self._spans is None:
+            return rows
+        # An instance that had ended early goes on from its own last entry, not from the repeats.
+        then, now = (iterations.to(rows.device) for iterations in self._spans)
+        steps = torch.arange(int(now.max()) + 1, device=rows.device)[:, None]
+        repeats = (steps > then) * (len(self._chunks[0]) - 1 - then)
+        return rows.take_along_dim((steps + repeats).clamp(max=len(rows) - 1)[..., None], 0)
 
     def __len__(self) -> int:
         return len(self._rows)

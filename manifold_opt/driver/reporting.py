@@ -31,9 +31,15 @@ class Reporter:
     def seconds(self) -> float:
         return time.perf_counter() - self._began
 
+    def history(self, rows: list[Tensor], iterations: Tensor) -> History:
+        if not (self.call.many and self.call.saved):
+            return History(rows)
+        return History(rows, (self.call.saved.tensors["progress.iterations"], iterations))
+
     def result(self, run: Run, rows: list[Tensor], on_host: Outcome | Tensor) -> Result:
         """`on_host` is why the host has ended the solve, if the program has not."""
-        task, call, outputs, history = self.task, self.call, run.outputs(), History(rows)
+        task, call, outputs = self.task, self.call, run.outputs()
+        history = self.history(rows, outputs.iterations)
         status: Status | Tensor
         if call.many:
             outcomes = torch.where(outputs.outcome == 0, on_host, outputs.outcome)

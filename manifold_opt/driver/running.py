@@ -162,7 +162,9 @@ class Supervisor:
         return self._reporter.result(self._run, self._rows, on_host)
 
     def _saved(self) -> Saved:
-        return saver(self._reporter.task, self._reporter.call, self._run, History(self._rows))()
+        reporter, run = self._reporter, self._run
+        history = reporter.history(self._rows, run.outputs().iterations)
+        return saver(reporter.task, reporter.call, run, history)()
 
     def _save_last(self) -> None:
         if self._checkpoints:
