@@ -149,6 +149,29 @@ def test_minibatches_within_instances():
         assert (own.cost, own.message) == (alone.cost, alone.message)
 
 
+@pytest.mark.parametrize("backend", ["native", "replay"])
+def test_many_instances_meet_all_their_data_in_one_program(backend):
+    data, calls = normal(1000, 40, 2), []
+    data[0], data[1] = torch.nan, 1
+
+    def cost(x, samples):
+        calls.append(len(samples))
+        return (x - samples).square().mean()
+
+    options = {"batch": True, "batch_size": 8, "epochs": 2, "backend": backend}
+    result = mo.adam(PLANE, cost, None, tensor(1, 1), args=(data,), **options)
+    assert len(calls) < 100
+    errors = (result.point[:, None] - data)[1:]
+    assert_near(result.cost[1:], errors.square().mean((1, 2)), 1e-12)
+    assert_near(result.gradient_norm[1:], errors.mean(1).norm(dim=1), 1e-12)
+    assert [result.instance(i).status.name for i in range(3)] == [
+        "NONFINITE",
+        "CONVERGED",
+        "MAX_ITERATIONS",
+    ]
+    assert "On all the data" in pickle.loads(pickle.dumps(result)).instance(2).message
+
+
 @pytest.mark.parametrize("kind", ["branch on data", "branch on x", "numpy", "sparse"])
 def test_what_needs_python_is_looped_with_a_warning(kind):
     def cost(x, matrix):
