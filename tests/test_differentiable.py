@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import manifold_opt as mo
 
@@ -219,3 +220,46 @@ def test_what_would_give_wrong_derivatives_is_refused():
     with pytest.raises(RuntimeError, match="no longer what it was"):
         result.point.sum().backward()
     assert not mo.trust_regions(PLANE, cost, args=(theta,)).point.requires_grad
+
+
+def solution_of(b, A, **options):
+    options = {"dtype": b.dtype, "differentiable": True} | options
+    return mo.trust_regions(
+        PLANE, lambda x, b, A: (A @ x - b).square().sum(), args=(b, A), **options
+    )
+
+
+def test_data_that_change_before_backward_are_noticed_though_the_cost_stays_0():
+    b, A = 1e-5 * tensor(1, 2).requires_grad_(), normal(2, 2)
+    result = solution_of(b, A)
+    A *= 2
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.point.sum().backward()
+
+
+def test_a_compiled_solve_notices_a_captured_tensor_that_comes_to_require_grad():
+    shift = tensor(1, 2)
+    solve = mo.compile(
+        mo.lbfgs, PLANE, lambda x, b: (x - b - shift).square().sum(), args=(tensor(0, 1),), **TIGHT
+    )
+    shift.requires_grad_()
+    with pytest.raises(ValueError, match="Pass the tensor in args"):
+        solve()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # torch's own, in forward mode
+def test_other_kinds_of_derivative_raise_and_are_not_zero():
+    b, A = tensor(1, 2), normal(2, 2)
+    with pytest.raises(RuntimeError, match="first derivatives only"):
+        torch.autograd.functional.hessian(lambda b: solution_of(b, A).point.sum(), b)
+    with pytest.raises(TypeError, match="neither torch"):
+        torch.func.grad(lambda b: solution_of(b, A).cost)(b)
+    with forward_ad.dual_level(), pytest.raises(TypeError, match="forward mode"):
+        solution_of(forward_ad.make_dual(b, b), A)
+
+
+def test_each_instance_may_get_a_gradient_of_any_size():
+    b, sizes = torch.ones(5, 2, requires_grad=True), torch.tensor([1, 1e-30, 1e30, 0, torch.nan])
+    result = solution_of(b, 2 * torch.eye(2), batch=(0, None))
+    (result.point[:, 0] @ sizes).backward()
+    torch.testing.assert_close(b.grad[:, 0], sizes / 2, atol=0, rtol=1e-5, equal_nan=True)

@@ -79,6 +79,8 @@ class CompiledSolve:
         call = self._call(self._x0 if x0 is None else x0, new_args, changes)
         (recorded_for, ready), compile_time = self._latest, 0.0
         with Explaining(call):
+            if call.options.differentiable:  # a captured tensor may have come to require grad
+                require_differentiable(self._task, at_sound_instance(self._task, call))
             if not ready.suits(call.arguments, recorded_for):
                 began, call = time.perf_counter(), at_sound_instance(self._task, call)
                 ready = build(self._task, call, said=[*ready.said, *ready.notes])

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd import forward_ad
 
-from ..compiler.torch_private import graph_leaves
+from ..compiler.torch_private import graph_leaves, inside_a_transform
 from ..helpers.slow_path import warn_user
 from ..helpers.trees import Tree, leaves, unflatten
 from ..manifolds.real_view import joined, split
@@ -30,6 +30,12 @@ def require_differentiable(task: Task, call: Call) -> None:
     if call.gives_numpy:
         raise TypeError(
             "differentiable=True needs a point that autograd can follow. Pass x0 as a tensor."
+        )
+    has_tangents = (forward_ad.unpack_dual(x).tangent is not None for x in _dense(call))
+    if inside_a_transform() or any(has_tangents):
+        raise TypeError(
+            "differentiable=True serves backward and torch.autograd.grad, but neither torch.func "
+            "nor forward mode. In place of vmap, use batch=."
         )
     if not torch.is_grad_enabled():
         return
@@ -61,8 +67,15 @@ def with_derivatives(task: Task, call: Call, ready: Ready, result: Result) -> Re
     point, is_finite = split(result.point), result.status != Status.NONFINITE
     is_batched = call.many.args.is_batched if call.many else None
     solved = Solved(task, point, result.cost, tuple(args), is_batched, torch.as_tensor(is_finite))
-    cost, *parts = _Solution.apply(solved, *variables)  # type: ignore[no-untyped-call]
+    # Autograd notices when a saved tensor is changed in place, if it has a version.
+    constants = [x for x in _dense(call) if not (x.requires_grad or x.is_inference())]
+    cost, *parts = _Solution.apply(solved, constants, *variables)  # type: ignore[no-untyped-call]
     return dataclasses.replace(result, cost=cost, point=joined(unflatten(point, parts)))
+
+
+def _dense(call: Call) -> list[Tensor]:
+    given = leaves(call.whole.arguments.given)
+    return [x for x in given if isinstance(x, Tensor) and x.layout is torch.strided]
 
 
 def _captures_a_variable(live: LiveOracle, point: Tree) -> bool:
@@ -73,13 +86,32 @@ def _captures_a_variable(live: LiveOracle, point: Tree) -> bool:
 
 class _Solution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, solved: Solved, *variables: Tensor) -> tuple[Tensor, ...]:
-        ctx.solved = solved
-        ctx.save_for_backward(*variables)
+    def forward(
+        ctx: Any, solved: Solved, constants: list[Tensor], *variables: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.solved, ctx.count = solved, len(variables)
+        ctx.save_for_backward(*variables, *constants)
         ctx.set_materialize_grads(False)
         return tuple(map(torch.clone, leaves([solved.cost, solved.point])))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *gradients_of_args(ctx.solved, ctx.saved_tensors, *gradients)
+        variables = ctx.saved_tensors[: ctx.count]
+        found = _Gradients.apply(ctx.solved, *variables, *gradients)  # type: ignore[no-untyped-call]
+        return None, None, *found
+
+
+class _Gradients(torch.autograd.Function):
+    """With `once_differentiable`, second derivatives with respect to `args` would quietly be 0."""
+
+    @staticmethod
+    def forward(ctx: Any, solved: Solved, *tensors: Any) -> tuple[Tensor | None, ...]:
+        count = len(tensors) - len(leaves([solved.cost, solved.point]))
+        return tuple(gradients_of_args(solved, tensors[:count], *tensors[count:]))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError(
+            "differentiable=True gives first derivatives only. For second ones, take differences "
+            "of the first."
+        )

@@ -123,24 +123,28 @@ def _slope(solved: Solved, x: Tree, costs: Tensor, of_point: Tree) -> Tensor:
         )
         return dot(list(gradient), leaves(velocity))
 
-    def largest(tree: Tree) -> Tensor:
-        return (
-            torch.cat([leaf.reshape(*costs.shape, -1) for leaf in leaves(tree)], -1).abs().amax(-1)
-        )
-
     def moved(t: Tensor) -> Tree:
         return map_leaves(lambda a, v: a + spread_over(t, v) * v, solved.point, velocity)
 
-    speed = largest(velocity)
-    step = torch.finfo(costs.dtype).eps ** (1 / 3) * largest(solved.point).clamp(min=1)
+    speed = _largest(solved, velocity)
+    step = torch.finfo(costs.dtype).eps ** (1 / 3) * _largest(solved, solved.point).clamp(min=1)
     t = step / speed.where(speed > 0, 1)
     return ((solved.costs(moved(t)) - solved.costs(moved(-t))) / (2 * t)).sum()
+
+
+def _largest(solved: Solved, tree: Tree) -> Tensor:
+    """Of the entries of each instance."""
+    rows = [leaf.reshape(*solved.cost.shape, -1) for leaf in leaves(tree)]
+    return torch.cat(rows, -1).abs().amax(-1)
 
 
 def _adjoint(solved: Solved, of_point: Tree) -> tuple[Tree, bool]:
     """How the point moves along u, and whether autograd's second derivatives can be trusted."""
     task = _adjoint_task(solved)
-    given = map_leaves(lambda leaf: leaf.detach().resolve_neg().contiguous(), of_point)
+    of_point = map_leaves(Tensor.detach, of_point)
+    # The norm of a tiny gradient would underflow, and one that is NaN says nothing of the Hessian.
+    size = _largest(solved, of_point)
+    given = map_leaves(lambda x: (x / spread_over(size, x)).nan_to_num(0).contiguous(), of_point)
     call = new_call(task, joined(solved.point), task.options, given=given)
     with contextlib.ExitStack() as stack:
         ready = build_or_reuse(task, call)
@@ -158,7 +162,8 @@ def _adjoint(solved: Solved, of_point: Tree) -> tuple[Tree, bool]:
             "cost's symmetry, as by mo.Grassmann for a subspace, or lower min_gradient_norm.",
             RuntimeWarning,
         )
-    return report["velocity"], ready.hessian.is_exact
+    velocity = map_leaves(lambda leaf: leaf * spread_over(size, leaf), report["velocity"])
+    return velocity, ready.hessian.is_exact
 
 
 def _adjoint_task(solved: Solved) -> Task:
