@@ -188,6 +188,22 @@ def test_what_needs_python_is_looped_with_a_warning(kind):
     assert_near(result.cost, torch.linalg.eigvalsh(signs * MATRICES)[:, 0], 1e-9)
 
 
+def test_distributions_are_told_to_skip_their_validation():
+    def solve(samples, validates):
+        def cost(x, y):
+            return -torch.distributions.Normal(x[0], x[1].exp(), validates).log_prob(y).sum()
+
+        return mo.lbfgs(PLANE, cost, None, tensor(0, 0), args=(samples,), batch=True, strict=True)
+
+    samples = normal(3, 9)
+    with pytest.raises(mo.SlowPathError, match="validate_args=False"):
+        solve(samples, True)
+    samples[1, 0] = torch.nan
+    result = solve(samples, False)
+    assert result.converged.tolist() == [True, False, True]
+    assert_near(result.point[::2, 0], samples[::2].mean(1), 1e-6)
+
+
 def test_a_compiled_batch_takes_new_values():
     solve = mo.compile(
         mo.trust_regions, SPHERE, quadratic_form, None, STARTS, args=(MATRICES,), batch=True
@@ -272,6 +288,7 @@ def test_the_result_of_a_batch_can_be_pickled():
         ({"batch": (0, 0)}, ValueError, "each of the 1 entries"),
         ({"batch": (3,)}, ValueError, "has no axis 3"),
         ({"batch": 32}, TypeError, "batch_size"),
+        ({"callback": lambda result: result.cost < 0}, ValueError, "callback gave 5 flags"),
     ],
 )
 def test_bad_batches_are_refused(changes, error, text):
@@ -289,6 +306,12 @@ def test_multistart_gives_the_best_and_the_rest():
     assert best.point[0] < 0 < best.runs.point[:, 0].max()
     assert best.cost == best.runs.cost.min()
     assert best.runs.point.shape == (20, 2)
+
+
+@pytest.mark.parametrize("starts", [None, tensor(1, 2)])
+def test_multistart_refuses_what_is_no_stack_of_points(starts):
+    with pytest.raises(TypeError, match="starts must be"):
+        mo.multistart(mo.lbfgs, PLANE, two_wells, starts=starts)
 
 
 def test_multistart_passes_over_failed_and_infeasible_runs():

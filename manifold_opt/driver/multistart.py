@@ -15,7 +15,7 @@ from .checking import count
 from .compiled import solve_once
 from .entry import Solver, make_task
 from .result import Result, Status
-from .start import random_start
+from .start import leading_axis, random_start
 
 
 def multistart(
@@ -40,6 +40,11 @@ def multistart(
     shared = dataclasses.replace(task.options, batch=[None] * len(task.options.args))
     if isinstance(starts, numbers.Real):
         starts = random_start(task.manifold, shared, (count("starts", starts),))
+    elif leading_axis(task.manifold, starts) is None:
+        raise TypeError(
+            "starts must be a number of random points, or points stacked along a leading axis. "
+            "For a single start, call the solver itself."
+        )
     runs = solve_once(dataclasses.replace(task, options=shared), starts)
     return dataclasses.replace(runs.instance(_best(runs)), runs=runs, _saved=runs._saved)
 

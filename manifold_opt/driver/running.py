@@ -174,4 +174,9 @@ class Supervisor:
 def _is_true(answer: object) -> bool:
     """A callback that ends in a call such as `file.write` gives a number, and means nothing."""
     is_flag = isinstance(answer, Tensor) and answer.dtype == torch.bool
+    if isinstance(answer, Tensor) and is_flag and answer.numel() != 1:
+        raise ValueError(
+            f"callback gave {answer.numel()} flags, but can only stop the whole solve. Reduce them "
+            "with .all() or .any(). To end instances one by one, use stop=."
+        )
     return (is_flag or isinstance(answer, (bool, numpy.bool_))) and bool(answer)

@@ -47,5 +47,8 @@ def _obstacle(many: Many, ready: Ready) -> str | None:
     own = set(map(id, many.args.own))
     tensors = enumerate(many.arguments.tensors)
     if any(index in ready.captures.consulted and id(x) in own for index, x in tensors):
-        return f"Python reads values that differ between instances, as an if does. {_REMEDY}"
+        return (
+            "Python reads values that differ between instances, as an if or a boolean index does, "
+            f"and torch.distributions without validate_args=False. {_REMEDY}"
+        )
     return None

@@ -85,14 +85,14 @@ def starting_points(
 ) -> Tree:
     """One for each instance. `sizes` are those of the batch, as `args` have it."""
     if x0 is not None:
-        if (size := _leading_axis(manifold, x0)) is None:
+        if (size := leading_axis(manifold, x0)) is None:
             shared, size = starting_point(manifold, x0, options, like), batch_size(sizes)
             return map_leaves(lambda leaf: leaf.expand(size, *leaf.shape).contiguous(), shared)
         sizes = sizes | {size: "x0"}
     return starting_point(manifold, x0, options, like, (batch_size(sizes),))
 
 
-def _leading_axis(manifold: Manifold, x0: Tree) -> int | None:
+def leading_axis(manifold: Manifold, x0: Tree) -> int | None:
     with contextlib.suppress(TypeError, ValueError):
         manifold._conform(x0, "x0")
         return None
