@@ -60,6 +60,14 @@ def solves(group, folder):
     minibatches(max_iterations=7, checkpoint=path, generator=seeded())
     results["minibatches"] = minibatches(max_iterations=20, generator=seeded())
     results["minibatches resumed"] = minibatches(max_iterations=20, resume=path)
+
+    def loaded(**options):
+        data = list(zip(*(tensor.split(4) for tensor in share(group)), strict=True))
+        cost = cost_for(mo.adam, lambda x, A, b: A @ x - b)
+        return mo.adam(SPHERE, cost, None, unit(4), data=data, group=group, **options)
+
+    results["loader"] = loaded(max_iterations=20)
+    results["loader resumed"] = loaded(max_iterations=20, resume=loaded(max_iterations=9))
     for name, options in {"memory": {"memory": 3 + is_last}, "path": {"resume": folder}}.items():
         try:
             lbfgs(**options)

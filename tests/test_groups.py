@@ -73,6 +73,7 @@ def test_minibatches_resume_from_the_file_of_the_first_rank(ranks):
     for results in ranks:
         assert results["minibatches resumed"].iterations == 20
         assert torch.equal(results["minibatches resumed"].point, ranks[0]["minibatches"].point)
+        assert torch.equal(results["loader resumed"].point, ranks[0]["loader"].point)
 
 
 def test_a_mistake_on_one_rank_is_an_error_on_all(ranks):

@@ -1,7 +1,7 @@
 """Saving a run's state, and going on from it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 
 import torch
 from torch import Tensor
@@ -122,8 +122,7 @@ def resume(task: Task, call: Call, run: Run, has_drawn: Callable[[], bool]) -> T
     for buffer, value in zip(task.buffers, buffers, strict=True):
         buffer.data.copy_(value)
     if call.stream:
-        place = Place(saved.entries("epoch"), int(saved.read("position", None)))
-        call.stream.seek(place)
+        call.stream.seek(Place(saved.entries("epoch"), _position(call.options, saved)))
     if is_random and (states := saved.entries("random")):
         set_random_state(states, device)
     return _history(saved.tensors["history"].to(device), first_rows, progress)
@@ -136,6 +135,13 @@ def _progress(task: Task, call: Call, saved: Saved, fresh: Progress) -> Progress
     seed, steps = torch.tensor(call.limits.seed), saved.tensors["progress.iterations"]
     batch = named("progress.state.batch", task.minibatches.at_step(seed, steps))
     return saved._replace(tensors=saved.tensors | batch).read_as("progress", fresh)
+
+
+def _position(options: Options, saved: Saved) -> int:
+    """In a group the first rank has saved its own, and the others' epochs may differ in length."""
+    if options.group is not None and options.group.rank() and isinstance(options.data, Sized):
+        return int(saved.tensors["progress.iterations"]) % len(options.data) + 1
+    return int(saved.read("position", None))
 
 
 def _require_same_origin(saved: Saved, then: Tensor, now: Tensor) -> None:
