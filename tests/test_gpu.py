@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 import warnings
 from functools import partial
 
@@ -307,6 +308,64 @@ def test_inductor_back_end(device):
     result = compiled(device, solver=mo.gradient_descent, backend="inductor", strict=True)()
     assert_lowest_eigenvector(result, backend="inductor")
     assert_as_eager(device, result, "inductor", solver=mo.gradient_descent)
+
+
+MATRICES = torch.stack([A, A * torch.nan, A @ A])
+
+
+@pytest.mark.parametrize("keep_history", [False, True])
+def test_batch_spares_the_rest_and_resumes(device, keep_history):
+    solve = compiled(device, args=(MATRICES,), batch=True, keep_history=keep_history, strict=True)
+    result = solve()
+    assert result.status[1] == mo.Status.NONFINITE
+    for index in (0, 2):
+        assert_lowest_eigenvector(result.instance(index), MATRICES[index])
+    assert len(result.history) == keep_history * (result.iterations.max() + 1)
+    resumed = solve(resume=solve(max_iterations=2))
+    for figure in (lambda r: r.point, lambda r: r.history.cost):
+        torch.testing.assert_close(figure(resumed), figure(result), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_checkpoint_moves_between_devices(device, batch, tmp_path):
+    path, problem = tmp_path / "run", {"args": (A[None] if batch else A,), "batch": batch}
+    there, here = compiled(device, **problem), compiled("cpu", **problem, backend="native")
+    for first, second in ((there, here), (here, there)):
+        part, whole = first(max_iterations=2, checkpoint=path), second()
+        for resume in (path, part):
+            assert torch.equal(
+                second(max_iterations=0, resume=resume).point.cpu(), part.point.cpu()
+            )
+            torch.testing.assert_close(second(resume=resume).cost, whole.cost, atol=1e-9, rtol=0)
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_solution_has_the_derivatives_of_eigh(device, batch):
+    matrix = (MATRICES[::2] if batch else A).to(device, copy=True).requires_grad_()
+    options = {"batch": batch, "differentiable": True, "min_gradient_norm": 1e-10, "strict": True}
+    result = compiled(device, args=(matrix,), **options)()
+    assert result.backend == "cuda_graph"
+    values, vectors = torch.linalg.eigh((matrix + matrix.mT) / 2)
+    ours, theirs = (
+        torch.autograd.grad((x[..., 0].square() + value).sum(), matrix)
+        for x, value in ((result.point, result.cost), (vectors[..., 0], values[..., 0]))
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-7, rtol=0)
+
+
+def test_group_of_one_rank(device, tmp_path, monkeypatch):
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(variable, "lo0" if sys.platform == "darwin" else "lo")
+    transport = "nccl" if device.type == "cuda" else "gloo"
+    torch.distributed.init_process_group(
+        transport, f"file://{tmp_path}/store", world_size=1, rank=0
+    )
+    try:
+        solve = compiled(device, group=torch.distributed.group.WORLD)
+        result = solve(resume=solve(max_iterations=2, checkpoint=tmp_path / "run"))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_lowest_eigenvector(result, backend="cuda_graph_split")
 
 
 # The last two could end the process, and with it any test after them.
