@@ -1,14 +1,16 @@
 """The code that builds CUDA graphs, against a stand-in that needs no GPU."""
 
 import gc
+import itertools
 import math
 import warnings
+from functools import partial
 
 import pytest
 import torch
 
 import manifold_opt as mo
-from manifold_opt.compiler.device import conditional, executable
+from manifold_opt.compiler.device import conditional, executable, functions, memory
 from manifold_opt.compiler.device.ladder import Ladder
 from manifold_opt.compiler.iteration import record_iteration
 from manifold_opt.compiler.passes import optimize
@@ -224,6 +226,32 @@ def test_graph_is_checked_on_its_first_real_step(gpu):
     solve = compiled(max_iterations=0)
     with pytest.warns(mo.SlowPathWarning, match="first step"):
         assert_as_eager(solve(max_iterations=1000), "cuda_graph_masked")
+
+
+def test_ctrl_c_between_any_two_copies_leaves_a_whole_step(gpu, monkeypatch):
+    """With no graph of it, a step's results reach their buffers in several copies."""
+    monkeypatch.setattr(functions, "fused", functions.plain)
+    solve = compiled(solver=mo.adam, backend="inductor", max_iterations=3)
+    whole, real, steps = solve(), memory.copy_all, set()
+
+    def interrupted(calls, moment, *tensors):
+        if next(calls) == moment:
+            raise KeyboardInterrupt
+        real(*tensors)
+
+    for moment in itertools.count():
+        monkeypatch.setattr(memory, "copy_all", partial(interrupted, itertools.count(), moment))
+        try:
+            solve(max_time=100)
+            break
+        except KeyboardInterrupt as error:
+            if (part := getattr(error, "result", None)) is None:
+                continue
+        steps.add(int(part.iterations))
+        resumed = solve(resume=part)
+        assert torch.equal(resumed.point, whole.point)
+        assert torch.equal(resumed.history.cost, whole.history.cost)
+    assert steps == {0, 1, 2, 3}
 
 
 def test_fused_blocks_are_captured(gpu):

@@ -95,6 +95,7 @@ class _Instance:
         began = time.perf_counter()
         with owner.on_device():
             memory[blocks.budget].fill_(min(steps, owner.steps_per_launch))
+            memory[blocks.rows].zero_()  # Ctrl-C before the launch must not find the last one's
             self._is_advancing = True
             self._launch()
             taken, running, halt = memory[blocks.status].tolist()  # the one sync of an advance

@@ -1,7 +1,7 @@
 """The buffers of one solve's cells, and the running of a block on them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -66,8 +66,11 @@ class Memory:
             if tensor.untyped_storage().data_ptr() in overwritten:
                 tensor = tensor.clone()
             batches[cell.dtype, cell.device, tensor.is_contiguous()].append((self[cell], tensor))
-        for batch in batches.values():
-            copy_all(*zip(*batch, strict=True))
+        try:
+            _copy(batches.values())
+        except (KeyboardInterrupt, SystemExit):  # or a checkpoint would hold half a step
+            _copy(batches.values())
+            raise
 
     def _store_sparse(self, cell: Value, tensor: Tensor) -> None:
         if cell not in self._read_on_device:
@@ -79,3 +82,8 @@ class Memory:
                 if part(tensor).shape != part(self[cell]).shape:
                     raise SparsityChanged
                 part(self[cell]).copy_(part(tensor))
+
+
+def _copy(batches: Iterable[list[tuple[Tensor, Tensor]]]) -> None:
+    for batch in batches:
+        copy_all(*zip(*batch, strict=True))
