@@ -133,6 +133,17 @@ def test_a_failed_factorisation_spares_the_rest(backend):
     assert "4 of 5 instances converged.\nInstance 0: At x0" in result.message
 
 
+def test_a_long_stretch_of_failures_spares_the_rest():
+    matrices = torch.eye(4, dtype=torch.float64).repeat(2000, 1, 1)
+    matrices[:1500] *= -1
+
+    def cost(x, matrix):
+        return (x @ torch.linalg.cholesky(matrix)).square().sum()
+
+    result = mo.lbfgs(SPHERE, cost, None, STARTS[0], args=(matrices,), batch=True)
+    assert torch.equal(result.converged, matrices[:, 0, 0] > 0)
+
+
 def test_minibatches_within_instances():
     data = normal(3, 40, 2)
 

@@ -28,7 +28,7 @@ from .stream import Stream
 from .task import Task
 from .verdict import finite_instances
 
-_MAX_CANDIDATES = 16  # for the instance of a batch that is recorded and checked
+_MAX_CANDIDATES = 1000  # for the instance of a batch that is recorded and checked
 
 
 def first_call(task: Task, x0: Tree | None) -> tuple[Task, Call]:
@@ -92,7 +92,9 @@ def at_sound_instance(task: Task, call: Call) -> Call:
     """One that has failed would hide faults from the safety nets, or stop the recording."""
     if call.many is None:
         return call
-    candidates = finite_instances(call.many.inputs.start).nonzero()[:_MAX_CANDIDATES, 0].tolist()
+    finite = finite_instances(call.many.inputs.start).nonzero()[:, 0]
+    # Spread out, since failures may come in long stretches.
+    candidates = finite[:: 1 + len(finite) // _MAX_CANDIDATES].tolist()
     for index in candidates:
         instance = call.at_instance(index)
         live = live_oracle(task, instance, Concessions())
