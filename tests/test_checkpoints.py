@@ -231,6 +231,19 @@ def test_another_problem_is_refused(changes, text, path):
     assert path.read_bytes() == before
 
 
+@pytest.mark.parametrize("batch", [False, True])
+def test_other_constraints_are_refused(batch):
+    def solve(height, **options):
+        options |= {"solver": mo.augmented_lagrangian, "batch": batch}
+        matrix = torch.stack([A * torch.nan, A]) if batch else A
+        return eigenvector(X0, matrix, equality=lambda x, _: x[0] - height, **options)
+
+    first = solve(0.2)
+    assert torch.equal(solve(0.2, resume=solve(0.2, max_iterations=2)).point, first.point)
+    with pytest.raises(ValueError, match=r"another problem.*violation.*is now 0.1 "):
+        solve(0.3, resume=first)
+
+
 @pytest.mark.parametrize(
     ("spoil", "text"),
     [

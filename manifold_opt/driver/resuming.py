@@ -1,6 +1,7 @@
 """Saving a run's state, and going on from it."""
 
 import functools
+import operator
 from collections.abc import Callable, Sized
 
 import torch
@@ -13,10 +14,11 @@ from ..manifolds import Manifold
 from ..manifolds.real_view import RealView, joined, split
 from ..problem import Needs
 from . import checkpoints
-from .call import Call
+from .call import Call, live_oracle
+from .concessions import Concessions
 from .history import History
 from .options import Options
-from .outer_loop import Progress, judged_anew
+from .outer_loop import Progress, judged_anew, outputs_of
 from .randomness import random_state, set_random_state
 from .ranks import Ranks
 from .result import Result
@@ -116,6 +118,12 @@ def resume(task: Task, call: Call, run: Run, has_drawn: Callable[[], bool]) -> T
     is_random = has_drawn() or call.stream is not None
     if call.options.check and not (is_random or task.buffers):
         _require_same_origin(saved, progress.origin, fresh.origin)
+        if Needs.CONSTRAINTS in task.needs:
+            check = functools.partial(_require_same_constraints, task, call, saved, progress)
+            if call.options.group is None:
+                check()
+            else:  # only the first rank's count
+                Ranks(call.options.group).from_first(check)
     buffers = saved.read_as("buffers", list(task.buffers))
     progress = judged_anew(progress, call.limits, task.needs)
     run.load(progress, progress.outcome == 0)
@@ -156,6 +164,25 @@ def _require_same_origin(saved: Saved, then: Tensor, now: Tensor) -> None:
         raise saved.another_problem(
             f"at its start the {value} was {then[instance, column]:.12g}, and is now "
             f"{now[instance, column]:.12g} (check=False goes on regardless)"
+        )
+
+
+def _require_same_constraints(task: Task, call: Call, saved: Saved, progress: Progress) -> None:
+    """Or else the saved state could pass for converged, at a point that violates them."""
+    outputs = outputs_of(progress)
+    point, then = outputs.point, outputs.report["violation"]
+    if call.many:
+        index = int((then.isfinite() & outputs.cost.isfinite()).int().argmax())
+        call = call.at_instance(index)
+        point, then = map_leaves(operator.itemgetter(index), (point, then))
+    live = live_oracle(task, call, Concessions())
+    h, g = live.values(point)
+    now = torch.cat([h.abs(), g, then.new_zeros(1)]).max()
+    size = torch.cat([*live.values(call.inputs.start), then.new_ones(1)]).abs().max()
+    if (then - now).abs() > _SAME_ORIGIN[now.dtype] * size:
+        raise saved.another_problem(
+            f"at its last point the constraints' violation was {then:.6g}, and is now {now:.6g} "
+            "(check=False goes on regardless)"
         )
 
 
