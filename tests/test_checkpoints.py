@@ -17,7 +17,7 @@ from manifold_opt.driver import checkpoints, running
 
 from .manifold_examples import assert_near, seeded
 from .problems import ROOT, normal, quadratic_form, run_python, symmetric, tensor, unit
-from .solver_examples import ALL, STOCHASTIC, cost_for, name_of
+from .solver_examples import ALL, DIRECT, STOCHASTIC, cost_for, name_of
 
 SPHERE, A, X0 = mo.Sphere(6), symmetric(6), unit(6)
 VERSION_1 = ROOT / "tests" / "checkpoints_v1"
@@ -90,6 +90,15 @@ def test_limits_are_judged_anew_and_count_from_the_first_start():
     assert_identical(eigenvector(min_gradient_norm=1e-2, resume=loose), loose)
     assert_identical(eigenvector(resume=loose), eigenvector())
     assert eigenvector(max_iterations=3, resume=loose).iterations == loose.iterations > 3
+
+
+@pytest.mark.parametrize("solver", [*DIRECT, mo.levenberg_marquardt, mo.augmented_lagrangian])
+def test_a_solvers_own_tolerance_is_judged_anew(solver, path):
+    name = "max_violation" if solver is mo.augmented_lagrangian else "step_tolerance"
+    loose = curve_fit(solver, generator=seeded(), checkpoint=path, **{name: 1e-2})
+    assert loose.converged
+    assert_identical(curve_fit(solver, resume=path, **{name: 1e-2}), loose)
+    assert curve_fit(solver, resume=path, **{name: 1e-9}).iterations > loose.iterations
 
 
 def test_a_resumed_solve_needs_no_start_and_ignores_changes_to_the_old_one(path):

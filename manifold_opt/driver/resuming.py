@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sized
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from . import checkpoints
 from .call import Call, live_oracle
 from .concessions import Concessions
 from .history import History
+from .method import Method
 from .options import Options
 from .outer_loop import Progress, judged_anew, outputs_of
 from .randomness import random_state, set_random_state
@@ -61,10 +63,15 @@ def _description(facts: Tree) -> dict[str, str]:
     } | {f"option {name[1:]}": str(choice) for name, choice in choices.items()}
 
 
+def _settings(method: Method) -> str:
+    return ", ".join(f"{name[1:]}={value}" for name, value in named("", method).items())
+
+
 def _saved(facts: Tree, snapshot: Snapshot, history: History, parts: dict[str, Tree]) -> Saved:
     trees = parts | {"progress": snapshot.state, "history": history._rows}
     tensors = {n: x for root, tree in trees.items() for n, x in named(root, tree).items()}
-    return Saved(_description(facts), {name: torch.as_tensor(x) for name, x in tensors.items()})
+    description = _description(facts) | {"settings": _settings(facts[2])}
+    return Saved(description, {name: torch.as_tensor(x) for name, x in tensors.items()})
 
 
 def saved_for(task: Task, options: Options) -> Saved | None:
@@ -125,6 +132,8 @@ def resume(task: Task, call: Call, run: Run, has_drawn: Callable[[], bool]) -> T
             else:  # only the first rank's count
                 Ranks(call.options.group).from_first(check)
     buffers = saved.read_as("buffers", list(task.buffers))
+    if saved.description.get("settings", settings := _settings(task.method)) != settings:
+        progress = _without_verdicts(progress)
     progress = judged_anew(progress, call.limits, task.needs)
     run.load(progress, progress.outcome == 0)
     for buffer, value in zip(task.buffers, buffers, strict=True):
@@ -143,6 +152,14 @@ def _progress(task: Task, call: Call, saved: Saved, fresh: Progress) -> Progress
     seed, steps = torch.tensor(call.limits.seed), saved.tensors["progress.iterations"]
     batch = named("progress.state.batch", task.minibatches.at_step(seed, steps))
     return saved._replace(tensors=saved.tensors | batch).read_as("progress", fresh)
+
+
+def _without_verdicts(progress: Progress) -> Progress:
+    """A method's own tests were made with its old tolerances, and only a step makes them anew."""
+    state: Any = progress.state
+    names = {"is_solved", "may_converge"}.intersection(state._fields)
+    undecided = {name: torch.zeros_like(getattr(state, name)) for name in names}
+    return progress._replace(state=state._replace(**undecided))
 
 
 def _position(options: Options, saved: Saved) -> int:

@@ -55,6 +55,7 @@ def _what_decides_roundoff(task: Task, call: Call, ready: Ready) -> dict[str, ob
     """Ranks take the same branches only while they agree to the last bit."""
     return {
         "configuration": task.method,
+        "option check": call.saved and call.options.check,  # resuming checks in company
         "list of functions": task.function_names,
         "source of Hessian products (hess='differences' evens it)": ready.hessian.is_exact,
         "back end": ready.executable.name,
