@@ -1,9 +1,10 @@
 """Optimisations of a program. Each changes it in place."""
 
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Hashable
 
 from .builder import constant_of
+from .indexing import is_accumulation
 from .program import Block, Node, Program, Value
 
 
@@ -112,20 +113,18 @@ def hoist_invariants(body: Block) -> None:
 def merge_assemblies(body: Block) -> None:
     """Put all pieces of a tensor in place with one node.
 
-    Autograd pads the gradient of each slice with zeros and adds these up, and each assignment to
-    a slice copies its tensor. Both would take time quadratic in the number of slices.
+    Autograd pads the gradient of each slice or gather with zeros and adds these up, and each
+    assignment to a slice copies its tensor. Both would take time quadratic in their number.
     """
-    blocks = [body, *(inner for node in body.walk() for inner in node.blocks)]
-    uses = Counter(value for node in body.walk() for value in node.inputs)
-    uses.update(value for block in blocks for value in block.results)
-    for block in blocks:
+    uses = body.uses()
+    for block in body.blocks():
         mergeable: dict[Value, Node] = {}
         for node in block.nodes:
             if node.op == "add":
                 _add_into_place(node, mergeable)
-            if node.op != "assemble":
+            if node.op != "assemble" and not is_accumulation(node):
                 continue
-            if earlier := mergeable.get(node.inputs[0]):
+            if (earlier := mergeable.get(node.inputs[0])) and earlier.op == node.op == "assemble":
                 node.inputs = earlier.inputs + node.inputs[1:]
                 node.attribute = earlier.attribute + node.attribute
             if uses[node.outputs[0]] == 1:
@@ -139,8 +138,8 @@ def _add_into_place(addition: Node, mergeable: dict[Value, Node]) -> None:
             assembly
             and other.shape == padded.shape
             and constant_of(assembly.inputs[0]) == 0
-            and all(placement.accumulate for placement in assembly.attribute)
+            and (assembly.op == "call" or all(at.accumulate for at in assembly.attribute))
         ):
-            addition.op, addition.attribute = "assemble", assembly.attribute
+            addition.op, addition.attribute = assembly.op, assembly.attribute
             addition.inputs = [other, *assembly.inputs[1:]]
             return

@@ -23,6 +23,7 @@ A block may use any value of the blocks around it.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -147,6 +148,15 @@ class Block:
     def stacks(self) -> set[Value]:
         """The parameters that are updated in place."""
         return {node.inputs[0] for node in self.nodes if node.op == "put"}
+
+    def blocks(self) -> list["Block"]:
+        """Itself, and every block inside it."""
+        return [self, *(inner for node in self.walk() for inner in node.blocks)]
+
+    def uses(self) -> Counter[Value]:
+        uses = Counter(value for node in self.walk() for value in node.inputs)
+        uses.update(value for block in self.blocks() for value in block.results)
+        return uses
 
     def walk(self) -> Iterator[Node]:
         """Every node in order, each before those of its blocks."""

@@ -59,8 +59,7 @@ class _Product(NamedTuple):
 
 def share_products(program: Program) -> None:
     body = program.body
-    blocks = [body, *(block for node in body.walk() for block in node.blocks)]
-    found = {block: [p for node in block.nodes for p in _as_product(node)] for block in blocks}
+    found = {b: [p for node in b.nodes for p in _as_product(node)] for b in body.blocks()}
     # The test of symmetry pays only for a matrix that all steps use.
     constant = {*body.parameters, *(value for node in body.nodes for value in node.outputs)}
     stepping = set(program.main_loop.blocks[0].walk())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..program import PRIMITIVE_DTYPES
-from ..windows import Shape, Window, whole
+from ..windows import Shape, Window, memory_order, whole
 from .target import host
 
 _LONG_ENOUGH = 32  # from here on, padding a row to whole vectors wastes little
@@ -80,6 +80,19 @@ def new_array(shape: Shape, dtype: torch.dtype, axis: int | None = None) -> Arra
 
 def row_major_array(shape: Shape, dtype: torch.dtype) -> Array:
     return Array(Buffer(whole(shape).size, dtype), whole(shape))
+
+
+def row_order(array: Array) -> list[int] | None:
+    """The axes, if each `array[..., n]` is one run of memory to read in vectors, in its order."""
+    lanes, (*shape, length), leading = host().lanes(array.dtype), array.shape, array.strides[:-1]
+    axes = [axis for axis, n in enumerate(shape) if n > 1]
+    run = Window(tuple(shape), leading).permute(axes)
+    if not array.dtype.is_floating_point or length < lanes or array.strides[-1] <= 1:
+        return None
+    if run.size < 3 or (run.size % lanes and array.buffer.parameter is not None):
+        return None
+    order = memory_order(run)
+    return None if order is None else [*(axes[a] for a in order), len(shape)]
 
 
 def round_up(count: int, multiple: int) -> int:

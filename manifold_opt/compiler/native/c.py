@@ -7,6 +7,8 @@ import torch
 
 from .arrays import Array, Literal
 
+_FEW_TRIPS = 4
+
 TYPES = {
     torch.float64: "f64",
     torch.float32: "f32",
@@ -44,9 +46,13 @@ def address(pointer: str, indices: Sequence[str], strides: Sequence[int], extra:
     return " + ".join([pointer, *terms, *[str(extra)] * bool(extra)])
 
 
-def loop(index: str, count: int | str, body: Sequence[str], step: int = 1) -> list[str]:
+def loop(
+    index: str, count: int | str, body: Sequence[str], step: int = 1, *, unroll: bool = False
+) -> list[str]:
+    """With `unroll`, a loop of a few trips is written out."""
     header = f"for (long {index} = 0; {index} < {count}; {index} += {step}) {{"
-    return [header, *indent(body), "}"]
+    is_short = unroll and isinstance(count, int) and count <= _FEW_TRIPS * step
+    return [*[f"#pragma GCC unroll {_FEW_TRIPS}"] * is_short, header, *indent(body), "}"]
 
 
 def tiles(index: str, count: int, size: int, body: Sequence[str]) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 from typing import TypeAlias
 
 from .arrays import Array, Buffer
-from .steps import Bundle, Callback, If, Kernel, Statement, Step, While
+from .steps import Bundle, Callback, If, Statement, Step, While, Work
 
 _MAX_STATEMENTS = 64  # the C compiler's time grows faster than the size of a function
 _MAX_DISTANCE = 24  # how far back to look for a group to join, which keeps fusion linear
@@ -15,7 +15,7 @@ _MAX_DISTANCE = 24  # how far back to look for a group to join, which keeps fusi
 class Group:
     """Statements in order, or one step that fuses with nothing."""
 
-    def __init__(self, step: Statement | Kernel | Callback | Bundle) -> None:
+    def __init__(self, step: Work) -> None:
         self.opaque = None if isinstance(step, Statement) else step
         self.statements = [step] if isinstance(step, Statement) else []
         self.reduced_axes = step.reduced_axes if isinstance(step, Statement) else ()
@@ -63,7 +63,7 @@ def fuse(steps: Sequence[Step], state: Set[Buffer] = frozenset()) -> list[Fused]
     fused: list[Fused] = []
     stretch: list[Group] = []
     for step in itertools.chain(steps, [None]):
-        if isinstance(step, (Statement, Kernel, Callback, Bundle)):
+        if isinstance(step, Work):
             stretch.append(Group(step))
             continue
         fused += _join_earlier_groups(_sink_to_first_use(stretch), state)

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 import torch
 
 from ..program import Node
 from ..windows import Shape, Window
 from . import c
+from .arguments import LANE, Arguments
 from .arrays import Array, Buffer, Literal
 from .expressions import expression, type_name
 from .fuse import Group
@@ -51,7 +52,7 @@ def loop_kernel(group: Group, needed: Container[Buffer]) -> Kernel | None:
     first, *others = group.statements
     source = first.operands[0]
     if others or first.op != "copy" or isinstance(source, Literal) or source == first.result:
-        return _LoopWriter(group, needed).kernel()
+        return LoopWriter(group, needed, Arguments()).kernel()
     if first.result.buffer not in needed:
         return None
     # A model of thousands of tensors makes as many copies, most of them alike.
@@ -73,24 +74,24 @@ def _copy_lines(
     source = Array(Buffer(0, dtype, None if in_workspace else 0), Window(shape, source_strides))
     target = Array(Buffer(0, dtype), Window(shape, strides))
     group = Group(Statement("copy", [source], target, padded, lane_bytes))
-    kernel = _LoopWriter(group, {target.buffer}).kernel()
+    kernel = LoopWriter(group, {target.buffer}, Arguments()).kernel()
     assert kernel is not None
     return kernel.lines
 
 
-class _LoopWriter:
-    def __init__(self, group: Group, needed: Container[Buffer]) -> None:
-        self._group, self._needed = group, needed
+class LoopWriter:
+    def __init__(self, group: Group, needed: Container[Buffer], arguments: Arguments) -> None:
+        self._reduced, self._needed, self._arguments = group.reduced_axes, needed, arguments
         self._shape, self._lane_bytes = group.statements[0].shape, group.statements[0].lane_bytes
         self._lanes = host().vector_bytes // self._lane_bytes if self._lane_bytes else 1
         self._mask = type_name(torch.bool, self._lane_bytes)
-        self._indices = [f"i{axis}" for axis in range(len(self._shape))]
+        self._indices = [f"i{axis}" for axis in range(len(self._shape) - 1)] + [LANE][
+            : len(self._shape)
+        ]
         length = self._shape[-1] if self._shape else 1
         self._tail = length % self._lanes  # the entries in a row's last vector, if it is not full
         self._tail_start = length - self._tail
-        self._pointers: dict[Array, str] = {}
         self._registers: dict[Array, str] = {}
-        self._count = 0
         self._reads: list[Array] = []
         self._writes: list[Array] = []
         self._once: list[str] = []  # before all loops
@@ -98,28 +99,38 @@ class _LoopWriter:
         self._body: list[str] = []
         self._flushes: list[str] = []
         self._after: list[str] = []
-
-    def kernel(self) -> Kernel | None:
-        for statement in self._group.statements:
+        self.work = math.prod(self._shape) * len(group.statements)
+        for statement in group.statements:
             operands = [self._operand(operand) for operand in statement.operands]
             (self._reduce if statement.reduced_axes else self._compute)(statement, operands)
+        if self._flushes:
+            trips = arguments.temporary()
+            self._before.append(f"long {trips} = 0;")
+            self._body += [f"if (++{trips} % {_BLOCK} == 0) {{", *c.indent(self._flushes), "}"]
+
+    def kernel(self) -> Kernel | None:
         if not self._writes:
             return None
-        reduced = self._group.reduced_axes
-        kept = [axis for axis in range(len(self._shape)) if axis not in reduced]
-        if self._flushes:
-            self._before.append("long trips = 0;")
-            self._body += [f"if (++trips % {_BLOCK} == 0) {{", *c.indent(self._flushes), "}"]
-        nest = self._nest(kept, [*self._before, *self._nest([*reduced], self._body), *self._after])
-        declarations = c.pointers(**{name: array for array, name in self._pointers.items()})
-        work = math.prod(self._shape) * len(self._group.statements)
-        lines = [*declarations, *self._once, *nest]
-        return Kernel(lines, [*self._pointers], self._reads, self._writes, work)
+        lines = [*self._once, *self._nests(range(len(self._shape)))]
+        return self._arguments.kernel(lines, self._reads, self._writes, self.work)
 
-    def _nest(self, axes: list[int], lines: list[str]) -> list[str]:
+    def for_one_vector(self) -> tuple[list[str], list[str], list[str]]:
+        """The lines before, inside and after a loop along the vector axis that others share."""
+        leading = range(len(self._shape) - 1)
+        if len(leading) not in self._reduced:
+            return self._once, self._nests(leading, unroll=True), []
+        inside = self._nest(leading, self._body, unroll=True)
+        return self._once + self._before, inside, self._after
+
+    def _nests(self, axes: Sequence[int], *, unroll: bool = False) -> list[str]:
+        reduced = self._nest([a for a in axes if a in self._reduced], self._body, unroll=unroll)
+        kept = [axis for axis in axes if axis not in self._reduced]
+        return self._nest(kept, [*self._before, *reduced, *self._after], unroll=unroll)
+
+    def _nest(self, axes: Sequence[int], lines: list[str], *, unroll: bool) -> list[str]:
         for axis in reversed(axes):
             step = self._lanes if axis == len(self._shape) - 1 else 1
-            lines = c.loop(self._indices[axis], self._shape[axis], lines, step)
+            lines = c.loop(self._indices[axis], self._shape[axis], lines, step, unroll=unroll)
         return lines
 
     def _compute(self, statement: Statement, operands: list[str]) -> None:
@@ -163,9 +174,9 @@ class _LoopWriter:
         return expression(op, operands, dtype, self._lane_bytes)
 
     def _define(self, lines: list[str], dtype: torch.dtype, value: str) -> str:
-        self._count += 1
-        lines.append(f"{type_name(dtype, self._lane_bytes)} t{self._count} = {value};")
-        return f"t{self._count}"
+        name = self._arguments.temporary()
+        lines.append(f"{type_name(dtype, self._lane_bytes)} {name} = {value};")
+        return name
 
     def _operand(self, operand: Array | Literal) -> str:
         if isinstance(operand, Literal):
@@ -183,8 +194,7 @@ class _LoopWriter:
         return f"SPLAT({kind}, {f'-({kind[:-1]}){scalar}' if dtype == torch.bool else scalar})"
 
     def _address(self, array: Array) -> str:
-        name = self._pointers.setdefault(array, f"a{len(self._pointers)}")
-        return c.address(name, self._indices, array.strides)
+        return self._arguments.address(array, self._indices)
 
     def _load(self, array: Array) -> str:
         at, kind = f"({self._address(array)})", type_name(array.dtype, self._lane_bytes)

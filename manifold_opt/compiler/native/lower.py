@@ -7,11 +7,12 @@ import numpy
 import torch
 
 from ..evaluate import evaluator
+from ..indexing import GATHERS, SCATTERS
 from ..program import POINTWISE, PRIMITIVE_DTYPES, REDUCTIONS, Block, Node, Program, Value
 from ..windows import Window, compose, whole
 from .arrays import Array, Buffer, Literal
 from .factorizations import lower_cholesky, lower_triangular_solve
-from .gathers import GATHERS, SCATTERS, lower_gather, lower_scatter
+from .gathers import lower_gather, lower_scatter, scattered_again
 from .loops import lower_iota
 from .matmul import lower_matmul
 from .rows import lower_put, lower_take, stacked_axis
@@ -44,6 +45,7 @@ def lower(program: Program) -> Lowered:
         if value.layout is torch.strided
     }
     lowering = _Lowering(Schedule(program.main_loop.outputs[program.log_row].dtype), parameters)
+    lowering.schedule.expendable = scattered_again(program.body)
     lowering.nodes(program.body)
     state = [lowering.array(value) for value in program.main_loop.outputs]
     return Lowered(lowering.schedule.top.steps, state)

@@ -1,8 +1,9 @@
 """Lays fused steps out as one list of instructions, and their buffers in one workspace."""
 
 import enum
+import itertools
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,9 +11,10 @@ from ..backends.interface import MAX_STEPS, TorchCall
 from ..program import Program
 from .arrays import Array, Buffer, round_up, row_major_array
 from .fuse import Fused, Group, fuse
-from .loops import loads, loop_kernel
+from .loops import loads
 from .lower import lower
 from .steps import Bundle, Callback, If, Kernel, Step, While, sequences
+from .strips import Strip, join_strips, strip_kernel, work_of
 
 ALIGNMENT = 64
 
@@ -45,11 +47,15 @@ class Plan:
         self._loops: list[tuple[int, int]] = []
         steps, self.state = lower(program)
         self._state_buffers = {array.buffer for array in self.state}
-        self._fused = {id(part): fuse(part, self._state_buffers) for part in sequences(steps)}
+        self._fused = {
+            id(part): join_strips(fuse(part, self._state_buffers)) for part in sequences(steps)
+        }
         self._first_update = sys.maxsize
-        self._needed = set(self._state_buffers)
-        for fused in self._fused.values():
-            self._needed.update(array.buffer for item in fused for array in _loads(item))
+        self._needed, self._users = set(self._state_buffers), Counter(self._state_buffers)
+        for item in itertools.chain(*self._fused.values()):
+            loaded = {array.buffer for array in _loads(item)}
+            self._needed |= loaded
+            self._users.update(loaded.union(*(group.writes for group in _groups(item))))
         *start, main = self._fused[id(steps)]
         assert isinstance(main, While)
         self.flag, row = main.flag, self.state[program.log_row]
@@ -71,10 +77,14 @@ class Plan:
     def _add_steps(self, steps: list[Step], depth: int) -> None:
         self._add_fused(self._fused[id(steps)], depth)
 
-    def _add_fused(self, items: Sequence[Fused], depth: int) -> None:
+    def _add_fused(self, items: Sequence[Fused | Strip], depth: int) -> None:
         for item in items:
             if isinstance(item, Group):
-                self._add_work(item.opaque or loop_kernel(item, self._needed), depth)
+                self._add_work(work_of(item, self._needed), depth)
+                continue
+            if isinstance(item, Strip):
+                private = {b for group in item.groups for b in group.writes if self._users[b] == 1}
+                self._add_work(strip_kernel(item, self._needed, private), depth)
                 continue
             test = self._add(Code.JUMP_UNLESS, 0, [item.flag])
             self._add_steps(item.body, depth + isinstance(item, While))
@@ -145,5 +155,11 @@ class Plan:
         return offsets, round_up(used + ALIGNMENT, ALIGNMENT)  # room to read one vector too many
 
 
-def _loads(item: Fused) -> list[Array]:
-    return loads(item) if isinstance(item, Group) else [item.flag]
+def _groups(item: Fused | Strip) -> list[Group]:
+    return item.groups if isinstance(item, Strip) else [item] if isinstance(item, Group) else []
+
+
+def _loads(item: Fused | Strip) -> list[Array]:
+    if isinstance(item, (While, If)):
+        return [item.flag]
+    return [array for group in _groups(item) for array in loads(group)]

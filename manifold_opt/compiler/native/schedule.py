@@ -2,17 +2,19 @@
 
 import contextlib
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ..program import PRIMITIVE_DTYPES, Node
+from ..program import PRIMITIVE_DTYPES, Node, Value
 from ..windows import Shape, Window
-from .arrays import Array, Buffer, Literal, new_array, row_major_array, vector_axis
-from .steps import Callback, Statement, Step
+from .arrays import Array, Buffer, Literal, new_array, row_major_array, row_order, vector_axis
+from .steps import Callback, Statement, Step, Transposition
 from .target import host
+
+_WORTH_A_COPY = range(2**8, 2**20)  # entries
 
 
 class Layout(enum.Enum):
@@ -24,7 +26,7 @@ class Layout(enum.Enum):
 class Scope:
     loop_depth: int
     steps: list[Step] = field(default_factory=list)
-    derived: dict[Any, Array] = field(default_factory=dict)  # so that no copy is made twice
+    derived: dict[Any, Any] = field(default_factory=dict)  # so that no copy is made twice
     copies: list[tuple[Array | Literal, Layout, Array]] = field(default_factory=list)
 
 
@@ -34,6 +36,7 @@ class Schedule:
         self._mask_bytes = max(main_dtype.itemsize, 4)  # so that logic fuses with most arithmetic
         self.top = self.scope = Scope(0)
         self.home: dict[Any, Scope] = {}  # where each buffer or Python object gets its value
+        self.expendable: Container[Value] = ()  # what its one user may overwrite
         self._padded: dict[Buffer, int] = {}  # the length of the axis that is padded
 
     @contextlib.contextmanager
@@ -131,16 +134,25 @@ class Schedule:
             if isinstance(operand, Literal):
                 return operand
             array = in_loop(operand)
-            if axes and array.strides[-1] > 1 and self.is_invariant(array):
-                return self.contiguous_along(array, -1)
-            return array
+            if not axes or array.strides[-1] <= 1:
+                return array
+            # A copy by whole vectors is quicker than reading lane by lane.
+            is_final = op != "copy" and array.buffer is not result.buffer
+            distinct = array.seen_as(array.window.without_repeats())
+            pays = is_final and distinct.window.size in _WORTH_A_COPY and row_order(distinct)
+            return self.contiguous_along(array, -1) if pays or self.is_invariant(array) else array
 
-        target = in_loop(result)
-        padded = bool(axes) and self._is_padded(target)
+        target, operands = in_loop(result), list(map(operand_in_loop, operands))
+        padded, source = bool(axes) and self._is_padded(target), operands[0]
+        if op == "copy" and padded and isinstance(source, Array) and (order := row_order(source)):
+            width = source.window.size // source.shape[-1]
+            rows = Window((source.shape[-1], width), (source.strides[-1], 1), source.window.offset)
+            columns = target.seen_as(target.window.permute(order))
+            return self.add(Transposition("load", Array(source.buffer, rows), columns))
         dtypes = {result.dtype, *(operand.dtype for operand in operands)} - {torch.bool}
         widths = {dtype.itemsize for dtype in dtypes} or {self._mask_bytes}
         lane_bytes = widths.pop() if axes and len(widths) == 1 else 0
-        self.add(Statement(op, list(map(operand_in_loop, operands)), target, padded, lane_bytes))
+        self.add(Statement(op, operands, target, padded, lane_bytes))
 
     def _is_padded(self, array: Array) -> bool:
         """Whether the rows of `array` are whole rows of a padded buffer."""

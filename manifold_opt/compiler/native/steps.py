@@ -39,6 +39,28 @@ class Statement:
 
 
 @dataclass(eq=False, slots=True)
+class Transposition:
+    """Pairs `columns[..., n]`, flattened, with row n of a matrix, or with row `index[n]`.
+
+    Both are contiguous along their last axis. What is written is padded to whole vectors.
+    """
+
+    op: str  # "load" from the rows, or "store" or "add" into them
+    rows: Array
+    columns: Array
+    index: Array | None = None
+
+    @property
+    def reads(self) -> list[Array]:
+        sources = {"load": [self.rows], "store": [self.columns], "add": [self.columns, self.rows]}
+        return sources[self.op] + ([self.index] if self.index else [])
+
+    @property
+    def writes(self) -> list[Array]:
+        return [self.columns if self.op == "load" else self.rows]
+
+
+@dataclass(eq=False, slots=True)
 class Kernel:
     """A C function, whose argument `p` points to the addresses of `arrays`."""
 
@@ -98,7 +120,8 @@ class If:
     otherwise: list["Step"]
 
 
-Step: TypeAlias = Statement | Kernel | Callback | Bundle | While | If
+Work: TypeAlias = Statement | Transposition | Kernel | Callback | Bundle
+Step: TypeAlias = Work | While | If
 
 
 def sequences(steps: list[Step]) -> Iterator[list[Step]]:

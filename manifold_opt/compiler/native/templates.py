@@ -7,9 +7,10 @@ from ..program import Block
 from ..windows import Window
 from .arrays import Array, Buffer, Literal
 from .fuse import Group, fuse
-from .loops import loads, loop_kernel
+from .loops import loads
 from .schedule import Schedule, Scope
 from .steps import Bundle, Callback, Kernel
+from .strips import work_of
 
 Operand: TypeAlias = Array | Literal
 Lower: TypeAlias = Callable[[Schedule, Block, Sequence[Operand]], list[Operand]]
@@ -44,7 +45,7 @@ class Template:
         self._outputs = [b for b in dict.fromkeys(returned) if schedule.home[b] is body]
         groups = [group for group in fuse(body.steps) if isinstance(group, Group)]
         needed = {*returned, *(array.buffer for group in groups for array in loads(group))}
-        steps = (group.opaque or loop_kernel(group, needed) for group in groups)
+        steps = (work_of(group, needed) for group in groups)
         self._steps = [step for step in steps if isinstance(step, (Kernel, Callback))]
 
     def invoke(self, caller: Schedule, inputs: Sequence[Operand]) -> list[Operand]:

@@ -16,6 +16,7 @@ VECTOR_TYPE(i32v, i32, VECTOR_BYTES)
 VECTOR_TYPE(i64v_bytes, signed char, VECTOR_BYTES / 8)
 VECTOR_TYPE(i32v_bytes, signed char, VECTOR_BYTES / 4)
 
+#define ALIGNED __attribute__((aligned(VECTOR_BYTES)))
 #define LOAD(T, at) ((T)*(T##_memory *)(at))
 #define STORE(T, at, x) *(T##_memory *)(at) = (x)
 #define STORE_PART(T, at, x, n) { T part = x; __builtin_memcpy(at, &part, n * sizeof part[0]); }

@@ -1,0 +1,74 @@
+"""Moves between rows and columns, a square of vectors at a time, by shuffles in registers."""
+
+import math
+
+from . import c
+from .arguments import LANE, Arguments
+from .steps import Transposition
+from .target import host
+
+
+def transposition_lines(step: Transposition, arguments: Arguments) -> list[str]:
+    """For the one vector of each column that begins at `LANE`."""
+    lanes, width = host().lanes(step.rows.dtype), step.rows.shape[1]
+    scalar, first = c.TYPES[step.rows.dtype], arguments.address(step.rows, [])
+    lines = [
+        f"{scalar} *r{lane} = {first} + {_row(step, lane, arguments)} * {step.rows.strides[0]}L;"
+        for lane in range(lanes)
+    ]
+    if width == 1:
+        return [*lines, *_entries(step, arguments)]
+    whole, rest = width - width % lanes, width % lanes
+    if whole:
+        lines += c.loop("w", whole, _square(step, lanes, arguments), lanes, unroll=True)
+    if rest:
+        lines += [f"long w = {whole};", *_square(step, rest, arguments)]
+    return lines
+
+
+def _row(step: Transposition, lane: int, arguments: Arguments) -> str:
+    if step.index:
+        return f"({arguments.address(step.index, [LANE])})[{lane}]"
+    count = step.rows.shape[0]
+    if step.op != "load" or count % host().lanes(step.rows.dtype) == 0:
+        return f"({LANE} + {lane})"
+    return f"({LANE} + {lane} < {count} ? {LANE} + {lane} : {count - 1})"
+
+
+def _entries(step: Transposition, arguments: Arguments) -> list[str]:
+    kind, lanes = f"{c.TYPES[step.rows.dtype]}v", range(host().lanes(step.rows.dtype))
+    at = arguments.address(step.columns, [LANE])
+    if step.op == "load":
+        return [c.store(kind, at, f"(({kind}){{{', '.join(f'*r{lane}' for lane in lanes)}}})")]
+    return [f"*r{lane} {'+' * (step.op == 'add')}= ({at})[{lane}];" for lane in lanes]
+
+
+def _square(step: Transposition, count: int, arguments: Arguments) -> list[str]:
+    """Columns `w` to `w + count`. The C compiler drops the shuffles that only others need."""
+    dtype, leading = step.rows.dtype, step.columns.shape[:-1]
+    kind, lanes = f"{c.TYPES[dtype]}v", host().lanes(dtype)
+
+    def column(k: int) -> str:
+        digits = [f"((w + {k}) / {math.prod(leading[a + 1 :])})" for a in range(len(leading))]
+        digits[1:] = [f"({digit} % {n})" for digit, n in zip(digits[1:], leading[1:], strict=True)]
+        return arguments.address(step.columns, [*digits, LANE])
+
+    rows, columns = [f"r{lane} + w" for lane in range(lanes)], [column(k) for k in range(count)]
+    sources, targets = (rows, columns) if step.op == "load" else (columns, rows)
+    loads = [c.load(kind, at) for at in sources] + ["{0}"] * (lanes - len(sources))
+    lines = [f"{kind} v[] = {{{', '.join(loads)}}};", f"transpose_{kind}(v);"]
+    for k, at in enumerate(targets):
+        lines.append(c.store(kind, at, f"v[{k}]" + f" + {c.load(kind, at)}" * (step.op == "add")))
+    return lines
+
+
+def transpose_function(bits: int, lanes: int) -> list[str]:
+    """C for `transpose`. Each round swaps the blocks off the diagonal, of twice the last's size."""
+    kind, lines = f"f{bits}v", []
+    for size in (1 << power for power in range(lanes.bit_length() - 1)):
+        upper = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
+        masks = c.lane_list(upper), c.lane_list([lane + size for lane in upper])
+        for a in (row for row in range(lanes) if not row & size):
+            low, high = (f"SHUFFLE(i{bits}v, t, v[{a + size}], {mask})" for mask in masks)
+            lines.append(f"t = v[{a}], v[{a}] = {low}, v[{a + size}] = {high};")
+    return [f"INLINE void transpose_{kind}({kind} *v) {{", *c.indent([f"{kind} t;", *lines]), "}"]
