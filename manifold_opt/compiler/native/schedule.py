@@ -3,7 +3,7 @@
 import contextlib
 import enum
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ class Schedule:
         self.top = self.scope = Scope(0)
         self.home: dict[Any, Scope] = {}  # where each buffer or Python object gets its value
         self.expendable: Container[Value] = ()  # what its one user may overwrite
+        self.large_gathers: dict[Buffer, Transposition] = {}  # by their results
         self._padded: dict[Buffer, int] = {}  # the length of the axis that is padded
 
     @contextlib.contextmanager
@@ -133,7 +134,7 @@ class Schedule:
         def operand_in_loop(operand: Array | Literal) -> Array | Literal:
             if isinstance(operand, Literal):
                 return operand
-            array = in_loop(operand)
+            array = in_loop(self._gathered_again(operand))
             if not axes or array.strides[-1] <= 1:
                 return array
             # A copy by whole vectors is quicker than reading lane by lane.
@@ -153,6 +154,17 @@ class Schedule:
         widths = {dtype.itemsize for dtype in dtypes} or {self._mask_bytes}
         lane_bytes = widths.pop() if axes and len(widths) == 1 else 0
         self.add(Statement(op, operands, target, padded, lane_bytes))
+
+    def _gathered_again(self, array: Array) -> Array:
+        """A gather that was hoisted is repeated here, since its table stays in cache."""
+        gather = self.large_gathers.get(array.buffer)
+        if gather is None or not self.is_invariant(array):
+            return array
+        if gather not in self.scope.derived:
+            buffer = self.allocate_row_major((array.buffer.size,), array.dtype).buffer
+            self.add(replace(gather, columns=Array(buffer, gather.columns.window)))
+            self.scope.derived[gather] = buffer
+        return Array(self.scope.derived[gather], array.window)
 
     def _is_padded(self, array: Array) -> bool:
         """Whether the rows of `array` are whole rows of a padded buffer."""

@@ -125,7 +125,7 @@ def _is_by_lanes(group: Group, buffer: Buffer) -> bool:
 def work_of(group: Group, needed: Container[Buffer]) -> Kernel | Callback | Bundle | None:
     """None if it writes nothing that is `needed`."""
     if isinstance(group.opaque, Transposition):
-        return strip_kernel(Strip([group]), needed, ())
+        return strip_kernel(Strip([group]), needed, ()) if _is_of_use(group, needed) else None
     return group.opaque or loop_kernel(group, needed)
 
 
@@ -142,6 +142,8 @@ def strip_kernel(strip: Strip, needed: Container[Buffer], private: Container[Buf
     }
     arguments, before, body, after, work = Arguments(local), [], [], [], 0
     for group in strip.groups:
+        if not _is_of_use(group, needed):
+            continue
         if isinstance(group.opaque, Transposition):
             lines = transposition_lines(group.opaque, arguments)
             work += group.opaque.columns.window.size
@@ -155,6 +157,10 @@ def strip_kernel(strip: Strip, needed: Container[Buffer], private: Container[Buf
     return arguments.kernel(
         [*before, *c.loop(LANE, length, body, lanes), *after], reads, writes, work
     )
+
+
+def _is_of_use(group: Group, needed: Container[Buffer]) -> bool:
+    return any(buffer in needed for buffer in group.writes)
 
 
 def _extent(group: Group) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from .steps import Transposition
 from .target import host
 
 MAX_WIDTH = 64
+_BEYOND_THE_CACHE = 2**17  # entries
 
 
 class Table:
@@ -50,7 +51,9 @@ class Table:
             self._schedule.copy(source, self.entries)
 
     def gather(self, columns: Array, index: Array) -> None:
-        self._schedule.add(Transposition("load", self._rows, columns, index))
+        self._schedule.add(step := Transposition("load", self._rows, columns, index))
+        if columns.buffer.size > max(_BEYOND_THE_CACHE, 4 * self._rows.buffer.size):
+            self._schedule.large_gathers[columns.buffer] = step
 
     def add(self, columns: Array, index: Array) -> None:
         if columns.strides[-1] != 1 or columns.buffer.parameter is not None:

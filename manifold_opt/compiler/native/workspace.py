@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from ...helpers.trees import leaves
 from ..evaluate import as_parameter
 from ..program import Program, Value
 from .arrays import Array
-from .plan import Plan
+from .plan import ALIGNMENT, Plan
 from .states import field_of
 
 # Positions in `struct machine`.
@@ -22,15 +23,17 @@ NEXT, ROWS_LOGGED, RUNNING, _TABLES, _BASES = 0, 2, 3, 5, 9
 class Workspace:
     def __init__(self, program: Program, plan: Plan, tables: Sequence["array[int]"]) -> None:
         self._program, self._plan = program, plan
+        # NumPy, unlike torch, asks for huge pages, and touches none before it is used.
+        memory = numpy.zeros(plan.workspace_bytes + ALIGNMENT, numpy.uint8)
+        memory = memory[-memory.ctypes.data % ALIGNMENT :][: plan.workspace_bytes]
         with torch.inference_mode(False):
-            self._memory = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device="cpu")
+            self._memory = torch.from_numpy(memory)
             self._views = {
                 array: self._view(array)
                 for callback in plan.callbacks
                 for array in callback.reads + callback.writes
                 if array.buffer.parameter is None
             }
-        memory = self._memory.numpy()
         self.state, self.log = memory[: plan.state_bytes], field_of(plan, plan.log).within(memory)
         self.outputs = [
             field_of(plan, plan.state[position]).within(memory)
