@@ -9,7 +9,7 @@ import torch
 from ..program import Node
 from ..windows import Shape, Window
 from . import c
-from .arguments import LANE, Arguments
+from .arguments import Arguments
 from .arrays import Array, Buffer, Literal
 from .expressions import expression, type_name
 from .fuse import Group
@@ -83,13 +83,11 @@ class LoopWriter:
     def __init__(self, group: Group, needed: Container[Buffer], arguments: Arguments) -> None:
         self._reduced, self._needed, self._arguments = group.reduced_axes, needed, arguments
         self._shape, self._lane_bytes = group.statements[0].shape, group.statements[0].lane_bytes
-        self._lanes = host().vector_bytes // self._lane_bytes if self._lane_bytes else 1
+        self.lanes = host().vector_bytes // self._lane_bytes if self._lane_bytes else 1
         self._mask = type_name(torch.bool, self._lane_bytes)
-        self._indices = [f"i{axis}" for axis in range(len(self._shape) - 1)] + [LANE][
-            : len(self._shape)
-        ]
+        self._indices = arguments.indices(len(self._shape))
         length = self._shape[-1] if self._shape else 1
-        self._tail = length % self._lanes  # the entries in a row's last vector, if it is not full
+        self._tail = length % self.lanes  # the entries in a row's last vector, if it is not full
         self._tail_start = length - self._tail
         self._registers: dict[Array, str] = {}
         self._reads: list[Array] = []
@@ -114,12 +112,12 @@ class LoopWriter:
         lines = [*self._once, *self._nests(range(len(self._shape)))]
         return self._arguments.kernel(lines, self._reads, self._writes, self.work)
 
-    def for_one_vector(self) -> tuple[list[str], list[str], list[str]]:
-        """The lines before, inside and after a loop along the vector axis that others share."""
-        leading = range(len(self._shape) - 1)
-        if len(leading) not in self._reduced:
-            return self._once, self._nests(leading, unroll=True), []
-        inside = self._nest(leading, self._body, unroll=True)
+    def for_one_trip(self, shared: int) -> tuple[list[str], list[str], list[str]]:
+        """The lines before, inside and after the loop along an axis that other groups share."""
+        own = [axis for axis in range(len(self._shape)) if axis != shared]
+        if shared not in self._reduced:
+            return self._once, self._nests(own, unroll=True), []
+        inside = self._nest(own, self._body, unroll=True)
         return self._once + self._before, inside, self._after
 
     def _nests(self, axes: Sequence[int], *, unroll: bool = False) -> list[str]:
@@ -129,7 +127,7 @@ class LoopWriter:
 
     def _nest(self, axes: Sequence[int], lines: list[str], *, unroll: bool) -> list[str]:
         for axis in reversed(axes):
-            step = self._lanes if axis == len(self._shape) - 1 else 1
+            step = self.lanes if axis == len(self._shape) - 1 else 1
             lines = c.loop(self._indices[axis], self._shape[axis], lines, step, unroll=unroll)
         return lines
 
@@ -142,7 +140,7 @@ class LoopWriter:
     def _reduce(self, statement: Statement, operands: list[str]) -> None:
         dtype, op = statement.result.dtype, _COMBINE[statement.op]
         neutral = self._operand(Literal(_neutral(statement.op, dtype), dtype))
-        across_lanes = self._lanes > 1 and statement.result.strides[-1] == 0
+        across_lanes = self.lanes > 1 and statement.result.strides[-1] == 0
         term = operands[0]
         if across_lanes and self._tail:
             left = f"({self._mask[:-1]})({self._shape[-1]} - {self._indices[-1]})"
@@ -152,16 +150,16 @@ class LoopWriter:
         total = self._define(self._before, dtype, neutral)
         self._body.append(f"{total} = {self._apply(op, [total, term], dtype)};")
         count = math.prod(self._shape[axis] for axis in statement.reduced_axes)
-        if op == "add" and count > _BLOCK * (self._lanes if across_lanes else 1):
+        if op == "add" and count > _BLOCK * (self.lanes if across_lanes else 1):
             flushed = self._define(self._before, dtype, neutral)
             self._flushes.append(f"{flushed} += {total}; {total} = {neutral};")
             self._after.append(f"{total} += {flushed};")
         if not across_lanes:
             self._store(self._after, statement, total)
             return
-        distance = self._lanes
+        distance = self.lanes
         while distance := distance // 2:
-            partners = c.lane_list([lane ^ distance for lane in range(self._lanes)])
+            partners = c.lane_list([lane ^ distance for lane in range(self.lanes)])
             other = self._define(
                 self._after, dtype, f"SHUFFLE({self._mask}, {total}, {total}, {partners})"
             )
@@ -188,7 +186,7 @@ class LoopWriter:
         return self._registers[operand]
 
     def _splat(self, scalar: str, dtype: torch.dtype) -> str:
-        if self._lanes == 1:
+        if self.lanes == 1:
             return scalar
         kind = type_name(dtype, self._lane_bytes)
         return f"SPLAT({kind}, {f'-({kind[:-1]}){scalar}' if dtype == torch.bool else scalar})"
@@ -198,7 +196,7 @@ class LoopWriter:
 
     def _load(self, array: Array) -> str:
         at, kind = f"({self._address(array)})", type_name(array.dtype, self._lane_bytes)
-        if self._lanes == 1 or array.strides[-1] == 0:
+        if self.lanes == 1 or array.strides[-1] == 0:
             return self._splat(f"*{at}", array.dtype)
         stride, is_mask = array.strides[-1], array.dtype == torch.bool
 
@@ -207,7 +205,7 @@ class LoopWriter:
             return f"({kind}){{{', '.join(entries)}}}"
 
         side_by_side = f"LOAD{'_MASK' * is_mask}({kind}, {at})"
-        full = lane_by_lane(self._lanes) if stride > 1 else side_by_side
+        full = lane_by_lane(self.lanes) if stride > 1 else side_by_side
         if not self._tail or (stride == 1 and array.buffer.parameter is None):
             return full
         if not self._tail_start:
@@ -220,7 +218,7 @@ class LoopWriter:
             return
         self._writes.append(array)
         at, kind = f"({self._address(array)})", type_name(array.dtype, self._lane_bytes)
-        if self._lanes == 1:
+        if self.lanes == 1:
             lines.append(f"*{at} = {value};")
             return
         stride, is_mask = array.strides[-1], array.dtype == torch.bool
@@ -234,7 +232,7 @@ class LoopWriter:
             )
 
         side_by_side = f"STORE{'_MASK' * is_mask}({kind}, {at}, {value});"
-        full = part(self._lanes) if stride > 1 else side_by_side
+        full = part(self.lanes) if stride > 1 else side_by_side
         if statement.padded or not self._tail:
             lines.append(full)
         elif not self._tail_start:

@@ -14,7 +14,8 @@ from .fuse import Fused, Group, fuse
 from .loops import loads
 from .lower import lower
 from .steps import Bundle, Callback, If, Kernel, Step, While, sequences
-from .strips import Strip, join_strips, strip_kernel, work_of
+from .strip_kernels import strip_kernel, work_of
+from .strips import Strip, join_strips
 
 ALIGNMENT = 64
 

@@ -7,7 +7,7 @@ from .steps import Transposition
 from .target import host
 
 MAX_WIDTH = 64
-_BEYOND_THE_CACHE = 2**17  # entries
+_BEYOND_THE_CACHE = 2**15  # entries
 
 
 class Table:

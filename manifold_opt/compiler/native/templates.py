@@ -10,7 +10,7 @@ from .fuse import Group, fuse
 from .loops import loads
 from .schedule import Schedule, Scope
 from .steps import Bundle, Callback, Kernel
-from .strips import work_of
+from .strip_kernels import work_of
 
 Operand: TypeAlias = Array | Literal
 Lower: TypeAlias = Callable[[Schedule, Block, Sequence[Operand]], list[Operand]]

@@ -2,6 +2,7 @@
 
 import math
 
+from ..windows import Window
 from . import c
 from .arguments import LANE, Arguments
 from .steps import Transposition
@@ -24,6 +25,21 @@ def transposition_lines(step: Transposition, arguments: Arguments) -> list[str]:
     if rest:
         lines += [f"long w = {whole};", *_square(step, rest, arguments)]
     return lines
+
+
+def row_lines(step: Transposition, arguments: Arguments) -> list[str]:
+    """For one index, whose row stays a row: `columns` are local, and need not be transposed."""
+    assert step.index is not None
+    kind, lanes = f"{c.TYPES[step.rows.dtype]}v", host().lanes(step.rows.dtype)
+    index = f"*({arguments.address(step.index, [LANE])})"
+    row = f"{arguments.address(step.rows, [])} + {index} * {step.rows.strides[0]}L + w"
+    turned = step.columns.seen_as(Window(step.columns.shape[::-1], (1, 1)))
+    own = arguments.address(turned, [LANE, "w"])
+    if step.op == "load":
+        line = c.store(kind, own, c.load(kind, row))
+    else:
+        line = c.store(kind, row, f"{c.load(kind, row)} + {c.load(kind, own)}")
+    return c.loop("w", step.rows.shape[1], [line], lanes, unroll=True)
 
 
 def _row(step: Transposition, lane: int, arguments: Arguments) -> str:
