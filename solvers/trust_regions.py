@@ -47,7 +47,9 @@ class TrustRegions(NamedTuple):
 
         precondition = functools.partial(problem.precondition, current.point)
         quadratic = Quadratic(M, current, problem.hessian(current), precondition)
-        tolerance = torch.minimum(current.gradient_norm**self.theta, self.kappa)
+        # The residual is about the next gradient, which need not be far below what is wanted.
+        enough = problem.tolerance / (10 * current.gradient_norm)
+        tolerance = (current.gradient_norm**self.theta).clamp(enough, self.kappa)
         model = truncated_cg(quadratic, radius, tolerance, self.max_inner_iterations)
         candidate = problem.evaluate(M.retraction(current.point, model.step))
 
@@ -95,7 +97,8 @@ def trust_regions(
     max_radius: by default the radius grows until steps are as long as `M.typical_dist` on a
         bounded manifold, and without limit on any other.
     rho_prime: a step is accepted if it gains more than this share of the predicted decrease.
-    kappa, theta: CG stops at a residual of ‖grad‖·min(‖grad‖^theta, kappa).
+    kappa, theta: CG stops at a residual of ‖grad‖·min(‖grad‖^theta, kappa), but aims no lower
+        than a tenth of `min_gradient_norm`.
     max_inner_iterations: the most CG steps in one outer step, by default `M.dim`.
     preconditioner: `(x, v, *args)` to an approximation of Hess⁻¹ v that is symmetric and
         positive definite. Radii are then measured in the norm of its inverse.

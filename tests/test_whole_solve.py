@@ -60,7 +60,7 @@ def test_explain_lists_each_callback_with_its_line():
     matrix = symmetric(5)
 
     def cost(x):
-        spectrum = torch.linalg.eigvalsh(matrix)
+        spectrum = torch.linalg.eigh(matrix).eigenvalues
         return torch.digamma(x + 3) @ spectrum
 
     solve = mo.compile(mo.trust_regions, mo.Sphere(5), cost, None, unit(5))

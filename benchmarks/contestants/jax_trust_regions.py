@@ -28,7 +28,6 @@ class Outer(NamedTuple):
 
 class Inner(NamedTuple):
     eta: Array
-    H_eta: Array
     model: Array
     residual: Array
     direction: Array
@@ -61,7 +60,8 @@ def trust_regions(
         def hessian(v: Array) -> Array:
             return to_tangent(euclidean_hessian(v) - curvature(v))
 
-        inner = truncated_cg(M, s.x, to_tangent(s.euclidean_gradient), hessian, s.radius)
+        gradient = to_tangent(s.euclidean_gradient)
+        inner = truncated_cg(M, s.x, gradient, hessian, s.radius, tolerance / 10)
         proposal = evaluate(M.retract(s.x, inner.eta))
 
         # The shift sends ρ to 1 once both decreases are lost in roundoff.
@@ -82,11 +82,16 @@ def trust_regions(
 
 
 def truncated_cg(
-    M: Geometry, x: Array, gradient: Array, hessian: Callable[[Array], Array], radius: Array
+    M: Geometry,
+    x: Array,
+    gradient: Array,
+    hessian: Callable[[Array], Array],
+    radius: Array,
+    enough: float,
 ) -> Inner:
     dot, _ = M.at(x)
     g_g = dot(gradient, gradient)
-    target = g_g * jnp.minimum(g_g, KAPPA**2)  # The square of ‖r₀‖·min(‖r₀‖, κ).
+    target = jnp.clip(g_g * g_g, enough**2, g_g * KAPPA**2)  # For the square of the residual.
 
     def step(s: Inner) -> Inner:
         H_d = hessian(s.direction)
@@ -97,17 +102,15 @@ def truncated_cg(
         to_boundary = (jnp.sqrt(s.e_d**2 + s.d_d * (radius**2 - s.e_e)) - s.e_d) / s.d_d
         length = jnp.where(at_boundary, to_boundary, alpha)
 
-        eta, H_eta = s.eta + length * s.direction, s.H_eta + length * H_d
-        model = dot(eta, gradient + H_eta / 2)
+        eta, residual = s.eta + length * s.direction, s.residual + length * H_d
+        model = dot(eta, gradient + residual) / 2
         # Only roundoff can keep the model from falling, and then the last iterate is the best.
         improved = at_boundary | (model < s.model)
 
-        residual = s.residual + length * H_d
         r_r = dot(residual, residual)
         beta = r_r / s.r_r
         return Inner(
             eta=jnp.where(improved, eta, s.eta),
-            H_eta=H_eta,  # Not read after the last step, since the model's value is kept.
             model=jnp.where(improved, model, s.model),
             residual=residual,
             direction=M.project(x, beta * s.direction - residual),  # Roundoff leaves the tangents.
@@ -121,7 +124,5 @@ def truncated_cg(
         )
 
     origin, zero, no = jnp.zeros_like(x), jnp.zeros_like(g_g), jnp.bool_(False)
-    first = Inner(
-        origin, origin, zero, gradient, -gradient, g_g, zero, zero, g_g, jnp.int32(0), no, no
-    )
+    first = Inner(origin, zero, gradient, -gradient, g_g, zero, zero, g_g, jnp.int32(0), no, no)
     return lax.while_loop(lambda s: ~s.done, step, first)

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..helpers.derivatives import ANY_SIGNS
+
 
 def _trace(input: Tensor) -> Tensor:
     # The derivative of trace scatters by an index, where that of a diagonal is a view.
@@ -80,7 +82,12 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return zeros.scatter_add(-1, labels, torch.ones_like(labels))
 
 
+def _eigvalsh(input: Tensor, UPLO: str = "L", **options: Any) -> Tensor:
+    return torch.linalg.eigvalsh(input, ANY_SIGNS if UPLO == "L" else UPLO, **options)
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([torch.linalg.eigvalsh], _eigvalsh),
     **dict.fromkeys([F.one_hot], _one_hot),
     **dict.fromkeys([torch.trace, Tensor.trace], _trace),
     **dict.fromkeys([torch.prod, Tensor.prod], _prod),

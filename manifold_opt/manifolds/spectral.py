@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..helpers.derivatives import frozen
+from ..helpers.derivatives import ANY_SIGNS, frozen
 from .matrices import diagonal_of, real_product, symmetric_part
 
 
@@ -72,9 +72,8 @@ class Spectrum:
 
     def __init__(self, matrix: Tensor) -> None:
         matrix = symmetric_part(matrix)
-        self.eigenvalues, self.basis = torch.linalg.eigh(
-            torch.where(frozen(matrix).isfinite(), frozen(matrix), 0.0)  # it raises on NaN
-        )
+        finite = torch.where(frozen(matrix).isfinite(), frozen(matrix), 0.0)  # it raises on NaN
+        self.eigenvalues, self.basis = torch.linalg.eigh(finite, ANY_SIGNS)
         self._change = self.basis.mH @ (matrix - frozen(matrix)) @ self.basis
 
     def apply(self, function: Smooth, values: Tensor | None = None) -> Tensor:

@@ -1,7 +1,8 @@
-"""Small Cholesky factorisations and triangular solves."""
+"""Small Cholesky factorisations, triangular solves and symmetric eigenproblems."""
 
 import torch
 
+from ...helpers.derivatives import ANY_SIGNS
 from ..program import Node
 from . import c
 from .arrays import Array, Literal, round_up
@@ -11,6 +12,7 @@ from .steps import Kernel
 from .target import host
 
 _SMALL = 64
+_SMALL_FOR_JACOBI = 16
 
 
 def lower_cholesky(schedule: Schedule, node: Node, a: Array) -> list[Array] | None:
@@ -72,3 +74,23 @@ def lower_triangular_solve(
     sweep = c.loop("i", n, c.loop("j", round_up(count, lanes), substitute, lanes))
     schedule.add(Kernel(c.for_each_matrix(sweep, t=t, x=x), [t, x], [t, x], [x], x.window.size * n))
     return [solution]
+
+
+def lower_eigh(schedule: Schedule, node: Node, a: Array) -> list[Array] | None:
+    *batch, n, _ = a.shape
+    if node.attribute.args[1:] != (ANY_SIGNS,) or n > _SMALL_FOR_JACOBI or not a.window.size:
+        return None
+    if [value.shape for value in node.outputs] != [a.shape[:-1], a.shape]:
+        return None
+    values, vectors = (schedule.allocate(value.shape, a.dtype) for value in node.outputs)
+    indices, arguments = [f"n{axis}" for axis in range(len(batch) - 1)], []
+    for name, array in {"a": a, "values": values, "vectors": vectors}.items():
+        strides = array.strides if batch else (0, *array.strides)
+        arguments.append(c.address(name, indices, strides[: len(indices)]))
+        arguments.append(f"(const long[]){{{c.lane_list(strides[len(indices) :])}}}")
+    lines = [f"eigh_{c.TYPES[a.dtype]}v({n}, {[1, *batch][-1]}, {', '.join(arguments)});"]
+    for index, count in zip(indices, batch, strict=False):
+        lines = c.loop(index, count, lines)
+    lines = [*c.pointers(a=a, values=values, vectors=vectors), *lines]
+    schedule.add(Kernel(lines, [a, values, vectors], [a], [values, vectors], 4 * a.window.size * n))
+    return [values, vectors]

@@ -11,7 +11,7 @@ from ..indexing import GATHERS, SCATTERS
 from ..program import POINTWISE, PRIMITIVE_DTYPES, REDUCTIONS, Block, Node, Program, Value
 from ..windows import Window, compose, whole
 from .arrays import Array, Buffer, Literal
-from .factorizations import lower_cholesky, lower_triangular_solve
+from .factorizations import lower_cholesky, lower_eigh, lower_triangular_solve
 from .gathers import lower_gather, lower_scatter, scattered_again
 from .loops import lower_iota
 from .matmul import lower_matmul
@@ -27,6 +27,7 @@ KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
     "sparse_matmul": lower_sparse_matmul,
     "linalg_cholesky_ex": lower_cholesky,
     "linalg_solve_triangular": lower_triangular_solve,
+    "_linalg_eigh": lower_eigh,
     **dict.fromkeys(GATHERS, lower_gather),
     **dict.fromkeys(SCATTERS, lower_scatter),
 }

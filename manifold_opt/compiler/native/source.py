@@ -62,7 +62,7 @@ def _prelude() -> str:
         }
         lines.append(f"#define LANES_i{bits}v ((i{bits}v){{{c.lane_list(range(lanes))}}})")
         lines += [f"#define {name} {value}" for name, value in macros.items()]
-        lines.append(_header("real.h"))
+        lines += _header("real.h"), _header("eigh.h")
         lines += transpose_function(bits, lanes)
         lines += [f"#undef {name.removesuffix('(x)')}" for name in macros]
     return "\n".join(lines)
