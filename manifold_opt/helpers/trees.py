@@ -1,7 +1,7 @@
 """Trees of tensors: nested lists, tuples and dicts. Anything else is a leaf."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -9,9 +9,12 @@ from torch import Tensor
 
 Tree: TypeAlias = Any
 T = TypeVar("T")
+_BRANCHES = dict, list, tuple
 
 
 def leaves(tree: Tree) -> list[Any]:
+    if type(tree) is Tensor:  # the usual point, and a call's overhead is mostly such walks
+        return [tree]
     if isinstance(tree, dict):
         tree = list(tree.values())
     if isinstance(tree, (list, tuple)):
@@ -33,8 +36,14 @@ def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
 
 
 def unflatten(like: T, new_leaves: Iterable[Any]) -> T:
-    remaining = iter(new_leaves)
-    return map_leaves(lambda _: next(remaining), like)
+    return _refilled(like, iter(new_leaves))
+
+
+def _refilled(tree: Tree, remaining: Iterator[Any]) -> Tree:
+    if not isinstance(tree, (list, tuple)):
+        return map_leaves(lambda _: next(remaining), tree)
+    new = [_refilled(b, remaining) if isinstance(b, _BRANCHES) else next(remaining) for b in tree]
+    return type(tree)(*new) if hasattr(tree, "_fields") else type(tree)(new)
 
 
 def scale(factor: Tensor | float, u: Tree) -> Tree:
