@@ -59,6 +59,7 @@ class RecordedFunction(NamedTuple):
 
     tape: Tape | PythonCode
     example_result: Tree
+    linear_inputs: int = 0  # as in `Invocation`
 
     def __call__(self, *arguments: Tree) -> Tree:
         flow = control.recording.get()
@@ -111,7 +112,8 @@ class _RecordedFlow:
     def invoke(self, function: RecordedFunction, arguments: Sequence[Tensor]) -> Tree:
         recorder = self._recorder
         results, outputs = recorder.fresh(leaves(function.example_result))
-        recorder.entries.append(Invocation(function.tape, recorder.places(arguments), outputs))
+        inputs = recorder.places(arguments)
+        recorder.entries.append(Invocation(function.tape, inputs, outputs, function.linear_inputs))
         return unflatten(function.example_result, results)
 
     def _nested(self, inputs: tuple[Place, ...], function: Callable[[], T]) -> tuple[Tape, T]:

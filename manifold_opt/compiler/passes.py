@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Hashable
 
 from .builder import constant_of
+from .folding import fold_coefficients
 from .indexing import is_accumulation
 from .program import Block, Node, Program, Value
 
@@ -15,6 +16,7 @@ def optimize(program: Program) -> Program:
     merge_assemblies(program.body)
     hoist_invariants(program.body)
     merge_common_subexpressions(program.body)
+    fold_coefficients(program.body)
     remove_dead_code(program.body)
     return program
 

@@ -106,6 +106,7 @@ class Node:
     blocks: tuple["Block", ...] = ()
     effect: bool = False  # no pass merges, hoists or drops it
     site: int | None = None  # an index into the lines of the user's recording
+    is_linear: bool = False  # part of a derivative, whose arithmetic may be regrouped
 
     @property
     def name(self) -> str:

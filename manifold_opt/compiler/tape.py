@@ -91,6 +91,7 @@ class Invocation(NamedTuple):
     function: Tape | PythonCode
     inputs: tuple[Place, ...]
     outputs: tuple[Place, ...]
+    linear_inputs: int = 0  # how many of the last ones the function is linear in
 
 
 class Loop(NamedTuple):

@@ -131,7 +131,18 @@ class _Translation:
             self._builder.site = None
             node = Node("call", arguments, outputs, call, effect=name == COLLECTIVE)
             return self._builder.add(node)
-        self._in_function = True
+        self._in_function, first = True, len(self._builder.block.nodes)
         results = self._play(function, Frame(self._builder, dict(self._captured)), arguments)
         self._in_function = False
+        if entry.linear_inputs:
+            _mark_linear(self._builder.block.nodes[first:], arguments[-entry.linear_inputs :])
         return results
+
+
+def _mark_linear(nodes: Sequence[Node], sources: Sequence[Value]) -> None:
+    # The builder sees through views, and so may use what a source is a view of.
+    reached = {*sources, *(view.inputs[0] for v in sources if (view := v.made_by("view")))}
+    for node in nodes:
+        if not reached.isdisjoint(node.uses() if node.blocks else node.inputs):
+            node.is_linear = True
+            reached.update(node.outputs)

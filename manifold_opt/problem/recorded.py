@@ -173,4 +173,4 @@ class RecordedOracle:
             with self._noting_hessian_error(is_derived=True):
                 product = map_leaves(torch.Tensor.detach, hessian(unflatten(point, v)))
                 tape = recorder.tape(x_places + v_places, leaves(product))
-                self.tapes[HESSIAN] = RecordedFunction(tape, product)
+                self.tapes[HESSIAN] = RecordedFunction(tape, product, len(v_places))

@@ -1,6 +1,7 @@
 """Small and thin matrix products, blocked in registers. Large ones are left to torch's BLAS."""
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from .target import host
 
 _THIN = 32
 _LARGE = 128**3
+_TINY = 4**3
 
 # The cost model, in cycles. It only has to rank the choices.
 _FMA_LATENCY = 4
@@ -36,8 +38,10 @@ def lower_matmul(schedule: Schedule, node: Node, a: Array, b: Array) -> list[Arr
         return None
     out = schedule.allocate(shape, a.dtype)
     along = vector_axis(shape) - len(shape)
-    if along < -2:
-        _across_the_batch(schedule, a, b, out)
+    if along < -2 and math.prod(shape[-2:]) * inner <= _TINY:
+        _as_sums(schedule, a, b, out)
+    elif along < -2:
+        _across_the_batch(schedule, a, b, out, along)
     elif along == -2:
         _product(schedule, a, b, out)
     else:
@@ -53,8 +57,37 @@ def _is_large(*sizes: int) -> bool:
     return middle > _THIN and middle * most > _LARGE
 
 
-def _across_the_batch(schedule: Schedule, a: Array, b: Array, out: Array) -> None:
-    """Many tiny matrices: one lane each."""
+def _across_the_batch(schedule: Schedule, a: Array, b: Array, out: Array, along: int) -> None:
+    """Many small matrices: one lane each."""
+    kind, lanes = f"{c.TYPES[out.dtype]}v", host().lanes(out.dtype)
+    (rows, inner), columns = a.shape[-2:], b.shape[-1]
+    tile = _best_tile(rows, columns)
+
+    def ready(x: Array) -> Array:
+        is_ready = x.strides[along] <= (x.buffer.parameter is None)
+        return x if is_ready else schedule.contiguous_along(x, along)
+
+    def entry(name: str, x: Array, indices: str, extra: int) -> str:
+        at = c.address(name, [*indices, "n"], [*x.strides[-2:], x.strides[along]], extra)
+        return f"LOAD({kind}, {at})" if x.strides[along] else f"SPLAT({kind}, *({at}))"
+
+    a, b = ready(a), ready(b)
+    left = [entry("a", a, "ik", i * a.strides[-2]) for i in range(tile.rows)]
+    right = [entry("b", b, "kj", j * b.strides[-1]) for j in range(tile.columns)]
+    lines = [_accumulators(tile, kind), *c.loop("k", inner, _multiply_add(tile, kind, left, right))]
+    for i, j in itertools.product(range(tile.rows), range(tile.columns)):
+        extra = i * out.strides[-2] + j * out.strides[-1]
+        at = c.address("out", "ijn", [*out.strides[-2:], 1], extra)
+        lines.append(c.store(kind, at, f"s{i}_{j}"))
+    lines = c.tiles("i", rows, tile.rows, c.tiles("j", columns, tile.columns, lines))
+    others = [x.seen_as(x.window.narrow(along, 0, 1)) for x in (a, b, out)]
+    lines = c.loop("n", out.shape[along], lines, lanes)
+    lines = c.for_each_matrix(lines, a=others[0], b=others[1], out=others[2])
+    schedule.add(Kernel(lines, [a, b, out], [a, b], [out], out.window.size * inner // lanes))
+
+
+def _as_sums(schedule: Schedule, a: Array, b: Array, out: Array) -> None:
+    """Many tiny matrices, as statements that fuse with their neighbours."""
 
     def with_new_axis(array: Array, axis: int) -> Array:
         shape, strides = list(array.shape), list(array.strides)

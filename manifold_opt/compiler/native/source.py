@@ -11,7 +11,7 @@ from . import c
 from .families import definitions
 from .plan import Code, Plan
 from .target import host
-from .transpositions import transpose_function
+from .transpositions import transpose_functions
 
 PAUSED, OUT_OF_FUEL = -1, -2
 _FUEL = 10**8  # of `Kernel.work`, between chances for Python to handle a signal
@@ -63,7 +63,7 @@ def _prelude() -> str:
         lines.append(f"#define LANES_i{bits}v ((i{bits}v){{{c.lane_list(range(lanes))}}})")
         lines += [f"#define {name} {value}" for name, value in macros.items()]
         lines += _header("real.h"), _header("eigh.h")
-        lines += transpose_function(bits, lanes)
+        lines += transpose_functions(bits, lanes)
         lines += [f"#undef {name.removesuffix('(x)')}" for name in macros]
     return "\n".join(lines)
 

@@ -17,13 +17,13 @@ def transposition_lines(step: Transposition, arguments: Arguments) -> list[str]:
         f"{scalar} *r{lane} = {first} + {_row(step, lane, arguments)} * {step.rows.strides[0]}L;"
         for lane in range(lanes)
     ]
-    if width == 1:
-        return [*lines, *_entries(step, arguments)]
     whole, rest = width - width % lanes, width % lanes
     if whole:
         lines += c.loop("w", whole, _square(step, lanes, arguments), lanes, unroll=True)
     if rest:
-        lines += [f"long w = {whole};", *_square(step, rest, arguments)]
+        is_single = rest == 1 and (step.op != "load" or width == 1)
+        last = _entries(step, arguments) if is_single else _square(step, rest, arguments)
+        lines += [f"long w = {whole};", *last]
     return lines
 
 
@@ -51,40 +51,52 @@ def _row(step: Transposition, lane: int, arguments: Arguments) -> str:
     return f"({LANE} + {lane} < {count} ? {LANE} + {lane} : {count - 1})"
 
 
+def _column(step: Transposition, k: int, arguments: Arguments) -> str:
+    """The address of column `w + k`."""
+    leading = step.columns.shape[:-1]
+    digits = [f"((w + {k}) / {math.prod(leading[a + 1 :])})" for a in range(len(leading))]
+    digits[1:] = [f"({digit} % {n})" for digit, n in zip(digits[1:], leading[1:], strict=True)]
+    return arguments.address(step.columns, [*digits, LANE])
+
+
 def _entries(step: Transposition, arguments: Arguments) -> list[str]:
+    """Column `w` alone."""
     kind, lanes = f"{c.TYPES[step.rows.dtype]}v", range(host().lanes(step.rows.dtype))
-    at = arguments.address(step.columns, [LANE])
+    at = _column(step, 0, arguments)
     if step.op == "load":
-        return [c.store(kind, at, f"(({kind}){{{', '.join(f'*r{lane}' for lane in lanes)}}})")]
-    return [f"*r{lane} {'+' * (step.op == 'add')}= ({at})[{lane}];" for lane in lanes]
+        return [c.store(kind, at, f"(({kind}){{{', '.join(f'r{lane}[w]' for lane in lanes)}}})")]
+    return [f"r{lane}[w] {'+' * (step.op == 'add')}= ({at})[{lane}];" for lane in lanes]
 
 
 def _square(step: Transposition, count: int, arguments: Arguments) -> list[str]:
     """Columns `w` to `w + count`. The C compiler drops the shuffles that only others need."""
-    dtype, leading = step.rows.dtype, step.columns.shape[:-1]
-    kind, lanes = f"{c.TYPES[dtype]}v", host().lanes(dtype)
-
-    def column(k: int) -> str:
-        digits = [f"((w + {k}) / {math.prod(leading[a + 1 :])})" for a in range(len(leading))]
-        digits[1:] = [f"({digit} % {n})" for digit, n in zip(digits[1:], leading[1:], strict=True)]
-        return arguments.address(step.columns, [*digits, LANE])
-
-    rows, columns = [f"r{lane} + w" for lane in range(lanes)], [column(k) for k in range(count)]
+    kind, lanes = f"{c.TYPES[step.rows.dtype]}v", host().lanes(step.rows.dtype)
+    columns = [_column(step, k, arguments) for k in range(count)]
+    rows = [f"r{lane} + w" for lane in range(lanes)]
     sources, targets = (rows, columns) if step.op == "load" else (columns, rows)
+    direction = "to_columns" if step.op == "load" else "to_rows"
     loads = [c.load(kind, at) for at in sources] + ["{0}"] * (lanes - len(sources))
-    lines = [f"{kind} v[] = {{{', '.join(loads)}}};", f"transpose_{kind}(v);"]
-    for k, at in enumerate(targets):
-        lines.append(c.store(kind, at, f"v[{k}]" + f" + {c.load(kind, at)}" * (step.op == "add")))
-    return lines
+    lines = [f"{kind} v[] = {{{', '.join(loads)}}};", f"{direction}_{kind}(v);"]
+    if step.op != "add":
+        return lines + [c.store(kind, at, f"v[{k}]") for k, at in enumerate(targets)]
+    part = f"{kind}_half" if 2 * count <= lanes else kind
+    return lines + [f"ADD_INTO({part}, {at}, v + {k});" for k, at in enumerate(targets)]
 
 
-def transpose_function(bits: int, lanes: int) -> list[str]:
-    """C for `transpose`. Each round swaps the blocks off the diagonal, of twice the last's size."""
-    kind, lines = f"f{bits}v", []
+def transpose_functions(bits: int, lanes: int) -> list[str]:
+    """Each round swaps the blocks of one size off the diagonal.
+
+    Either order of rounds transposes, but of few columns these leave the most shuffles unused.
+    """
+    kind, rounds = f"f{bits}v", []
     for size in (1 << power for power in range(lanes.bit_length() - 1)):
         upper = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
-        masks = c.lane_list(upper), c.lane_list([lane + size for lane in upper])
+        masks, swaps = (c.lane_list(upper), c.lane_list([lane + size for lane in upper])), []
         for a in (row for row in range(lanes) if not row & size):
             low, high = (f"SHUFFLE(i{bits}v, t, v[{a + size}], {mask})" for mask in masks)
-            lines.append(f"t = v[{a}], v[{a}] = {low}, v[{a + size}] = {high};")
-    return [f"INLINE void transpose_{kind}({kind} *v) {{", *c.indent([f"{kind} t;", *lines]), "}"]
+            swaps.append(f"  t = v[{a}], v[{a}] = {low}, v[{a + size}] = {high};")
+        rounds.append("\n".join(swaps))
+    return [
+        "\n".join([f"INLINE void {name}_{kind}({kind} *v) {{", f"  {kind} t;", *order, "}"])
+        for name, order in (("to_rows", rounds), ("to_columns", rounds[::-1]))
+    ]

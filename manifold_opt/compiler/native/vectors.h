@@ -11,6 +11,8 @@ typedef unsigned char u8;
   typedef scalar name##_memory __attribute__((vector_size(bytes), aligned(1), may_alias));
 VECTOR_TYPE(f64v, f64, VECTOR_BYTES)
 VECTOR_TYPE(f32v, f32, VECTOR_BYTES)
+VECTOR_TYPE(f64v_half, f64, VECTOR_BYTES / 2)
+VECTOR_TYPE(f32v_half, f32, VECTOR_BYTES / 2)
 VECTOR_TYPE(i64v, i64, VECTOR_BYTES)
 VECTOR_TYPE(i32v, i32, VECTOR_BYTES)
 VECTOR_TYPE(i64v_bytes, signed char, VECTOR_BYTES / 8)
@@ -19,6 +21,7 @@ VECTOR_TYPE(i32v_bytes, signed char, VECTOR_BYTES / 4)
 #define ALIGNED __attribute__((aligned(VECTOR_BYTES)))
 #define LOAD(T, at) ((T)*(T##_memory *)(at))
 #define STORE(T, at, x) *(T##_memory *)(at) = (x)
+#define ADD_INTO(T, at, from) STORE(T, at, LOAD(T, at) + LOAD(T, from))
 #define STORE_PART(T, at, x, n) { T part = x; __builtin_memcpy(at, &part, n * sizeof part[0]); }
 #define LOAD_MASK(T, at) -__builtin_convertvector(LOAD(T##_bytes, at), T)
 #define STORE_MASK(T, at, x) STORE(T##_bytes, at, __builtin_convertvector(-(x), T##_bytes))
