@@ -67,9 +67,8 @@ class _Folding:
             terms = self._terms(a) + (_negated(more) if node.op == "sub" else more)
             self._sums[result] = self._merged(terms)
             return len(self._sums[result]) < len(terms)
-        a, factor = (
-            (others[0], a) if node.op == "mul" and others[0] in self._varying else node.inputs
-        )
+        is_swapped = node.op == "mul" and others[0] in self._varying
+        a, factor = node.inputs[::-1] if is_swapped else node.inputs
         if factor in self._varying:
             return False
         term, *rest = self._terms(a)

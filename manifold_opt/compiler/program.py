@@ -22,6 +22,7 @@
 A block may use any value of the blocks around it.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -119,24 +120,24 @@ class Node:
             used.update(block.results, *(node.uses() for node in block.nodes))
         return used
 
-    def identity(self) -> Hashable:
+    def identity(self, renamed: dict[Value, Value] | None = None) -> Hashable:
         """Equal for pure nodes that compute the same."""
         types = [(value.shape, value.dtype, value.device) for value in self.outputs]
         if not self.blocks:
-            return self.op, self.attribute, *self.inputs, *types
+            inputs = [renamed.get(v, v) for v in self.inputs] if renamed else self.inputs
+            return self.op, self.attribute, *inputs, *types
         # Values of its own blocks go by the order in which they are made.
-        own: dict[Value, int] = {}
-        return tuple(self._listing(own))
+        return tuple(self._listing(dict(renamed or {}), itertools.count()))
 
-    def _listing(self, own: dict[Value, int]) -> Iterator[Hashable]:
+    def _listing(self, own: dict[Value, Hashable], order: Iterator[int]) -> Iterator[Hashable]:
         yield self.op, self.attribute, *(own.get(value, value) for value in self.inputs)
         for block in self.blocks:
-            own.update((value, len(own)) for value in block.parameters)
+            own.update((value, next(order)) for value in block.parameters)
             for node in block.nodes:
-                yield from node._listing(own)
+                yield from node._listing(own, order)
             yield tuple(own.get(value, value) for value in block.results)
         for value in self.outputs:
-            own[value] = len(own)
+            own[value] = next(order)
             yield value.shape, value.dtype, value.device
 
 

@@ -1,22 +1,30 @@
 /* Small symmetric eigenproblems by Jacobi's rotations, one matrix in each lane. Like real.h, whose
    macros it uses, it stands in the source once for each type. */
 #define EPS PER_TYPE(0x1p-52, 0x1p-23)
-#define LOWER(i, j) a[(i) > (j) ? (i) * n + (j) : (j) * n + (i)]
+#define LOWER(i, j) a[(i) * n + (j)]
 
-/* Zeroes entry (q, p). */
-INLINE void NAME(rotate)(int n, V *a, V *v, int p, int q) {
-  V off = LOWER(q, p), gap = LOWER(q, q) - LOWER(p, p), size = NAME(fabs)(off);
-  V tangent = 2 * off / (gap + NAME(copysign)(NAME(sqrt)(gap * gap + 4 * off * off), gap));
-  tangent = KEEP(V, size > EPS * EPS, tangent); /* whose square may have underflowed */
-  V c = 1 / NAME(sqrt)(1 + tangent * tangent), s = tangent * c;
-  for (int k = 0; k < n; k++) {
-    V x = v[p * n + k], y = v[q * n + k];
-    v[p * n + k] = c * x - s * y, v[q * n + k] = s * x + c * y;
-    if (k == p || k == q) continue;
-    x = LOWER(k, p), y = LOWER(k, q);
-    LOWER(k, p) = c * x - s * y, LOWER(k, q) = s * x + c * y;
-  }
-  LOWER(p, p) -= tangent * off, LOWER(q, q) += tangent * off, LOWER(q, p) = ALL(0);
+/* Zeroes entry (q, p), and gives the cosine and sine that the other entries must follow. */
+INLINE void NAME(annihilate)(int n, V *a, int p, int q, V *c, V *s) {
+  V twice = 2 * LOWER(q, p), gap = LOWER(q, q) - LOWER(p, p);
+  I is_there = (I)(NAME(fabs)(twice) > EPS * EPS); /* or its square may underflow */
+  V root = NAME(sqrt)(gap * gap + twice * twice), far = NAME(fabs)(gap) + root;
+  V scale = 1 / NAME(sqrt)(2 * root * far);
+  *c = IF(is_there, far * scale, ALL(1));
+  *s = KEEP(V, is_there, twice * NAME(copysign)(scale, gap));
+  V shift = *s * *s * NAME(copysign)(root, gap);
+  LOWER(p, p) -= shift, LOWER(q, q) += shift, LOWER(q, p) = ALL(0);
+}
+
+INLINE void NAME(turn)(V *x, V *y, V c, V s) {
+  V old = *x;
+  *x = c * old - s * *y, *y = s * old + c * *y;
+}
+
+INLINE void NAME(rotate)(int n, V *a, V *v, int p, int q, V c, V s) {
+  for (int k = 0; k < n; k++) NAME(turn)(v + p * n + k, v + q * n + k, c, s);
+  for (int k = 0; k < p; k++) NAME(turn)(a + p * n + k, a + q * n + k, c, s);
+  for (int k = p + 1; k < q; k++) NAME(turn)(a + k * n + p, a + q * n + k, c, s);
+  for (int k = q + 1; k < n; k++) NAME(turn)(a + k * n + p, a + k * n + q, c, s);
 }
 
 INLINE void NAME(diagonalise)(int n, V *a, V *v) {
@@ -26,9 +34,14 @@ INLINE void NAME(diagonalise)(int n, V *a, V *v) {
     for (int p = 1; p < n; p++)
       for (int q = 0; q < p; q++) is_far |= (I)(NAME(fabs)(LOWER(p, q)) > EPS / 4);
     if (!NAME(any)(is_far)) return;
-    /* Pairs with one sum are disjoint, so the processor can overlap their square roots. */
-    for (int sum = 1; sum <= 2 * n - 3; sum++)
-      for (int p = sum < n ? 0 : sum - n + 1; 2 * p < sum; p++) NAME(rotate)(n, a, v, p, sum - p);
+    /* Pairs with one sum modulo n are disjoint, so the processor can overlap their square roots. */
+    for (int sum = 1; sum <= n; sum++) {
+      V c[n], s[n];
+      for (int p = 0, q = sum % n; p < n; p++, q = (q ? q : n) - 1)
+        if (p < q) NAME(annihilate)(n, a, p, q, c + p, s + p);
+      for (int p = 0, q = sum % n; p < n; p++, q = (q ? q : n) - 1)
+        if (p < q) NAME(rotate)(n, a, v, p, q, c[p], s[p]);
+    }
   }
 }
 

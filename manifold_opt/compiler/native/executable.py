@@ -23,12 +23,12 @@ class Native:
     def __init__(self, program: Program) -> None:
         self.program = program
         share_products(program)  # On a device a branch may cost more than the product it saves.
-        self.plan = Plan(program)
+        # Ranks with unequal shares fuse their ops differently, and must still agree to the bit.
+        has_ranks = any(node.name == COLLECTIVE for node in program.body.walk())
+        self.plan = Plan(program, fixes_rounding=has_ranks)
         self.layout = Layout.of(self.plan, program.state)
         self._source = c_source(self.plan)
         self._tables = tables(self.plan)
-        # Ranks with unequal shares fuse their ops differently, and must still agree to the bit.
-        has_ranks = any(call.node.name == COLLECTIVE for call in self.plan.torch_calls)
         self.library = Library(self._source, rounds_each_op=has_ranks)
         self.was_compiled, trouble = self.library.was_compiled, self.library.cache_trouble
         self.step_downs = [StepDown(trouble, "the solve is compiled anew")] if trouble else []
@@ -88,6 +88,7 @@ class _NativeRun:
     def load(self, state: Tree, running: Tensor) -> None:
         self._native.layout.write(self._workspace.state, state, running)
         self._machine[RUNNING] = bool(running)
+        self._workspace.forget_last_step()
 
     def close(self) -> None:
         self._native.give_back(self._workspace)

@@ -1,7 +1,7 @@
 """From the nodes of a program to steps on arrays."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy
 import torch
@@ -15,6 +15,7 @@ from .factorizations import lower_cholesky, lower_eigh, lower_triangular_solve
 from .gathers import lower_gather, lower_scatter, scattered_again
 from .loops import lower_iota
 from .matmul import lower_matmul
+from .reuse import Reuse, find_reuse
 from .rows import lower_put, lower_take, stacked_axis
 from .schedule import Schedule, Scope
 from .sparse import lower_sparse_matmul
@@ -37,6 +38,7 @@ KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
 class Lowered(NamedTuple):
     steps: list[Step]  # the last is the main loop
     state: list[Array]
+    is_remembered: Array | None  # to be cleared if the state is changed from outside
 
 
 def lower(program: Program) -> Lowered:
@@ -47,16 +49,16 @@ def lower(program: Program) -> Lowered:
     }
     lowering = _Lowering(Schedule(program.main_loop.outputs[program.log_row].dtype), parameters)
     lowering.schedule.expendable = scattered_again(program.body)
-    lowering.nodes(program.body)
-    state = [lowering.array(value) for value in program.main_loop.outputs]
-    return Lowered(lowering.schedule.top.steps, state)
+    lowering.nodes(program.body.nodes[:-1])
+    state, is_remembered = lowering.main_loop(program.main_loop)
+    return Lowered(lowering.schedule.top.steps, state, is_remembered)
 
 
 def _lower_routine(
     schedule: Schedule, routine: Block, inputs: Sequence[Array | Literal]
 ) -> list[Array | Literal]:
     where = dict(zip(routine.parameters, inputs, strict=True))
-    _Lowering(schedule, where).nodes(routine)
+    _Lowering(schedule, where).nodes(routine.nodes)
     return [where[value] for value in routine.results]
 
 
@@ -68,8 +70,8 @@ class _Lowering:
     def array(self, value: Value) -> Array:
         return self.schedule.in_memory(self._where[value], value.shape)
 
-    def nodes(self, block: Block) -> None:
-        for node in block.nodes:
+    def nodes(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
             # A sparse output has no place here: Python holds it.
             dense = [value for value in node.outputs if value.layout is torch.strided]
             self._where.update(zip(dense, self._node(node), strict=True))
@@ -162,7 +164,40 @@ class _Lowering:
                 schedule.copy(piece, target)
         return result
 
-    def _loop(self, node: Node) -> list[Array]:
+    def main_loop(self, node: Node) -> tuple[list[Array], Array | None]:
+        if (reuse := find_reuse(node.blocks[0])) is None:
+            return self._loop(node), None
+        is_remembered = self.schedule.allocate((), torch.bool)
+        self.schedule.copy(Literal(False, torch.bool), is_remembered)
+        return self._loop(node, lambda: self._step(reuse, is_remembered)), is_remembered
+
+    def _step(self, reuse: Reuse, is_remembered: Array) -> None:
+        """The evaluation is lowered first, since the proposal reads what it leaves."""
+        schedule, bases = self.schedule, [part.candidate for part in reuse.parts]
+        schedule.expendable -= {*reuse.twins, *reuse.twins.values()}
+        evaluation, proposal, restart = (Scope(schedule.scope.loop_depth) for _ in range(3))
+        again = schedule.allocate((), torch.bool)
+        with schedule.inside(evaluation):
+            candidate = [schedule.allocate_for(part.candidate, part.window) for part in reuse.parts]
+            self._where.update(zip(bases, candidate, strict=True))
+            self.nodes(reuse.evaluation)
+            schedule.compute("logical_not", [is_remembered], again)
+            schedule.copy(Literal(True, torch.bool), is_remembered)
+        self._where.update((old, self._where[new]) for old, new in reuse.twins.items())
+        with schedule.inside(proposal):
+            self.nodes(reuse.proposal)
+            self._assign(candidate, bases)
+        self._where.update(zip(bases, candidate, strict=True))
+        with schedule.inside(restart):
+            targets = [self._view(a, p.window) for a, p in zip(candidate, reuse.parts, strict=True)]
+            self._assign(cast(list[Array], targets), [part.current for part in reuse.parts])
+        schedule.copy(Literal(True, torch.bool), again)
+        evaluation.steps.insert(0, If(is_remembered, proposal.steps, restart.steps))
+        schedule.add(While(again, evaluation.steps, is_inner=False))
+        self.nodes(reuse.verdict)
+        schedule.copy(self._where[reuse.is_accepted], is_remembered)
+
+    def _loop(self, node: Node, lower_body: Callable[[], None] | None = None) -> list[Array]:
         schedule, body = self.schedule, node.blocks[0]
         stacks = body.stacks()
         carried = self._new_arrays(node.inputs[:1]) + [
@@ -175,7 +210,7 @@ class _Lowering:
         scope = Scope(schedule.scope.loop_depth + 1)
         with schedule.inside(scope) as steps:
             schedule.home.update((array.buffer, scope) for array in state)
-            self.nodes(body)
+            lower_body() if lower_body else self.nodes(body.nodes)
             self._assign(carried, body.results)
         schedule.home.update((array.buffer, schedule.scope) for array in state)
         schedule.add(While(flag, steps))
@@ -186,7 +221,7 @@ class _Lowering:
         arms = []
         for block in node.blocks:
             with schedule.inside(Scope(schedule.scope.loop_depth)) as steps:
-                self.nodes(block)
+                self.nodes(block.nodes)
                 self._assign(outputs, block.results)
             arms.append(steps)
         schedule.add(If(self.array(node.inputs[0]), *arms))

@@ -39,19 +39,22 @@ class Instruction:
 
 
 class Plan:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, *, fixes_rounding: bool = False) -> None:
+        """With `fixes_rounding`, the order of a sum does not depend on what is fused with it."""
         self.parameter_count = len(program.body.parameters)
         self.instructions: list[Instruction] = []
         self.kernels: dict[tuple[str, ...], int] = {}  # equal code is compiled once
         self.callbacks: list[Callback] = []
         self.torch_calls: list[TorchCall] = []
         self._loops: list[tuple[int, int]] = []
-        steps, self.state = lower(program)
+        steps, self.state, self.is_remembered = lower(program)
         self._state_buffers = {array.buffer for array in self.state}
         self._fused = {
-            id(part): join_strips(fuse(part, self._state_buffers)) for part in sequences(steps)
+            id(part): join_strips(fuse(part, self._state_buffers), with_sums=not fixes_rounding)
+            for part in sequences(steps)
         }
         self._first_update = sys.maxsize
+        self._remembered: list[Buffer] = []
         self._needed, self._users = set(self._state_buffers), Counter(self._state_buffers)
         for item in itertools.chain(*self._fused.values()):
             loaded = {array.buffer for array in _loads(item)}
@@ -88,7 +91,9 @@ class Plan:
                 self._add_work(strip_kernel(item, self._needed, private), depth)
                 continue
             test = self._add(Code.JUMP_UNLESS, 0, [item.flag])
-            self._add_steps(item.body, depth + isinstance(item, While))
+            self._add_steps(item.body, depth + (isinstance(item, While) and item.is_inner))
+            if isinstance(item, While) and not item.is_inner:
+                self._remembered = self._shared_by_the_halves(test + 1)
             jump = self._add(Code.JUMP, test)
             self.instructions[test].argument = jump + 1
             if isinstance(item, If):
@@ -111,6 +116,16 @@ class Plan:
             self.callbacks.append(step)
             self.torch_calls += [TorchCall(step.node, depth)] if step.node else []
 
+    def _shared_by_the_halves(self, choice: int) -> list[Buffer]:
+        """What both the proposal and the evaluation touch may pass from one step to the next."""
+        restart = self.instructions[choice].argument
+        halves = (
+            self.instructions[choice:restart],
+            self.instructions[self.instructions[restart - 1].argument :],
+        )
+        first, second = ({a.buffer: None for step in half for a in step.arrays} for half in halves)
+        return [buffer for buffer in first if buffer in second and buffer.parameter is None]
+
     def _keep_state_whole(self, head: int) -> None:
         """So that Ctrl-C finds the last iterate, with its own cost and its row in the log."""
         for instruction in (self.instructions[head], *self.instructions[self._first_update + 1 :]):
@@ -123,6 +138,8 @@ class Plan:
             for array in instruction.arrays:
                 if array.buffer.parameter is None:
                     lives.setdefault(array.buffer, [position, position])[1] = position
+        for buffer in self._remembered:
+            lives[buffer] = [0, len(self.instructions)]
         for head, end in self._loops:
             for life in lives.values():
                 if life[0] < head <= life[1]:

@@ -30,7 +30,7 @@ BY_LANES(NAME(slow_cos), LIBM(cos))
 BY_LANES_2(NAME(slow_pow), LIBM(pow))
 
 /* The extension has no square root, but the compiler makes one instruction of this. */
-SHARED V NAME(sqrt)(V x) {
+INLINE V NAME(sqrt)(V x) {
   union { V vector; S lanes[sizeof(V) / sizeof(S)]; } u = {x};
 #pragma omp simd
   for (int i = 0; i < LANES; i++) u.lanes[i] = LIBM(sqrt)(u.lanes[i]);

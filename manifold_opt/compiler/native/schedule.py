@@ -2,19 +2,20 @@
 
 import contextlib
 import enum
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from ..program import PRIMITIVE_DTYPES, Node, Value
-from ..windows import Shape, Window
+from ..windows import Shape, Window, compose
 from .arrays import Array, Buffer, Literal, new_array, row_major_array, row_order, vector_axis
-from .steps import Callback, Statement, Step, Transposition
+from .steps import Callback, If, Statement, Step, Transposition, While
 from .target import host
 
 _WORTH_A_COPY = range(2**8, 2**20)  # entries
+_BEYOND_THE_CACHE = 2**15
 
 
 class Layout(enum.Enum):
@@ -26,6 +27,7 @@ class Layout(enum.Enum):
 class Scope:
     loop_depth: int
     steps: list[Step] = field(default_factory=list)
+    stretch: object = field(default_factory=object)  # stands for the last steps that may fuse
     derived: dict[Any, Any] = field(default_factory=dict)  # so that no copy is made twice
     copies: list[tuple[Array | Literal, Layout, Array]] = field(default_factory=list)
 
@@ -36,8 +38,9 @@ class Schedule:
         self._mask_bytes = max(main_dtype.itemsize, 4)  # so that logic fuses with most arithmetic
         self.top = self.scope = Scope(0)
         self.home: dict[Any, Scope] = {}  # where each buffer or Python object gets its value
-        self.expendable: Container[Value] = ()  # what its one user may overwrite
-        self.large_gathers: dict[Buffer, Transposition] = {}  # by their results
+        self.expendable: set[Value] = set()  # what its one user may overwrite
+        # By their results, with the buffer that holds that in each stretch.
+        self._large_gathers: dict[Buffer, tuple[Transposition, dict[object, Buffer]]] = {}
         self._padded: dict[Buffer, int] = {}  # the length of the axis that is padded
 
     @contextlib.contextmanager
@@ -48,6 +51,13 @@ class Schedule:
 
     def add(self, step: Step) -> None:
         self.scope.steps.append(step)
+        if isinstance(step, (While, If, Callback)):
+            self.scope.stretch = object()
+
+    def add_gather(self, step: Transposition) -> None:
+        self.add(step)
+        if (result := step.columns.buffer).size > max(_BEYOND_THE_CACHE, 4 * step.rows.buffer.size):
+            self._large_gathers[result] = step, {self.scope.stretch: result}
 
     def allocate(self, shape: Shape, dtype: torch.dtype, axis: int | None = None) -> Array:
         array = new_array(shape, dtype, axis)
@@ -60,6 +70,12 @@ class Schedule:
         array = row_major_array(shape, dtype)
         self.home[array.buffer] = self.scope
         return array
+
+    def allocate_for(self, value: Value, window: Window) -> Array:
+        """As usual, unless strides could then not express `window`."""
+        array = self.allocate(value.shape, value.dtype)
+        is_fit = compose(window, array.window) is not None
+        return array if is_fit else self.allocate_row_major(value.shape, value.dtype)
 
     def is_invariant(self, array: Array) -> bool:
         """Whether `array` stays the same throughout the current loop."""
@@ -156,15 +172,15 @@ class Schedule:
         self.add(Statement(op, operands, target, padded, lane_bytes))
 
     def _gathered_again(self, array: Array) -> Array:
-        """A gather that was hoisted is repeated here, since its table stays in cache."""
-        gather = self.large_gathers.get(array.buffer)
-        if gather is None or not self.is_invariant(array):
+        """Repeating a gather beats storing it for later, since its table stays in cache."""
+        if array.buffer not in self._large_gathers:
             return array
-        if gather not in self.scope.derived:
+        gather, results = self._large_gathers[array.buffer]
+        if self.scope.stretch not in results:
             buffer = self.allocate_row_major((array.buffer.size,), array.dtype).buffer
             self.add(replace(gather, columns=Array(buffer, gather.columns.window)))
-            self.scope.derived[gather] = buffer
-        return Array(self.scope.derived[gather], array.window)
+            results[self.scope.stretch] = buffer
+        return Array(results[self.scope.stretch], array.window)
 
     def _is_padded(self, array: Array) -> bool:
         """Whether the rows of `array` are whole rows of a padded buffer."""

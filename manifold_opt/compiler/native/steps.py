@@ -111,6 +111,7 @@ class Bundle:
 class While:
     flag: Array
     body: list["Step"]
+    is_inner: bool = True  # False if it only restarts a step
 
 
 @dataclass(eq=False, slots=True)

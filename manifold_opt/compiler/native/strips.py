@@ -31,7 +31,7 @@ class Strip(NamedTuple):
     groups: list[Group]
 
 
-def join_strips(items: Sequence[Fused]) -> list[Fused | Strip]:
+def join_strips(items: Sequence[Fused], *, with_sums: bool) -> list[Fused | Strip]:
     """Nothing moves past a loop, a branch or a call of torch."""
 
     def may_move(item: Fused) -> bool:
@@ -41,13 +41,15 @@ def join_strips(items: Sequence[Fused]) -> list[Fused | Strip]:
     for is_stretch, run in itertools.groupby(items, may_move):
         stretch = list(run)
         groups = [item for item in stretch if isinstance(item, Group)]
-        joined += _reordered(groups) if is_stretch and len(groups) <= _MAX_STRETCH else stretch
+        joined += (
+            _reordered(groups, with_sums) if is_stretch and len(groups) <= _MAX_STRETCH else stretch
+        )
     return joined
 
 
-def _reordered(groups: list[Group]) -> Iterator[Group | Strip]:
+def _reordered(groups: list[Group], with_sums: bool) -> Iterator[Group | Strip]:
     """The longest axis goes last, by when most of its loops are ready to run together."""
-    axes = {group: axis for group in groups if (axis := _axis(group))}
+    axes = {group: axis for group in groups if (axis := _axis(group, with_sums))}
     worthwhile = {axis for group, axis in axes.items() if _gains(group, axis)}
     axes = {group: axis for group, axis in axes.items() if axis in worthwhile}
     if not axes:
@@ -75,7 +77,7 @@ def shape_of(group: Group) -> Shape:
     return group.loop[0] if group.loop else ()
 
 
-def _axis(group: Group) -> _Axis | None:
+def _axis(group: Group, with_sums: bool) -> _Axis | None:
     shape, lane_bytes = shape_of(group), group.loop[1] if group.loop else 0
     if isinstance(group.opaque, Transposition):
         lane_bytes = group.opaque.columns.dtype.itemsize
@@ -84,7 +86,8 @@ def _axis(group: Group) -> _Axis | None:
     if not group.reads:  # a filling, as of the table that a strip will add into
         return None
     # A sum along the axis is carried from one vector to the next, in a single register.
-    if len(shape) - 1 in group.reduced_axes and len(group.reduced_axes) < len(shape):
+    is_total = with_sums and len(group.reduced_axes) == len(shape)
+    if len(shape) - 1 in group.reduced_axes and not is_total:
         return None
     return _Axis(shape[-1], lane_bytes)
 

@@ -7,7 +7,6 @@ from .steps import Transposition
 from .target import host
 
 MAX_WIDTH = 64
-_BEYOND_THE_CACHE = 2**15  # entries
 
 
 class Table:
@@ -51,9 +50,7 @@ class Table:
             self._schedule.copy(source, self.entries)
 
     def gather(self, columns: Array, index: Array) -> None:
-        self._schedule.add(step := Transposition("load", self._rows, columns, index))
-        if columns.buffer.size > max(_BEYOND_THE_CACHE, 4 * self._rows.buffer.size):
-            self._schedule.large_gathers[columns.buffer] = step
+        self._schedule.add_gather(Transposition("load", self._rows, columns, index))
 
     def add(self, columns: Array, index: Array) -> None:
         if columns.strides[-1] != 1 or columns.buffer.parameter is not None:

@@ -62,6 +62,10 @@ class Workspace:
         self.machine[_BASES + 1 : _BASES + 1 + len(parameters)] = list(map(address, parameters))
         self.hold(parameters)
 
+    def forget_last_step(self) -> None:
+        if flag := self._plan.is_remembered:
+            self._memory[self._plan.offsets[flag.buffer]] = 0
+
     def hold(self, parameters: Sequence[Tensor]) -> None:
         """Those that calls of torch will read."""
         self._parameters = parameters
