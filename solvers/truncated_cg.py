@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.control import while_loop
-from ..helpers.trees import Tree, add_scaled, scale, select
+from ..helpers.trees import Tree, add_scaled, scale
 from ..manifolds import Manifold
 from ..problem import Iterate
 from ..problem.functions import Operator
@@ -72,7 +72,7 @@ def truncated_cg(
         # In exact arithmetic the model always falls. Roundoff or a differenced Hessian can make
         # it rise, and then the last step is the better one.
         fell = model < s.model
-        length, model = select(fell, (length, model), (0.0, s.model))
+        length, model = torch.where(fell, length, 0.0), torch.where(fell, model, s.model)
         eta = add_scaled(s.eta, length, s.d)
 
         z = precondition(r)

@@ -10,6 +10,7 @@ from manifold_opt.helpers.control import map_rows
 from .manifold_examples import seeded
 from .programs import FLOATS, INTEGERS, Case, Draw, check, exactly, with_derivatives
 
+ROWS = [(), (2,), (3,), (3, 3), (8,), (17,), (2, 3, 4), (40,)]
 INDEXING = [
     lambda x, i: (x[i], x[:, i], x[i, i], x[i, :, i], x[..., i - 4], x[i[:, None], i]),
     lambda x, i: (x.index_select(0, i), x.index_select(-1, i.int()), x.mT.index_select(1, i[:1])),
@@ -28,6 +29,50 @@ def test_indexing_and_its_derivatives(dtype):
         for n, f in enumerate(INDEXING)
     ]
     check(cases)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("count", [32, 45])
+def test_many_short_rows(dtype, count):
+    """Through tables, in whole vectors, with a last one that is full or not."""
+    draw = Draw(dtype)
+    i, j = torch.randint(-7, 7, (2, count), generator=seeded())
+
+    def edges(x):
+        return (x[i] - x[j]) * x[i.sort().values]
+
+    cases = [Case(s, with_derivatives(edges), [draw.whole(7, *s, limit=1)]) for s in ROWS]
+    cases += [
+        Case("last axis", with_derivatives(lambda x: (-x)[..., i]), [draw.whole(2, 3, 7)]),
+        Case("base", lambda x: x.index_add(0, i % 7, x[j].mT), [draw.whole(7, 3, 3)]),
+        Case("one value", lambda x: x.index_put((i,), x[0, 0], True), [draw.whole(7, 3)]),
+        Case(
+            "kept",
+            lambda x: (y := x.index_add(0, i % 7, x[j]), y.index_add(0, j % 7, x[i])),
+            [draw.whole(7, 3)],
+        ),
+    ]
+    check(cases, callbacks={"sort", "remainder"})
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("rank", "count"), [(3, 45), (6, 5501), (10, 3400), (19, 1800)])
+def test_a_pass_over_the_edges_is_one_kernel(dtype, rank, count):
+    u, v = Draw(dtype).whole(2, 40, rank, limit=1)
+    i, j = torch.randint(0, 40, (2, count), generator=seeded())
+    seen, scales = Draw(dtype).whole(count, limit=1), Draw(dtype).whole(rank, limit=1)
+
+    def cost_and_gradient(u, v):
+        errors = ((u[i] * scales * v[j]).sum(1) - seen).clamp(-2, 2)[:, None]
+        du, dv = 0 * u, 0 * v
+        return (
+            errors.square().sum(),
+            du.index_add(0, i, errors * v[j]),
+            dv.index_add(0, j, errors * u[i]),
+        )
+
+    compiled = check([Case(rank, cost_and_gradient, [u, v])])
+    assert compiled.executable("native").summary().source.count(f"n < {count};") == 1
 
 
 def test_an_index_out_of_range_is_refused():

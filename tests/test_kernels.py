@@ -1,5 +1,6 @@
 """Each C kernel, and the torch call that replays it, against eager torch."""
 
+import functools
 import itertools
 import math
 import os
@@ -15,6 +16,7 @@ import torch
 
 from manifold_opt.compiler.native.target import host
 from manifold_opt.compiler.program import ARITHMETIC, COMPARISONS, LOGIC, REAL_FUNCTIONS
+from manifold_opt.helpers.derivatives import ANY_SIGNS
 
 from .programs import (
     BACKENDS,
@@ -328,6 +330,54 @@ def test_triangular_solves(dtype):
     check(cases)
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_small_eigenproblems(dtype):
+    draw, limits = Draw(dtype), torch.finfo(dtype)
+    matrices = [
+        draw.normal(*batch, n, n) for batch, n in [((), 1), ((), 16), ((19,), 10), ((2, 3), 3)]
+    ]
+    ones = torch.ones(5, 5, dtype=dtype)
+    graded = draw.normal(5, 5) * limits.eps ** torch.arange(5.0)[:, None]
+    extremes = [0 * ones, ones, torch.eye(5), graded, ones * limits.max / 8, ones * limits.tiny]
+    matrices += [torch.stack(extremes), torch.stack([ones, ones * math.nan, ones * math.inf])]
+    compiled = Compiled(
+        lambda *ms: [torch.linalg.eigh(m, ANY_SIGNS) for m in ms],
+        [torch.ones_like(m) for m in matrices],
+    )
+    *results, (values, _) = compiled.run("native", matrices)
+    assert compiled.callbacks() == set()
+    assert values.isnan().all(-1).tolist() == [False, True, True]
+    for matrix, (values, vectors) in zip(matrices, results, strict=False):
+        size = matrix.abs().amax((-2, -1), keepdim=True).clamp(min=limits.tiny)
+        lower, values = (matrix / size).tril(), values / size[..., 0]
+        near = functools.partial(torch.testing.assert_close, rtol=0, atol=100 * limits.eps)
+        near(values, torch.linalg.eigvalsh(lower))
+        near((vectors * values[..., None, :] @ vectors.mT).tril(), lower)
+        near(vectors.mT @ vectors, torch.ones_like(values).diag_embed())
+
+
+def test_eigenvectors_whose_signs_may_matter_are_lapacks():
+    matrix = Draw(torch.float64).normal(4, 4)
+    check(
+        [Case("eigh", lambda a: tuple(torch.linalg.eigh(a)), [matrix])], callbacks={"_linalg_eigh"}
+    )
+    check([Case("eigvalsh", torch.linalg.eigvalsh, [matrix], closely)])
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_transposed_operands_and_stacks_of_small_products(dtype):
+    draw = Draw(dtype)
+    shapes = [(40, 33), (3, 100), (100, 9), (17, 64), (50, 3, 3)]
+    cases = [
+        Case(s, lambda x, y: (-x).movedim(0, -1) + y, [draw.whole(*s), draw.whole(*s[1:], s[0])])
+        for s in shapes
+    ]
+    for a, b in [((20, 7, 5), (20, 5, 9)), ((2, 33, 6, 6), (6, 6)), ((40, 3, 5, 5), (40, 1, 5, 5))]:
+        factors = [draw.whole(*a), draw.whole(*b)]
+        cases += [Case(a, torch.matmul, factors), Case(b, lambda x, y: (-y).mT @ (-x).mT, factors)]
+    check(cases)
+
+
 def test_large_factorizations_are_left_to_torch():
     def whiten(a):
         return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(a).L, a, upper=False)
@@ -400,8 +450,9 @@ def test_other_targets(target):
     if target == "avx2" and host().vector_bytes <= 32:
         pytest.skip("AVX2 is this machine's own target, or beyond it")
     selection = f"({dtype} or casts or (loops and bool)) and not fixed_in_a_loop"
+    files = __file__, Path(__file__).with_name("test_gathers.py")
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, __file__],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, *files],
         cwd=Path(__file__).parents[1],
         env=os.environ | variables,
         capture_output=True,

@@ -77,11 +77,12 @@ def eigenspace(
     rng = np.random.default_rng(seed)
     spectrum = _semicircle(size)
     U, start = (np.linalg.qr(rng.standard_normal((size, columns)))[0] for _ in range(2))
-    # (I − 2UUᵀ)Λ(I − 2UUᵀ) = Λ + UWᵀ + WUᵀ, which needs no second matrix of this size.
+    # (I − 2UUᵀ)Λ(I − 2UUᵀ) = Λ + UWᵀ + WUᵀ
     scaled = spectrum[:, None] * U
     W = 2 * (U @ (U.T @ scaled) - scaled)
     left, right = (torch.tensor(np.hstack(pair), device=device) for pair in ((U, W), (W, U)))
     A = left @ right.T
+    A = (A + A.T).div_(2)  # The product is symmetric only to roundoff.
     A.diagonal().add_(torch.tensor(spectrum, device=device))
     optimum = -float(spectrum[:columns].sum()) / 2
     return Workload(

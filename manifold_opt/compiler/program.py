@@ -11,7 +11,7 @@
 | cast | one, of another dtype or device | |
 | a name in `POINTWISE` | of one dtype, broadcast (`where`: a mask first) | |
 | a name in `REDUCTIONS` | one | the axes, which stay with length 1 |
-| matmul | two, with equal batch axes | |
+| matmul | two, with equal batch axes | `SYMMETRIC`, if the first is known to be |
 | sparse_matmul | a CSR matrix and a dense one | |
 | call | its tensors | a `Call` of any torch function |
 | check | whether it failed, then its tensors | the `Call` that then raises |
@@ -45,6 +45,7 @@ REAL_FUNCTIONS = frozenset(
 BITWISE = frozenset({"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_right_shift"})
 POINTWISE = COMPARISONS | LOGIC | BITWISE | ARITHMETIC | REAL_FUNCTIONS | {"where"}
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin", "any", "all"})
+SYMMETRIC = "symmetric"
 
 PRIMITIVE_DTYPES = frozenset({torch.float64, torch.float32, torch.int64, torch.int32, torch.bool})
 """Arithmetic on any other dtype is a `call`, unless it is complex."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .builder import Builder
 from .passes import optimize
-from .program import Block, Node, Operand, Program, Value
+from .program import SYMMETRIC, Block, Node, Operand, Program, Value
 from .windows import Window, compose, whole
 
 _LEAST_ROWS = 32
@@ -113,13 +113,13 @@ def _peel(matrix: _Matrix) -> tuple[_Matrix, _Factor] | None:
                 row = _Matrix(factor, spread.without_repeats())
                 return _Matrix.of(rest, window), _Factor(node.op, (row,))
     if node.op == "matmul" and len(base.shape) == 2:
-        rest, mixing = map(_Matrix.of, node.inputs)
+        thin, mixing = map(_Matrix.of, node.inputs)
         if window == whole(base.shape).permute([1, 0]):
-            rest, mixing = mixing.transposed(), rest.transposed()
+            thin, mixing = mixing.transposed(), thin.transposed()
         elif window != whole(base.shape):
             return None
-        if rest.window.shape == window.shape:
-            return rest, _Factor("matmul", (mixing,))
+        if thin.window.shape == window.shape:
+            return thin, _Factor("matmul", (mixing,))
     return None
 
 
@@ -136,8 +136,8 @@ def _share(block: Block, products: Sequence[_Product]) -> bool:
             continue
         product, thin, group = shared[node]
         builder.site = node.site
-        if product.reads_transpose and not all(p.reads_transpose for p in group):
-            result = _unless_symmetric(builder, product, thin)
+        if len({p.reads_transpose for p in group}) == 2:
+            result = _both_products(builder, product, thin)[product.reads_transpose]
         else:
             result = _times(builder, product, thin, product.reads_transpose)
         for op, operands in [
@@ -156,23 +156,27 @@ def _share(block: Block, products: Sequence[_Product]) -> bool:
     return bool(shared)
 
 
-def _unless_symmetric(builder: Builder, product: _Product, thin: _Matrix) -> Value:
-    """Aᵀ·thin, which is computed only if it differs from A·thin."""
+def _both_products(builder: Builder, product: _Product, thin: _Matrix) -> list[Value]:
+    """A·thin and Aᵀ·thin."""
     pair = [_square(builder, product, transposed) for transposed in (False, True)]
     if product.node.op == "matmul":
         is_symmetric = builder.reduce("all", builder.pointwise("eq", *pair), [0, 1])
     else:
         is_symmetric = builder.call(_same_entries, pair, pair[0].like((), torch.bool))
-    same, other = Block(results=[_times(builder, product, thin, False)]), Block()
+    same, other = Block(), Block()
+    with builder.inside(same):
+        same.results = [_times(builder, product, thin, False, SYMMETRIC)] * 2
     with builder.inside(other):
-        other.results = [_times(builder, product, thin, True)]
-    condition, result = builder.reshape(is_symmetric, ()), same.results[0].like()
-    return builder.add(Node("branch", [condition], [result], blocks=(same, other)))[0]
+        other.results = [_times(builder, product, thin, transposed) for transposed in (False, True)]
+    condition, results = builder.reshape(is_symmetric, ()), [v.like() for v in other.results]
+    return builder.add(Node("branch", [condition], results, blocks=(same, other)))
 
 
-def _times(builder: Builder, product: _Product, thin: _Matrix, transposed: bool) -> Value:
+def _times(
+    builder: Builder, product: _Product, thin: _Matrix, transposed: bool, hint: str | None = None
+) -> Value:
     operands = [_square(builder, product, transposed), builder.view(*thin)]
-    return builder.emit(product.node.op, operands, operands[1].like())
+    return builder.emit(product.node.op, operands, operands[1].like(), hint)
 
 
 def _square(builder: Builder, product: _Product, transposed: bool) -> Value:

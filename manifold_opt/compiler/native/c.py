@@ -87,6 +87,14 @@ def store(kind: str, at: str, value: str) -> str:
     return f"STORE({kind}, {at}, {value});" if kind.endswith("v") else f"*({at}) = {value};"
 
 
+def sums(vectors: list[str], kind: str, lanes: int) -> str:
+    """A vector whose lane i is the sum of the lanes of vector i."""
+    for _ in range(lanes.bit_length() - 1):
+        padded = [*vectors, f"({kind}){{0}}"]
+        vectors = [f"fold_{kind}({padded[i]}, {padded[i + 1]})" for i in range(0, len(vectors), 2)]
+    return vectors[0]
+
+
 def lane_list(lanes: Sequence[int]) -> str:
     return ", ".join(map(str, lanes))
 

@@ -1,6 +1,6 @@
 """Indices are checked once, outside every loop that does not change them."""
 
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,6 +15,13 @@ from .target import host
 MAX_LENGTH = 2**31 - 1
 
 
+class _Check(NamedTuple):
+    kernel: Kernel
+    indices: Array
+    failed: Array
+    refusal: Callback
+
+
 def checked(schedule: Schedule, index: Array, length: int, wraps: bool) -> Array:
     """As int32 from 0, in row-major order, and padded to whole vectors with `length`.
 
@@ -24,11 +31,17 @@ def checked(schedule: Schedule, index: Array, length: int, wraps: bool) -> Array
     home, key = schedule.home.get(index.buffer, schedule.top), (distinct, length, wraps)
     if key not in home.derived:
         with schedule.inside(home):
-            home.derived[key] = _check(schedule, *key)
-    return home.derived[key].seen_as(whole(distinct.shape).expand(index.shape))
+            check = home.derived[key] = _check(schedule, *key)
+        home.steps.insert(len(home.steps) if index.buffer.parameter is None else 0, check.kernel)
+    kernel, out, failed, refusal = home.derived[key]
+    # Only a scope that does run may raise. The earlier it tests, the more of it can fuse.
+    if failed not in (scope := schedule.scope).derived:
+        scope.derived[failed] = test = If(failed, [refusal], [])
+        scope.steps.insert(scope.steps.index(kernel) + 1 if scope is home else 0, test)
+    return out.seen_as(whole(distinct.shape).expand(index.shape))
 
 
-def _check(schedule: Schedule, index: Array, length: int, wraps: bool) -> Array:
+def _check(schedule: Schedule, index: Array, length: int, wraps: bool) -> _Check:
     size = round_up(index.window.size, host().lanes(torch.int32))
     out, failed = schedule.allocate((size,), torch.int32), schedule.allocate((), torch.bool)
     counters = [f"i{axis}" for axis in range(len(index.shape))]
@@ -45,11 +58,10 @@ def _check(schedule: Schedule, index: Array, length: int, wraps: bool) -> Array:
         *lines,
         f"while (done < {size}) out[done++] = {length};",
     ]
-    schedule.add(Kernel(lines, [index, out, failed], [index], [out, failed], size))
+    kernel = Kernel(lines, [index, out, failed], [index], [out, failed], size)
 
     def refuse(indices: Tensor) -> NoReturn:
         wrong = indices[(indices < -length * wraps) | (indices >= length)]
         raise IndexError(f"index {wrong[0]} is out of bounds for an axis of size {length}")
 
-    schedule.add(If(failed, [Callback(None, refuse, [index], [])], []))
-    return out
+    return _Check(kernel, out, failed, Callback(None, refuse, [index], []))

@@ -217,14 +217,24 @@ class _Lowering:
         return state
 
     def _branch(self, node: Node) -> list[Array]:
-        schedule, outputs = self.schedule, self._new_arrays(node.outputs)
-        arms = []
-        for block in node.blocks:
-            with schedule.inside(Scope(schedule.scope.loop_depth)) as steps:
-                self.nodes(block.nodes)
-                self._assign(outputs, block.results)
-            arms.append(steps)
-        schedule.add(If(self.array(node.inputs[0]), *arms))
+        schedule, first, second = self.schedule, *node.blocks
+        with schedule.inside(Scope(schedule.scope.loop_depth)) as if_true:
+            self.nodes(first.nodes)
+        # A product's own array serves, which saves a copy.
+        spare = {n.outputs[0] for n in first.nodes if n.op in ("matmul", "sparse_matmul")}
+        outputs = []
+        for value in first.results:
+            outputs.append(self.array(value) if value in spare else self._new_arrays([value])[0])
+            schedule.home[outputs[-1].buffer] = schedule.scope
+            spare.discard(value)
+        with schedule.inside(Scope(schedule.scope.loop_depth, if_true)):
+            for output, value in zip(outputs, first.results, strict=True):
+                if self._where[value] != output:
+                    schedule.copy(self._where[value], output)
+        with schedule.inside(Scope(schedule.scope.loop_depth)) as if_false:
+            self.nodes(second.nodes)
+            self._assign(outputs, second.results)
+        schedule.add(If(self.array(node.inputs[0]), if_true, if_false))
         return outputs
 
     def _new_arrays(self, values: Sequence[Value]) -> list[Array]:

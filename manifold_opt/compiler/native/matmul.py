@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from ..program import Node
+from ..program import SYMMETRIC, Node
 from ..windows import Window
 from . import c
 from .arrays import Array, round_up, vector_axis
 from .schedule import Schedule
 from .steps import Kernel
+from .symmetric import symmetric_product
 from .target import host
 
 _THIN = 32
@@ -38,7 +39,9 @@ def lower_matmul(schedule: Schedule, node: Node, a: Array, b: Array) -> list[Arr
         return None
     out = schedule.allocate(shape, a.dtype)
     along = vector_axis(shape) - len(shape)
-    if along < -2 and math.prod(shape[-2:]) * inner <= _TINY:
+    if node.attribute == SYMMETRIC and shape[1] == 1:
+        symmetric_product(schedule, a, b, out)
+    elif along < -2 and math.prod(shape[-2:]) * inner <= _TINY:
         _as_sums(schedule, a, b, out)
     elif along < -2:
         _across_the_batch(schedule, a, b, out, along)
@@ -212,16 +215,10 @@ def _dot_products(a: Window, b: Window, out: Window, dtype: torch.dtype, tile: _
     entries = [(i, j) for j in range(tile.columns) for i in range(tile.rows)]
     for start in range(0, len(entries), lanes):
         chunk = entries[start : start + lanes]
-        lines.append(f"{kind} sums{start} = {_sums([f's{i}_{j}' for i, j in chunk], kind, lanes)};")
+        lines.append(
+            f"{kind} sums{start} = {c.sums([f's{i}_{j}' for i, j in chunk], kind, lanes)};"
+        )
         for lane, (i, j) in enumerate(chunk):
             at = c.address("out", "ij", out.strides, i * out.strides[0] + j * out.strides[1])
             lines.append(f"*({at}) = sums{start}[{lane}];")
     return c.tiles("i", a.shape[-2], tile.rows, c.tiles("j", b.shape[-1], tile.columns, lines))
-
-
-def _sums(vectors: list[str], kind: str, lanes: int) -> str:
-    """A vector whose lane i is the sum of the lanes of vector i."""
-    for _ in range(lanes.bit_length() - 1):
-        padded = [*vectors, f"({kind}){{0}}"]
-        vectors = [f"fold_{kind}({padded[i]}, {padded[i + 1]})" for i in range(0, len(vectors), 2)]
-    return vectors[0]

@@ -41,7 +41,10 @@ def strip_kernel(
         and all(is_by_lanes(other, buffer) for other in groups)
     }
     by_rows = _has_wide_rows(groups, local)
-    arguments, before, body, after, work = Arguments(local, by_rows=by_rows), [], [], [], 0
+    arguments, work = Arguments(local, by_rows=by_rows), 0
+    before: list[str] = []
+    body: list[str] = []
+    after: list[str] = []
     for group in groups:
         if isinstance(step := group.opaque, Transposition):
             lines = (row_lines if by_rows else transposition_lines)(step, arguments)
