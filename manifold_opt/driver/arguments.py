@@ -26,22 +26,24 @@ class Arguments:
         self.values = tuple(map(self._with_aliases, args))
 
     def _with_aliases(self, arg: Any) -> Any:
-        def alias(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                self._others.append(leaf)
-                return leaf
-            if leaf.is_inference():  # which autograd would refuse
-                with torch.inference_mode(False):
-                    leaf = leaf.clone()
-            leaf = leaf.detach()
-            if leaf.layout is torch.strided:
-                leaf = leaf.resolve_conj().resolve_neg().contiguous()
-            self.tensors.append(leaf)
-            return leaf
-
+        if isinstance(arg, Tensor):
+            return self._alias(arg)
         count = len(self.tensors)
-        aliased = map_leaves(alias, arg)
+        aliased = map_leaves(self._alias, arg)
         return aliased if len(self.tensors) > count else arg
+
+    def _alias(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            self._others.append(leaf)
+            return leaf
+        if leaf.is_inference():  # which autograd would refuse
+            with torch.inference_mode(False):
+                leaf = leaf.clone()
+        leaf = leaf.detach()
+        if leaf.layout is torch.strided:
+            leaf = leaf.resolve_conj().resolve_neg().contiguous()
+        self.tensors.append(leaf)
+        return leaf
 
     def require_same_shapes(self, compiled: "Arguments") -> None:
         if len(self.values) != len(compiled.values):

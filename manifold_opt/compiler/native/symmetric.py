@@ -1,7 +1,7 @@
 """A symmetric matrix times a vector. Memory is the limit, so it reads only half of the matrix."""
 
 from . import c
-from .arrays import Array, Literal
+from .arrays import Array
 from .schedule import Schedule
 from .steps import Kernel
 from .target import host
@@ -12,7 +12,6 @@ def symmetric_product(schedule: Schedule, a: Array, x: Array, out: Array) -> Non
     a = schedule.contiguous_along(a if a.strides[0] > a.strides[1] else a.transposed(), 1)
     if x.strides[0] != 1 or x.buffer.parameter is not None:
         x = schedule.contiguous_along(x, 0)
-    dots, combination = (schedule.allocate(out.shape, out.dtype) for _ in range(2))
     height = min(lanes, host().registers // 4)
 
     def block(count: int) -> list[str]:
@@ -37,16 +36,11 @@ def symmetric_product(schedule: Schedule, a: Array, x: Array, out: Array) -> Non
             *(f"{kind} x{r} = SPLAT({kind}, x[i + {r}]);" for r in rows),
             *c.loop("k", "last", sweep, lanes),
             f"{kind} sums = {c.sums([f's{r}' for r in rows], kind, lanes)};",
-            f"STORE_PART({kind}, dots + i, sums, {count});",
+            f"STORE_PART({kind}, y + i, sums, {count});",
         ]
 
     whole = n - n % height
-    lines = c.pointers(a=a, x=x, dots=dots, y=combination) + c.loop(
-        "i", whole, block(height), height
-    )
+    lines = c.pointers(a=a, x=x, y=out) + c.loop("i", whole, block(height), height)
     if n > whole:
         lines += [f"long i = {whole};", *block(n - whole)]
-    schedule.copy(Literal(0, out.dtype), combination)
-    written = [dots, combination]
-    schedule.add(Kernel(lines, [a, x, *written], [a, x, combination], written, n * n // lanes))
-    schedule.compute("add", written, out)
+    schedule.add(Kernel(lines, [a, x, out], [a, x], [out], n * n // lanes))
