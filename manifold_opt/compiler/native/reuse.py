@@ -44,20 +44,21 @@ def find_reuse(step: Block) -> Reuse | None:
     candidates = {_base(choice.inputs[1]) for _, choice in choices}
     derived = _dependants(step.nodes, candidates)
     is_accepted = choices[0][1].inputs[0]
+    made_at = {value: at for at, node in enumerate(step.nodes) for value in node.outputs}
     parts, images = [], {}
     for current, choice in choices:
         candidate = choice.inputs[1]
         window = view.attribute if (view := candidate.made_by("view")) else whole(candidate.shape)
         base = _base(candidate)
         is_whole = base.size == current.size and memory_order(window) is not None
-        is_own = base.node in step.nodes and base not in derived
+        is_own = base in made_at and base not in derived
         if choice.inputs[0] is is_accepted and is_whole and is_own:
             parts.append(Part(current, base, window))
             images[current] = candidate
     if not parts or len({part.candidate for part in parts}) < len(parts):
         return None
 
-    cut = 1 + max(step.nodes.index(part.candidate.node) for part in parts if part.candidate.node)
+    cut = 1 + max(made_at[part.candidate] for part in parts)
     early = step.nodes[:cut]
     pairs = _twin_nodes(step, early, parts, images)
     shared = {*pairs.values(), *(image.node for image in images.values() if image.made_by("view"))}
