@@ -231,6 +231,20 @@ def test_script_runs(tmp_path: Path) -> None:
         assert row["cold"][0]["compilations"] > 0 and row["warm"][0]["compilations"] == 0
     assert "torch" in figures["machine"]["versions"]
 
+    printed_by("plot", output, tmp_path / "picture.svg")
+    assert "rayleigh 7" in (tmp_path / "picture.svg").read_text()
+
+
+def printed_by(script: str, *flags: object) -> str:
+    command = [sys.executable, "-m", f"benchmarks.{script}", *map(str, flags)]
+    done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_scaling_script_runs() -> None:
+    assert printed_by("scaling", "--factors", 0.1, "--repeats", 1).count("\n") == 5
+
 
 def test_solvers_script_runs(tmp_path: Path) -> None:
     pytest.importorskip("geoopt")

@@ -67,9 +67,13 @@ def read_laplacian(path: Path) -> Tensor:
     vertices, edges = int(size), np.array([_edge(line, size) for line in lines]).reshape(-1, 3)
     if count != len(edges):  # The file may have been cut short.
         raise header.error(f"should count the {len(edges)} edges that follow")
-    (i, j), w = edges[:, :2].T.astype(np.int64) - 1, edges[:, 2]
-    indices = torch.tensor(np.block([[i, j, i, j], [i, j, j, i]]))
-    values = torch.tensor(np.concatenate([w, w, -w, -w]))
+    i, j, w = torch.tensor(edges).T
+    return laplacian_of(i.long() - 1, j.long() - 1, w, vertices)
+
+
+def laplacian_of(i: Tensor, j: Tensor, w: Tensor, vertices: int) -> Tensor:
+    indices = torch.stack([torch.cat([i, j, i, j]), torch.cat([i, j, j, i])])
+    values = torch.cat([w, w, -w, -w])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse")  # Torch calls CSR a beta feature.
         entries = torch.sparse_coo_tensor(
