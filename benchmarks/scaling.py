@@ -1,4 +1,4 @@
-"""`python -m benchmarks.scaling`: whether time and memory follow the work, at ten times the size."""
+"""`python -m benchmarks.scaling`: whether time and memory follow the work, as it grows."""
 
 import argparse
 import multiprocessing

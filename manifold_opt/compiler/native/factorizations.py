@@ -23,6 +23,9 @@ def lower_cholesky(schedule: Schedule, node: Node, a: Array) -> list[Array] | No
     info = schedule.allocate(a.shape[:-2], torch.int32)
     schedule.copy(Literal(0, a.dtype), factor)
     a, low = (a.transposed(), factor.transposed()) if options.get("upper") else (a, factor)
+    if len(a.shape) == 3 and low.strides[0] == 1:
+        _cholesky_by_lanes(schedule, a, low, info)
+        return [factor, info]
 
     def entry(i: str, j: str) -> str:
         return f"*({c.address('low', (i, j), low.strides[-2:])})"
@@ -40,6 +43,36 @@ def lower_cholesky(schedule: Schedule, node: Node, a: Array) -> list[Array] | No
     lines = c.for_each_matrix(["*info = 0;", *sweep], a=a, low=low, info=info)
     schedule.add(Kernel(lines, [a, low, info], [a, low], [low, info], a.window.size * n))
     return [factor, info]
+
+
+def _cholesky_by_lanes(schedule: Schedule, a: Array, low: Array, info: Array) -> None:
+    """A stack of matrices, one in each lane. After a failure a lane's later columns are NaN."""
+    if a.strides[0] != 1 or a.buffer.parameter is not None:
+        a = schedule.contiguous_along(a, 0)
+    (count, n, _), lanes = a.shape, host().lanes(a.dtype)
+    kind, mask = type_name(a.dtype, a.dtype.itemsize), type_name(torch.bool, a.dtype.itemsize)
+
+    def entry(i: str, j: str) -> str:
+        return c.address("low", ("m", i, j), low.strides)
+
+    column = [
+        f"{kind} rest = {c.load(kind, c.address('a', 'mij', a.strides))};",
+        *c.loop(
+            "k",
+            "j",
+            [f"rest -= {c.load(kind, entry('i', 'k'))} * {c.load(kind, entry('j', 'k'))};"],
+        ),
+        f"if (i == j) failed |= ~({mask})(rest > 0) & ({mask})(failed == 0) & (i32)(j + 1);",
+        f"if (i == j) root = sqrt_{kind}(rest);",
+        c.store(kind, entry("i", "j"), "i == j ? root : rest / root"),
+    ]
+    stack = [
+        f"{mask} failed = {{0}}; {kind} root;",
+        *c.loop("j", n, [f"for (long i = j; i < {n}; i++) {{", *c.indent(column), "}"]),
+        *c.loop("lane", lanes, ["info[m + lane] = failed[lane];"]),
+    ]
+    lines = [*c.pointers(a=a, low=low, info=info), *c.loop("m", count, stack, lanes)]
+    schedule.add(Kernel(lines, [a, low, info], [a, low], [low, info], a.window.size * n // lanes))
 
 
 def lower_triangular_solve(
