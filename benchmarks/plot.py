@@ -1,4 +1,4 @@
-"""`python -m benchmarks.plot FIGURES.json PICTURE.svg`: a run of the benchmark, as a picture."""
+"""`python -m benchmarks.plot FIGURES.json... PICTURE.svg`: runs of the benchmark, as a picture."""
 
 import argparse
 import json
@@ -20,10 +20,12 @@ NAMES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plot", description=__doc__)
-    parser.add_argument("figures", type=Path, help="as --json of the benchmark wrote them")
+    parser.add_argument(
+        "figures", type=Path, nargs="+", help="as --json of the benchmark wrote them"
+    )
     parser.add_argument("picture", type=Path)
     options = parser.parse_args()
-    rows = json.loads(options.figures.read_text())["repeated"]
+    rows = [row for path in options.figures for row in json.loads(path.read_text())["repeated"]]
     seconds = {(r["contestant"], r["label"]): median(r["seconds"]) for r in rows if not r["fault"]}
     labels = [label for contestant, label in seconds if contestant == REFERENCE]
 
