@@ -6,13 +6,13 @@ The names in `__all__` are the public API. The subpackages' other contents may c
 from .compiler.cache import cache_info
 from .compiler.scan import scan
 from .driver import stop
-from .driver.check_result import CheckResult
-from .driver.checks import check_gradient, check_hessian, check_retraction
+from .driver.batches.multistart import multistart
+from .driver.building.programs import clear_cache
+from .driver.checks.check_result import CheckResult
+from .driver.checks.derivatives import check_gradient, check_hessian, check_retraction
+from .driver.checks.manifold import check_manifold
 from .driver.compiled import CompiledSolve
 from .driver.entry import compile
-from .driver.manifold_checks import check_manifold
-from .driver.multistart import multistart
-from .driver.programs import clear_cache
 from .driver.result import Result, Status
 from .fitting import fit
 from .helpers import schedules

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..driver.checking import count, fraction, not_negative, positive
 from ..driver.entry import SECOND_ORDER, solver
 from ..driver.settings import Setting
+from ..driver.validation import count, fraction, not_negative, positive
 from ..helpers.precision import cost_noise
 from ..helpers.trees import Tree, select
 from ..manifolds import Manifold

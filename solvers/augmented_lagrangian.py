@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..driver.checking import count, not_negative, positive
 from ..driver.entry import SECOND_ORDER, Solver, make_method, solver
 from ..driver.method import Method
-from ..driver.records import Records
 from ..driver.result import Multipliers
 from ..driver.settings import ByDtype, Setting
+from ..driver.stalls import Records
+from ..driver.validation import count, not_negative, positive
 from ..helpers.control import while_loop
 from ..helpers.precision import huge
 from ..helpers.trees import Tree, add_scaled, select

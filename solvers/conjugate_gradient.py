@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..driver.checking import one_of, positive, real
 from ..driver.entry import FIRST_ORDER, solver
 from ..driver.settings import Setting
+from ..driver.validation import one_of, positive, real
 from ..helpers.trees import Tree, add_scaled, scale, select
 from ..manifolds import Manifold
 from ..problem import Evaluations, Iterate, Needs, Problem

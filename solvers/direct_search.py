@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..driver.checking import not_negative, positive
 from ..driver.settings import ByDtype, Setting
+from ..driver.validation import not_negative, positive
 from ..helpers.control import map_rows
 from ..helpers.stacks import first_index, row
 from ..helpers.trees import Tree, map_leaves

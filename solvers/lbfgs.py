@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..driver.checking import count, positive
 from ..driver.entry import FIRST_ORDER, solver
 from ..driver.settings import Fixed, Setting
+from ..driver.validation import count, positive
 from ..helpers.control import while_loop
 from ..helpers.stacks import positions, repeated, row, select_rows, with_row
 from ..helpers.trees import Tree, add_scaled, scale

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..driver.checking import count, not_negative
 from ..driver.entry import solver
 from ..driver.settings import ByDtype, Setting
+from ..driver.validation import count, not_negative
 from ..helpers.precision import relative_noise
 from ..helpers.trees import Tree, select
 from ..manifolds import Manifold

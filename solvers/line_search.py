@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ..driver.checking import fraction, one_of
 from ..driver.settings import Setting
+from ..driver.validation import fraction, one_of
 from ..helpers.control import while_loop
 from ..helpers.precision import cost_noise, huge
 from ..helpers.trees import Tree, scale, select

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..driver.checking import below_one, count, not_negative
 from ..driver.entry import solver
 from ..driver.settings import Fixed, Setting
+from ..driver.validation import below_one, count, not_negative
 from ..helpers.control import branch, while_loop
 from ..helpers.hashing import normal_like, uniform_like
 from ..helpers.stacks import repeated, select_rows

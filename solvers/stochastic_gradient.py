@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ..driver.checking import below_one, positive
 from ..driver.entry import STOCHASTIC, solver
 from ..driver.settings import Setting
+from ..driver.validation import below_one, positive
 from ..helpers.trees import Tree, add_scaled
 from ..manifolds import Manifold
 from ..problem import Needs, Problem

@@ -9,7 +9,7 @@ import torch
 
 import manifold_opt as mo
 from manifold_opt.compiler.recorder import Recorder
-from manifold_opt.driver import programs
+from manifold_opt.driver.building import programs
 
 from .problems import (
     assert_solved,

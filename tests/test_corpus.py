@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import manifold_opt as mo
-from manifold_opt.driver import programs
+from manifold_opt.driver.building import programs
 
 from . import corpus
 from .corpus import CHANGING, CORPUS, RANDOM, START, TARGET, Entry

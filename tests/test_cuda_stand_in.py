@@ -16,7 +16,7 @@ from manifold_opt.compiler.iteration import record_iteration
 from manifold_opt.compiler.passes import optimize
 from manifold_opt.compiler.recorder import Recorder
 from manifold_opt.compiler.translate import translate
-from manifold_opt.driver import programs
+from manifold_opt.driver.building import programs
 from manifold_opt.helpers.control import branch, while_loop
 
 from .problems import normal, quadratic_form, symmetric, tensor, unit

@@ -12,7 +12,7 @@ import torch
 import manifold_opt as mo
 from benchmarks import census
 from manifold_opt.compiler.device import conditional, executable
-from manifold_opt.driver import programs
+from manifold_opt.driver.building import programs
 from manifold_opt.helpers.trees import leaves, map_leaves
 
 from .manifold_examples import DTYPES, KINDS, flatten, seeded

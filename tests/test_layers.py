@@ -1,6 +1,7 @@
 """Imports run one way."""
 
 import ast
+import graphlib
 import importlib.util
 import pkgutil
 import re
@@ -31,9 +32,9 @@ def source_of(module):
     return Path(importlib.util.find_spec(module).origin).read_text(encoding="utf-8")
 
 
-def imported_names(module):
+def imported_names(module, nodes_of=ast.walk):
     package = importlib.util.find_spec(module).parent
-    for node in ast.walk(ast.parse(source_of(module))):
+    for node in nodes_of(ast.parse(source_of(module))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -52,6 +53,28 @@ def test_module_imports_only_lower_layers(module):
     assert {parts[1] for parts in ours} <= MAY_IMPORT[layer] | {layer}
     if layer == "solvers":
         assert {parts[-1] for parts in ours if parts[1] == "manifolds"} <= {"Manifold"}
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    def module_of(name):
+        return name if name in MODULES else name.rpartition(".")[0]
+
+    # Only imports at the top: Product and Power import their converter when they are called.
+    imports = {m: set(map(module_of, imported_names(m, ast.iter_child_nodes))) for m in MODULES}
+    graphlib.TopologicalSorter(imports).prepare()  # raises a CycleError that lists the modules
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "driver.result:Result",
+        "driver.result:Status",
+        "driver.result:History",
+        "problem.problem:Evaluations",
+    ],
+)
+def test_names_in_older_pickles_of_a_result_still_resolve(name):
+    assert isinstance(pkgutil.resolve_name(f"manifold_opt.{name}"), type)
 
 
 def test_private_torch_api_stays_in_one_file():

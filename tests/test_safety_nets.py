@@ -9,7 +9,7 @@ import torch
 
 import manifold_opt as mo
 from manifold_opt.compiler import recorder
-from manifold_opt.driver import programs
+from manifold_opt.driver.building import programs
 
 from .problems import assert_solved, normal, symmetric, tensor, unit
 

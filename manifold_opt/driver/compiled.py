@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from ..helpers.trees import Tree
-from .arguments import describe
-from .blame import Explaining
-from .build import build
-from .call import Call
-from .calling import at_sound_instance, first_call, new_call
-from .differentiable import require_differentiable, with_derivatives
-from .explanation import Explanation, explain
+from .building.build import build
+from .building.explanation import Explanation, explain
+from .building.shortcuts import build_or_reuse
+from .calls.arguments import describe
+from .calls.call import Call
+from .calls.preparation import at_sound_instance, first_call, new_call
+from .differentiation.differentiable import require_differentiable, with_derivatives
+from .error_notes import Explaining
 from .result import Result
-from .shortcuts import build_or_reuse
-from .solving import solve
+from .running.solving import solve
 from .task import Task
 
 

@@ -8,10 +8,10 @@ import torch
 
 from ..helpers.precision import PRECISION
 from ..problem import Needs
-from .checking import MAX_COUNT, count
 from .options import Options
 from .stop import Criterion, limits_of
 from .task import Task
+from .validation import MAX_COUNT, count
 
 _DEFAULT_ITERATIONS = 1000
 NEVER = -1.0

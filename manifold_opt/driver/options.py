@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ..compiler.choose import NAMES
-from .checking import count, not_negative, one_of, positive
 from .result import Result
 from .stop import Criterion
+from .validation import count, not_negative, one_of, positive
 
 _EXCLUSIVE = {
     ("batch", "group"): "Let each rank solve a batch of its own, without group=.",

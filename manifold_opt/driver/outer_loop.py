@@ -14,8 +14,8 @@ from ..helpers.trees import Tree
 from ..problem import Evaluations, Needs, Problem
 from .limits import Limits
 from .method import Method, State
-from .records import PATIENCE, Records
 from .settings import unpack
+from .stalls import PATIENCE, Records
 from .stop import Criterion, limits_of
 
 

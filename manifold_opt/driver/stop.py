@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .checking import count, not_negative
+from .validation import count, not_negative
 
 __all__ = ["cost_change", "evaluations", "gradient_norm", "iterations", "step_size", "time"]
 

@@ -27,7 +27,7 @@ from ..problem.functions import (
 )
 from ..problem.minibatches import Minibatches, count_samples
 from ..problem.shared import Share
-from .axes import BatchedArgs
+from .batches.axes import BatchedArgs
 from .method import Method
 from .options import Options
 from .settings import structure

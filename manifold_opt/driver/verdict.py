@@ -10,8 +10,8 @@ from ..manifolds import Manifold
 from .limits import NEVER, Limits
 from .options import Options
 from .outer_loop import Outcome, Outputs
-from .records import PATIENCE
 from .result import Status
+from .stalls import PATIENCE
 from .stop import limits_of
 
 STATUS = {

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..driver.call import example_args
+from ..driver.calls.call import example_args
 from ..driver.compiled import solve_once
 from ..driver.entry import Solver, make_task
 from ..driver.result import Result

@@ -5,17 +5,17 @@ import math
 import time
 from typing import Any
 
-from ..driver.blame import Explaining
-from ..driver.build import build
-from ..driver.calling import first_call
-from ..driver.checking import MAX_COUNT
-from ..driver.concessions import NUMPY, Concessions, slow_paths
+from ..driver.building.build import build
+from ..driver.building.shortcuts import build_or_reuse
+from ..driver.calls.preparation import first_call
 from ..driver.entry import Solver, make_task
+from ..driver.error_notes import Explaining
 from ..driver.result import Result
+from ..driver.running.solving import solve
+from ..driver.safety.concessions import NUMPY, Concessions, slow_paths
 from ..driver.settings import pack
-from ..driver.shortcuts import build_or_reuse
-from ..driver.solving import solve
 from ..driver.task import Task
+from ..driver.validation import MAX_COUNT
 from ..helpers.trees import Tree
 from ..problem import Needs
 from ..problem.functions import EVALUATE, PRECONDITION

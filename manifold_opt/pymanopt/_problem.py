@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from ..compiler.recorder import active_recorder
-from ..driver.concessions import NUMPY
+from ..driver.safety.concessions import NUMPY
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten
 from ..manifolds.foreign import as_manifold, is_pymanopts
 from ..manifolds.wrapped import Forms

@@ -1,0 +1,1 @@
+"""Many instances of one problem in one solve."""

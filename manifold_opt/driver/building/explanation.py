@@ -1,0 +1,93 @@
+"""What `explain()` reports."""
+
+from dataclasses import dataclass, field
+
+from ...compiler.device.residency import audit
+from ...compiler.tape import PYTHON
+from .blockers import Blocker, blockers_of, line_of
+from .ready import Ready
+
+_HOW_OFTEN = ("once per solve", "on each step", "on each inner step")
+
+
+@dataclass(frozen=True)
+class TorchCall:
+    """An op that the solve leaves to torch."""
+
+    op: str
+    shape: tuple[int, ...] | None
+    """Of its first result."""
+    when: str
+    """'once per solve', 'on each step', 'on each inner step' or 'on failure'."""
+    line: str | None
+    """The user's line that it, or the op whose derivative it is, comes from."""
+
+    def __str__(self) -> str:
+        shape = "" if self.shape is None else f" {self.shape}"
+        return f"{self.op}{shape}, {self.when}{f', from {self.line}' if self.line else ''}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """How a compiled solve runs. Print it for a summary."""
+
+    backend: str
+    hessian: str
+    """Where Hessian products come from."""
+    kernels: int
+    """Distinct kernels in C, or blocks that inductor has fused."""
+    memory: int
+    """Bytes that the back end holds for one solve, besides what torch allocates."""
+    callbacks: tuple[TorchCall, ...]
+    """Every op that goes back to torch. On `replay` all do; `eager` records none."""
+    blockers: tuple[Blocker, ...]
+    """Every op that would keep the solve from staying on a GPU. Finding them needs none."""
+    notes: tuple[str, ...]
+    """The cause of each `SlowPathWarning`."""
+    source: str | None = field(repr=False)
+    """The generated code."""
+
+    @property
+    def device_resident(self) -> bool:
+        """Whether nothing in the problem needs the host between one step and the next."""
+        return not self.blockers
+
+    def __str__(self) -> str:
+        lines = [f"back end: {self.backend}", f"Hessian: {self.hessian}"]
+        if self.backend not in ("eager", "replay"):
+            lines += [f"kernels: {self.kernels}", f"memory: {self.memory:,} bytes"]
+            lines.append(f"calls into torch: {len(self.callbacks) or 'none'}")
+            lines += [f"  {call}" for call in self.callbacks]
+        lines.append(f"can stay on a GPU: {'yes' if self.device_resident else 'no'}")
+        lines += [f"  {blocker}" for blocker in self.blockers]
+        return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
+
+
+def explain(ready: Ready) -> Explanation:
+    summary = ready.whole.summary()
+    callbacks = []
+    for node, loop_depth in summary.torch_calls:
+        shape = node.outputs[0].shape if node.outputs else None
+        when = "on failure" if node.op == "check" else _HOW_OFTEN[min(loop_depth, 2)]
+        callbacks.append(TorchCall(node.name, shape, when, line_of(node.site, ready.lines)))
+    blockers = [
+        Blocker("Python", deed, remedy, str(line) if line else None)
+        for deed, remedy, line in dict.fromkeys(ready.objections.values())
+    ]
+    if ready.compiled is not None:
+        known = summary.blockers
+        found = audit(ready.compiled.program).values() if known is None else known
+        blockers += blockers_of((h for h in found if h.op != PYTHON), ready.lines)
+    elif not blockers:
+        remedy = "See the note." if ready.notes else "Leave backend at 'auto'."
+        blockers = [Blocker("Python", "drives each step", remedy, None)]
+    return Explanation(
+        backend=ready.whole.name,
+        hessian=ready.hessian.value,
+        kernels=summary.kernels,
+        memory=summary.workspace_bytes,
+        callbacks=tuple(callbacks),
+        blockers=tuple(blockers),
+        notes=tuple(ready.notes),
+        source=summary.source,
+    )

@@ -1,0 +1,1 @@
+"""Saving a solve's state, and going on from it."""

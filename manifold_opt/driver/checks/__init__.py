@@ -1,0 +1,1 @@
+"""The tests that users run on their own derivatives, retractions and manifolds."""

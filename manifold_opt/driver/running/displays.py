@@ -1,0 +1,81 @@
+"""The table of `verbose=` and the bar of `progress=`. Both read only the log."""
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..limits import Limits
+from ..options import Options
+from ..result import Result
+from ..stop import limits_of
+
+REFRESH_SECONDS = 0.1
+_LONGEST_BAR = 10**12
+
+
+class Display(Protocol):
+    seconds: float
+    """How often it wants news."""
+
+    def show(self, first_iteration: int, rows: Tensor) -> None: ...
+
+    def close(self, result: Result | None) -> None: ...
+
+
+def displays_for(options: Options, limits: Limits) -> list[Display]:
+    displays: list[Display] = [_Table(int(options.verbose))] if options.verbose else []
+    if options.progress:
+        total = min([limits.max_iterations, *limits_of(limits.stop, "iterations")])
+        seconds = REFRESH_SECONDS if options.progress is True else options.progress
+        displays.append(_Bar(total if total < _LONGEST_BAR else None, seconds))
+    return displays
+
+
+def summarised(rows: Tensor) -> Tensor:
+    """A batch shows its median cost, and its largest gradient norm and step."""
+    if rows.ndim == 2:
+        return rows
+    largest = rows[..., 1:].nan_to_num(-1, math.inf).amax(1)
+    largest = largest.where(largest >= 0, math.nan)
+    return torch.cat([rows[..., :1].nanmedian(1).values, largest], 1)
+
+
+class _Table:
+    seconds = REFRESH_SECONDS
+
+    def __init__(self, interval: int) -> None:
+        self._interval = interval
+        print(f"{'iteration':>9} {'cost':>17} {'gradient norm':>14} {'step size':>10}")
+
+    def show(self, first_iteration: int, rows: Tensor) -> None:
+        skipped = -first_iteration % self._interval
+        for i, row in enumerate(rows[skipped :: self._interval].tolist()):
+            iteration, (cost, norm, step) = first_iteration + skipped + i * self._interval, row
+            print(f"{iteration:9d} {cost:17.9e} {norm:14.3e} {step:10.3e}", flush=True)
+
+    def close(self, result: Result | None) -> None:
+        if result:
+            print(result)
+
+
+class _Bar:
+    def __init__(self, total: int | None, seconds: float) -> None:
+        from tqdm.auto import tqdm  # here, since it takes time to import
+
+        self.seconds = seconds
+        self._bar = tqdm(total=total, unit=" steps", mininterval=seconds, miniters=1)
+
+    def show(self, first_iteration: int, rows: Tensor) -> None:
+        if len(rows):
+            cost, norm, _ = rows[-1].tolist()
+            gradient = "" if math.isnan(norm) else f", gradient norm {norm:.2e}"
+            self._bar.set_postfix_str(f"cost {cost:.6g}{gradient}", refresh=False)
+            self._bar.update(first_iteration + len(rows) - 1 - self._bar.n)
+
+    def close(self, result: Result | None) -> None:
+        if result:
+            self._bar.total = self._bar.n  # a solve that ends early is still complete
+            self._bar.set_description_str(result.status.name, refresh=False)
+        self._bar.close()

@@ -1,0 +1,139 @@
+"""Safety nets: comparisons of what was recorded or derived with the user's own functions."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ...compiler.recorder import as_when_recorded
+from ...helpers.precision import cost_noise
+from ...helpers.trees import Tree, add_scaled, largest_entry, leaves, scale
+from ...manifolds import Manifold
+from ...problem import Iterate, Problem
+from ...problem.differences import gradient_is_wrong, hessian_is_wrong
+from ...problem.functions import Hessian
+from ...problem.live import LiveOracle
+
+# A frozen branch or value is a gross fault, while a cost may well be float32 inside.
+_SAME_VALUE = {torch.float64: 1e-5, torch.float32: 1e-3}
+_SHARES = 0.5, 0.05, 1e-3  # of the manifold's size, by which a probe leaves the start
+
+
+def same_value(a: Tensor, b: Tensor, magnitude: float) -> bool:
+    x, y = a.item(), b.item()
+    if x == y or (x != x and y != y):
+        return True
+    return abs(x - y) <= _SAME_VALUE[a.dtype] * max(abs(x), magnitude) + cost_noise(a).item()
+
+
+class Nets:
+    def __init__(self, manifold: Manifold, live: LiveOracle, hessian: Hessian) -> None:
+        self._M, self._live, self.hessian = manifold, live, hessian
+        self._problem = Problem(manifold, live, hessian)
+
+    @functools.cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(0)  # the user's streams must not move
+
+    def evaluate(self, point: Tree) -> Iterate:
+        return self._problem.evaluate(point)
+
+    def away_from(self, start: Tree, *, nearby: bool = False) -> Iterate | None:
+        """A point as far off as the cost allows: at the start, branches and kinks tell nothing."""
+        for point in self._points_around(start, _SHARES[-1:] if nearby else _SHARES):
+            try:
+                if (iterate := self.evaluate(point)).is_finite:
+                    return iterate
+            except Exception:  # the solver may never go there
+                continue
+        return None
+
+    def is_random(self, at: Iterate) -> bool:
+        again = self.evaluate(at.point)
+        return not (
+            same_value(at.cost, again.cost, 0)
+            and same_value(at.gradient_norm, again.gradient_norm, at.cost.abs().item())
+        )
+
+    def agrees(
+        self, at: Iterate, magnitude: float, cost: Tensor, gradient_norm: Tensor | None = None
+    ) -> bool:
+        """Whether a program's values are eager torch's `at`, as far as roundoff lets one tell."""
+        found = [cost] if gradient_norm is None else [cost, gradient_norm]
+
+        def values(iterate: Iterate) -> list[Tensor]:
+            return [iterate.cost, iterate.gradient_norm][: len(found)]
+
+        if all(same_value(a, b, magnitude) for a, b in zip(found, values(at), strict=True)):
+            return True
+        # A chaotic cost, such as that of a long recurrence, amplifies its last digits.
+        nudge = 16 * torch.finfo(cost.dtype).eps
+        nudged = [values(self.evaluate(scale(1 + sign * nudge, at.point))) for sign in (1, -1)]
+        return all(
+            same_value(a, b, magnitude) or any(10 * abs(c - b) >= abs(a - b) for c in others)
+            for a, b, *others in zip(found, values(at), *nudged, strict=True)
+        )
+
+    def is_constant(self, at: Iterate, start: Tree) -> bool:
+        is_flat = self._M.dim and at.point is not start and not largest_entry(at.euclidean_gradient)
+        return bool(is_flat and self._live.cost(start) == at.cost)
+
+    def gradient_is_wrong(self, at: Iterate, tolerance: float = 0) -> bool:
+        def cost(point: Tree) -> Tensor:
+            return self._live.cost(point).detach()
+
+        return bool(at.is_finite and leaves(at.gradient)) and gradient_is_wrong(
+            self._problem, cost, at, self._direction(at), tolerance
+        )
+
+    def hessian_fault(self, at: Iterate, *, compare: bool) -> str | None:
+        if not (self.hessian.is_exact and at.is_finite):
+            return None
+        direction = self._direction(at)
+        try:
+            with as_when_recorded():
+                if self.hessian is Hessian.GAUSS_NEWTON:
+                    return self._jacobian_fault(at, direction)
+                product = self._problem.hessian(at)(direction)
+        except RuntimeError as error:
+            return missing_hessian(error)
+        if not all(leaf.isfinite().all() for leaf in leaves(product)):
+            return "is not finite where the gradient is, as that of a norm or a root at 0"
+        if compare and hessian_is_wrong(self._problem, product, at, direction):
+            return "disagrees with differences of the gradient"
+        return None if compare else self._differs_from_eager(product, at, direction)
+
+    def _jacobian_fault(self, at: Iterate, direction: Tree) -> str | None:
+        """Jv is a second derivative to autograd, and must agree with the gradient Jᵀr."""
+        (residuals,) = self._problem.values(at.point)
+        image = self._problem.push(at.point, direction)
+        slope = self._M.inner_product(at.point, at.gradient, direction)
+        size = (residuals.norm() * image.norm() + at.gradient_norm).item()
+        is_right = image.isfinite().all() and same_value(slope, residuals @ image, size)
+        return None if is_right else "of the Gauss-Newton model disagrees with the gradient"
+
+    def _differs_from_eager(self, product: Tree, at: Iterate, direction: Tree) -> str | None:
+        try:
+            eager = self._problem.hessian(at)(direction)
+        except RuntimeError:  # only a substitute has a second derivative
+            return None
+        error, size = (self._M.norm(at.point, u) for u in (add_scaled(product, -1, eager), eager))
+        return (
+            "is not the same when recorded" if error > 0.01 * size + cost_noise(at.cost) else None
+        )
+
+    def _direction(self, at: Iterate) -> Tree:
+        return self._M.random_tangent_vector(at.point, generator=self._generator)
+
+    def _points_around(self, start: Tree, shares: Sequence[float]) -> Iterator[Tree]:
+        M = self._M
+        size = M.typical_dist * (1 if M._bounded else max(M._magnitude(start).item(), 0.1))
+        for share in shares:
+            direction = M.random_tangent_vector(start, generator=self._generator)
+            yield M.retraction(start, scale(share * size, direction))
+        yield start
+
+
+def missing_hessian(error: RuntimeError) -> str:
+    return f"cannot be had from autograd ({str(error).strip().splitlines()[0].rstrip('.')})"
