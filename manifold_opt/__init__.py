@@ -9,8 +9,9 @@ from .driver import stop
 from .driver.batches.multistart import multistart
 from .driver.building.programs import clear_cache
 from .driver.checks.check_result import CheckResult
-from .driver.checks.derivatives import check_gradient, check_hessian, check_retraction
+from .driver.checks.derivatives import check_gradient, check_hessian
 from .driver.checks.manifold import check_manifold
+from .driver.checks.retraction import check_retraction
 from .driver.compiled import CompiledSolve
 from .driver.entry import compile
 from .driver.result import Result, Status

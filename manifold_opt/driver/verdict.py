@@ -2,11 +2,6 @@
 
 import math
 
-import torch
-from torch import Tensor
-
-from ..helpers.trees import Tree, leaves
-from ..manifolds import Manifold
 from .limits import NEVER, Limits
 from .options import Options
 from .outer_loop import Outcome, Outputs
@@ -28,28 +23,6 @@ STATUS = {
     Outcome.CALLED_OFF: Status.STOPPED,
     Outcome.INTERRUPTED: Status.STOPPED,
 }
-WRONG_GRADIENT = (
-    "{} disagrees with differences of the cost, and is the likely cause if the solve stalls or "
-    "ends at the wrong point. mo.check_gradient shows the error."
-)
-
-
-def require_on_manifold(
-    manifold: Manifold, start: Tree, name: str = "x0", *, is_off: bool = False
-) -> None:
-    """`is_off` says that the program's own test has found it so."""
-    if not all(leaf.isfinite().all() for leaf in leaves(start)):
-        raise ValueError(f"{name} has entries that are NaN or infinite. Pass a finite start.")
-    if is_off or not manifold.contains(start):
-        raise ValueError(
-            f"{name} is not on {manifold}. Pass M.project_point(x0), the nearest point that is, "
-            "or leave x0 out for a random start."
-        )
-
-
-def finite_instances(points: Tree) -> Tensor:
-    parts = [leaf.reshape(len(leaf), -1).isfinite().all(1) for leaf in leaves(points)]
-    return torch.stack(parts).all(0)
 
 
 def convergence(norm: float, tolerance: float) -> str:

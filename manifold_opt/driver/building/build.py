@@ -28,16 +28,16 @@ from ...problem.functions import EVALUATE, HESSIAN, PULL, PUSH, VALUES, Hessian,
 from ...problem.recorded import RecordedOracle
 from ...problem.shared import SharedOracle
 from ..batches.spreading import spread
-from ..calls.arguments import Captures
 from ..calls.call import Call, first_minibatch, live_oracle
+from ..calls.starting_point import require_on_manifold
 from ..outer_loop import OuterLoop
 from ..safety.before_solve import Examination, Findings, may_evade_autograd
 from ..safety.comparisons import Nets, missing_hessian
 from ..safety.concessions import NUMPY, OUTSIDE_AUTOGRAD, UNFAITHFUL, Concessions, at, slow_paths
 from ..settings import pack
 from ..task import Task
-from ..verdict import require_on_manifold
 from . import programs
+from .captures import Captures
 from .programs import Compiled
 from .ready import Ready
 

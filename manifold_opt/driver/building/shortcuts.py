@@ -15,11 +15,11 @@ from ...helpers.recent import Key
 from ...helpers.trees import Tree, leaves, map_leaves
 from ...problem.functions import ARITY, Hessian
 from ..batches.spreading import spread
-from ..calls.arguments import Captures
 from ..calls.call import Call
 from ..task import Task
 from . import programs
 from .build import build
+from .captures import Captures
 from .programs import Compiled
 from .ready import Ready
 

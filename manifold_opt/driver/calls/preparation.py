@@ -23,10 +23,9 @@ from ..running.ranks import Ranks
 from ..safety.concessions import Concessions
 from ..settings import pack
 from ..task import Task
-from ..verdict import finite_instances
 from .arguments import Arguments
 from .call import Call, Many, first_minibatch, live_oracle
-from .starting_point import is_numpy, starting_point, starting_points
+from .starting_point import finite_instances, is_numpy, starting_point, starting_points
 
 _MAX_CANDIDATES = 1000  # for the instance of a batch that is recorded and checked
 

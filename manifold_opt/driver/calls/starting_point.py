@@ -60,6 +60,24 @@ def starting_point(
     return start
 
 
+def require_on_manifold(
+    manifold: Manifold, start: Tree, name: str = "x0", *, is_off: bool = False
+) -> None:
+    """`is_off` says that the program's own test has found it so."""
+    if not all(leaf.isfinite().all() for leaf in leaves(start)):
+        raise ValueError(f"{name} has entries that are NaN or infinite. Pass a finite start.")
+    if is_off or not manifold.contains(start):
+        raise ValueError(
+            f"{name} is not on {manifold}. Pass M.project_point(x0), the nearest point that is, "
+            "or leave x0 out for a random start."
+        )
+
+
+def finite_instances(points: Tree) -> torch.Tensor:
+    parts = [leaf.reshape(len(leaf), -1).isfinite().all(1) for leaf in leaves(points)]
+    return torch.stack(parts).all(0)
+
+
 def is_numpy(x0: Tree | None) -> bool:
     return not isinstance(x0, torch.Tensor) and isinstance(
         next(iter(leaves(x0)), None), numpy.ndarray

@@ -1,15 +1,14 @@
-"""Tests that users run on their own derivatives and retractions."""
+"""Tests that users run on their own derivatives."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...compiler.reads import ReadWatcher
-from ...helpers.trees import Tree, add_scaled, largest_entry, leaves, map_leaves, scale
+from ...helpers.trees import Tree, add_scaled, scale
 from ...manifolds import Manifold
 from ...manifolds.foreign import as_manifold
 from ...manifolds.real_view import real_view
@@ -18,15 +17,22 @@ from ...problem.conversions import as_solvers_call
 from ...problem.functions import Function, Functions, Hessian, Operator
 from ...problem.live import LiveOracle
 from ..calls.arguments import Arguments
-from ..calls.starting_point import is_numpy, starting_point
+from ..calls.starting_point import is_numpy
 from ..options import Options
 from ..safety.comparisons import missing_hessian
 from .check_result import CheckResult
-from .taylor import Remainder, Samples
-
-_DIRECTIONS = 3  # an error may be nearly orthogonal to one
-# For identities such as symmetry. That of float64 allows for data that is float32.
-_TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4}
+from .procedure import (
+    TOLERANCE,
+    first_failure,
+    flat,
+    flat_norm,
+    point_and_directions,
+    result_of,
+    sample,
+    untested,
+    verdict,
+)
+from .taylor import Samples
 
 
 def check_gradient(
@@ -48,11 +54,11 @@ def check_gradient(
     M = as_manifold(M)
     functions = Functions(cost, grad, riemannian_gradient=riemannian_gradient)
     with torch.inference_mode(False):
-        point, directions = _point_and_directions(M, x, v, generator)
+        point, directions = point_and_directions(M, x, v, generator)
         checker = _Derivatives(
             real_view(M), _as_solvers_call(functions, M, x), args, point, generator
         )
-        return _first_failure(checker.check_gradient, directions)
+        return first_failure(checker.check_gradient, directions)
 
 
 def check_hessian(
@@ -82,27 +88,9 @@ def check_hessian(
             "Pass a function as hess= or riemannian_hessian=, or call mo.check_gradient."
         )
     with torch.inference_mode(False):
-        point, directions = _point_and_directions(M, x, v, generator)
+        point, directions = point_and_directions(M, x, v, generator)
         checker = _Derivatives(real_view(M), functions, args, point, generator)
-        return _first_failure(checker.check_hessian, directions)
-
-
-def check_retraction(
-    M: Manifold,
-    x: Tree | None = None,
-    v: Tree | None = None,
-    *,
-    generator: torch.Generator | None = None,
-) -> CheckResult:
-    """Test that `M.retraction(x, t·v)` stays on `M`, and parts from x + t·v as t squared.
-
-    On an embedded manifold the message also says whether the retraction is of second order.
-    """
-    M = as_manifold(M)
-    point, directions = _point_and_directions(M, x, v, generator)
-    return _first_failure(
-        lambda direction: _check_retraction(real_view(M), point, direction), directions
-    )
+        return first_failure(checker.check_hessian, directions)
 
 
 class _Derivatives:
@@ -118,7 +106,7 @@ class _Derivatives:
         self._live = LiveOracle(M, functions, Arguments(Options(args=args).args).values)
         self._problem = Problem(M, self._live, functions.hessian)
         self._at = self._problem.evaluate(x)
-        self._tolerance = _TOLERANCE[self._at.cost.dtype]
+        self._tolerance = TOLERANCE[self._at.cost.dtype]
         self._caveat = _KINKS if self._at.cost.dtype == torch.float32 else ""
         self._gradient_name = self._live.gradient_source if not self._live.uses_autodiff else None
 
@@ -140,73 +128,73 @@ class _Derivatives:
         except RuntimeError as error:
             if is_given:
                 raise
-            return _untested(3, f"{name} {missing_hessian(error)}. {remedy}")
-        if not _flat(product).isfinite().all():
-            return _untested(3, f"{name} is not finite at x, where the gradient is. {remedy}")
+            return untested(3, f"{name} {missing_hessian(error)}. {remedy}")
+        if not flat(product).isfinite().all():
+            return untested(3, f"{name} is not finite at x, where the gradient is. {remedy}")
         curvature = self._inner(product, v)
         remainder = samples.remainder(self._inner(self._at.gradient, v), curvature)
         if fault := self._operator_fault(hessian, v, product, samples):
-            return _result(remainder, f"{name} {fault} {remedy}", passed=False)
+            return result_of(remainder, f"{name} {fault} {remedy}", passed=False)
         remedy += self._caveat
         if (
             remainder.is_right
             and self._M._is_embedded
             and (gap := self._error_of_product(v, product))
         ):
-            fault = f"Hv, of norm {_norm(product):.6g}, is off by about {gap:.2g}."
+            fault = f"Hv, of norm {flat_norm(product):.6g}, is off by about {gap:.2g}."
             message = f"{name} disagrees with the gradient: {fault} {remedy}"
-            return _result(remainder, message, passed=False)
-        return _verdict(remainder, name, "the cost", curvature, remedy)
+            return result_of(remainder, message, passed=False)
+        return verdict(remainder, name, "the cost", curvature, remedy)
 
     def _error_of_product(self, v: Tree, product: Tree) -> float:
         """The cost shows only ⟨v, Hv⟩, and few digits of that. The gradient shows all of Hv."""
 
         def gradient(t: float) -> Tensor:
             nearby = self._problem.evaluate(self._along(v, t))
-            return _flat(self._M.projection(self._x, nearby.gradient))
+            return flat(self._M.projection(self._x, nearby.gradient))
 
-        magnitude = _norm(self._at.euclidean_gradient) + _norm(product) * _norm(self._x)
-        samples = _sample(gradient, self._x, magnitude)
-        return samples.remainder(_flat(product)).discrepancy
+        magnitude = flat_norm(self._at.euclidean_gradient) + flat_norm(product) * flat_norm(self._x)
+        samples = sample(gradient, self._x, magnitude)
+        return samples.remainder(flat(product)).discrepancy
 
     def _along(self, v: Tree, t: float) -> Tree:
         return self._M._second_order_step(self._x, scale(t, v))
 
     def _sample(self, v: Tree) -> Samples:
-        magnitude = _norm(self._at.euclidean_gradient) * self._M._magnitude(self._x).item()
+        magnitude = flat_norm(self._at.euclidean_gradient) * self._M._magnitude(self._x).item()
         if self._M._is_embedded:
-            magnitude = (_flat(self._at.euclidean_gradient) * _flat(self._x)).norm().item()
-        return _sample(lambda t: _flat(self._live.cost(self._along(v, t))), self._x, magnitude)
+            magnitude = (flat(self._at.euclidean_gradient) * flat(self._x)).norm().item()
+        return sample(lambda t: flat(self._live.cost(self._along(v, t))), self._x, magnitude)
 
     def _check_gradient(self, v: Tree, samples: Samples) -> CheckResult:
         at, name = self._at, self._gradient_name or "Autograd's gradient"
         if obstacle := self._obstacle(samples):
-            return _untested(2, obstacle)
-        slope, steepness = self._inner(at.gradient, v), _norm(at.euclidean_gradient)
+            return untested(2, obstacle)
+        slope, steepness = self._inner(at.gradient, v), flat_norm(at.euclidean_gradient)
         remainder = samples.remainder(slope)
         if self._gradient_name == "riemannian_gradient":
             # At a critical point the gradient is all roundoff, so its length is no yardstick.
             allowed = self._tolerance * (steepness + samples.changes[-1] / samples.steps[-1])
             if self._normal_part(at.euclidean_gradient) > allowed + 100 * samples.roundoff[-1]:
                 fault = "is not tangent. Apply M.projection to it, or pass it as grad."
-                return _result(remainder, f"{name} {fault}", passed=False)
+                return result_of(remainder, f"{name} {fault}", passed=False)
         if samples.is_flat and remainder.is_right and slope.abs() > self._tolerance * steepness:
             message = (
                 "Roundoff hides every change of the cost, so nothing can be told. "
                 "Drop any large constant from the cost, or use float64."
             )
-            return _result(remainder, message, passed=False)
+            return result_of(remainder, message, passed=False)
         remedy = _GRADIENT_REMEDIES[self._gradient_name] + self._caveat
-        return _verdict(remainder, name, "the cost", slope, remedy)
+        return verdict(remainder, name, "the cost", slope, remedy)
 
     def _obstacle(self, samples: Samples) -> str | None:
         at = self._at
-        if not _flat([at.cost, at.gradient]).isfinite().all():
+        if not flat([at.cost, at.gradient]).isfinite().all():
             return "The cost or its gradient is not finite at x. Pass an x where both are."
         if not samples.is_usable:
             return "The cost raises or is not finite right beside x. Pass an x inside its domain."
-        again = _flat([self._live.cost(self._x) for _ in range(2)])
-        magnitude = at.cost.abs().item() + _norm(at.euclidean_gradient)
+        again = flat([self._live.cost(self._x) for _ in range(2)])
+        magnitude = at.cost.abs().item() + flat_norm(at.euclidean_gradient)
         if (again - at.cost.item()).abs().max() > self._tolerance * magnitude:
             return (
                 "The cost is random: it gives different values at one point. Draw the numbers "
@@ -219,12 +207,15 @@ class _Derivatives:
         Hu = hessian(u)
         # The curvature term is as large as the gradient's normal part, and may cancel the rest.
         euclidean = self._at.euclidean_gradient
-        normal = self._normal_part(euclidean) if self._M._is_embedded else _norm(euclidean)
-        size = _norm(Hu) + _norm(Hv) + normal
+        normal = self._normal_part(euclidean) if self._M._is_embedded else flat_norm(euclidean)
+        size = flat_norm(Hu) + flat_norm(Hv) + normal
         allowed = self._tolerance * size + 100 * samples.roundoff[-1] / samples.steps[-1] ** 2
         if self._normal_part(Hv) > allowed:
             return "is not tangent."
-        if _norm(add_scaled(hessian(add_scaled(u, -2, v)), -1, add_scaled(Hu, -2, Hv))) > allowed:
+        if (
+            flat_norm(add_scaled(hessian(add_scaled(u, -2, v)), -1, add_scaled(Hu, -2, Hv)))
+            > allowed
+        ):
             return "is not linear in v."
         one, other = self._inner(u, Hv).item(), self._inner(Hu, v).item()
         if abs(one - other) > allowed:
@@ -232,10 +223,10 @@ class _Derivatives:
         return None
 
     def _inner(self, u: Tree, v: Tree) -> Tensor:
-        return _flat(self._M.inner_product(self._x, u, v))
+        return flat(self._M.inner_product(self._x, u, v))
 
     def _normal_part(self, vector: Tree) -> float:
-        return _norm(add_scaled(vector, -1, self._M.to_tangent_space(self._x, vector)))
+        return flat_norm(add_scaled(vector, -1, self._M.to_tangent_space(self._x, vector)))
 
 
 _KINKS = " In float32, kinks such as relu's can look the same: if there are any, use float64."
@@ -253,120 +244,6 @@ _HESSIAN_REMEDIES = {
 }
 
 
-def _check_retraction(M: Manifold, x: Tree, v: Tree) -> CheckResult:
-    def retracted(t: float) -> Tree:
-        return M.retraction(x, scale(t, v))
-
-    def entries(t: float) -> Tensor:
-        return _flat(retracted(t) if M._is_embedded else M.inverse_retraction(x, retracted(t)))
-
-    name, size = "The retraction", _norm(x)
-    at_rest = entries(0) - _flat(x) if M._is_embedded else entries(0)
-    if not at_rest.norm() <= _TOLERANCE[leaves(x)[0].dtype] * size:
-        return _untested(2, f"{name} moves x when the step is 0. If it uses QR, fix the signs.")
-    samples = _sample(entries, x, size)
-    if not samples.is_usable:
-        return _untested(2, f"{name} raises or is not finite for short steps. Look for 0/0.")
-    velocity = _flat(v)
-    remainder = samples.remainder(velocity)
-    for step in (0.01, 0.1, 1):
-        if not M.contains(retracted(step)):
-            fault = f"leaves {M} on a step of length {step}. End it with project_point."
-            return _result(remainder, f"{name} {fault}", passed=False)
-    remedy = "Its derivative at 0 must be the identity, as that of project_point(x + v) is."
-    result = _verdict(remainder, name, "x + t·v", velocity, remedy)
-    if not (result and M._is_embedded):
-        return result
-    # Second order means no acceleration along the manifold.
-    along = _sample(
-        lambda t: _flat(M.projection(x, add_scaled(retracted(t), -1, x))), x, size
-    ).remainder(velocity, torch.zeros_like(velocity))
-    order = "second" if along.is_right else "first"
-    return dataclasses.replace(result, message=f"{result.message} It is of {order} order.")
-
-
-def _point_and_directions(
-    M: Manifold, x: Tree | None, v: Tree | None, generator: torch.Generator | None
-) -> tuple[Tree, list[Tree]]:
-    M = real_view(M)
-    if x is not None:
-        M._conform(x, "x")  # so that an error has the argument's name
-    elif v is not None:
-        raise TypeError("v is a tangent vector at x, so pass x too.")
-    x = starting_point(M, x, Options(generator=generator))
-    if not M.contains(x):
-        raise ValueError(f"x is not on {M}. Pass M.project_point(x), or leave x out.")
-    # `contains` allows far more than roundoff, and the test would see the difference.
-    x = map_leaves(torch.clone, M.project_point(x))
-    if v is None:
-        return x, [M.random_tangent_vector(x, generator=generator) for _ in range(_DIRECTIONS)]
-    given = map_leaves(lambda leaf: leaf.detach().to(leaves(x)[0]), M._conform_tangent(v, "v"))
-    v = M.to_tangent_space(x, M.to_tangent_space(x, given))
-    if not _norm(v) > _TOLERANCE[leaves(x)[0].dtype] * _norm(given):
-        raise ValueError("v must be finite, and have a part tangent at x. Or leave it out.")
-    return x, [scale(1 / M.norm(x, v), v)]
-
-
 def _as_solvers_call(functions: Functions, M: Manifold, x: Tree | None) -> Functions:
     takes_numpy = functions.has_derivative and is_numpy(x)
     return as_solvers_call(functions, M, takes_numpy)
-
-
-def _sample(function: Callable[[float], Tensor], x: Tree, magnitude: float) -> Samples:
-    eps = torch.finfo(leaves(x)[0].dtype).eps
-    return Samples(function, eps, largest_entry(x).item(), magnitude)
-
-
-def _first_failure(check: Callable[[Tree], CheckResult], directions: list[Tree]) -> CheckResult:
-    for direction in directions:
-        if not (result := check(direction)):
-            break
-    return result
-
-
-def _verdict(
-    remainder: Remainder, name: str, truth: str, derivative: Tensor, remedy: str
-) -> CheckResult:
-    slope, expected = remainder.slope, remainder.degree + 1
-    found = f"slope is {slope:.2f}, where about {expected} or more is right"
-    if remainder.is_right:
-        found = "model is exact to roundoff near x" if slope == math.inf else found
-        return _result(remainder, f"{name} agrees with {truth}: the {found}.", passed=True)
-    if remainder.discrepancy:
-        claimed = derivative.item() if len(derivative) == 1 else derivative.norm().item()
-        which = "derivative" if remainder.degree == 1 else "second derivative"
-        detail = f"its {which} along v, {claimed:.6g}, is off by about {remainder.discrepancy:.2g}"
-        # The other parity's term can keep the slope up, though the error is certain.
-        detail = detail if slope > expected - 0.5 else f"the {found}; {detail}"
-        return _result(
-            remainder, f"{name} disagrees with {truth}: {detail}. {remedy}", passed=False
-        )
-    message = f"{name} disagrees with {truth}, or there is a kink near x: the {found}."
-    return _result(remainder, f"{message} Try another x. {remedy}", passed=False)
-
-
-def _result(remainder: Remainder, message: str, *, passed: bool) -> CheckResult:
-    return CheckResult(
-        passed=passed,
-        slope=remainder.slope,
-        expected_slope=remainder.degree + 1,
-        message=message,
-        steps=remainder.steps,
-        errors=remainder.errors,
-        fitted=remainder.fitted,
-    )
-
-
-def _untested(expected_slope: int, message: str) -> CheckResult:
-    none = torch.zeros(0, dtype=torch.float64, device="cpu")
-    remainder = Remainder(expected_slope - 1, none, none, slice(0, 0), math.nan, 0.0)
-    return _result(remainder, message, passed=False)
-
-
-def _flat(tree: Tree) -> Tensor:
-    """In float64, where the squares of very large and very small costs stay in range."""
-    return torch.cat([leaf.detach().reshape(-1) for leaf in leaves(tree)]).cpu().double()
-
-
-def _norm(tree: Tree) -> float:
-    return _flat(tree).norm().item()

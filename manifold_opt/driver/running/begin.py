@@ -12,11 +12,11 @@ from ...problem.shared import summing_over
 from ..batches.one_by_one import LoopedRun
 from ..building.ready import Ready
 from ..calls.call import Call, live_oracle
+from ..calls.starting_point import require_on_manifold
 from ..checkpoints.random_state import random_state
 from ..checkpoints.resuming import resume
 from ..minibatches.loader_run import LoaderRun
 from ..task import Task
-from ..verdict import require_on_manifold
 from .ranks import Ranks
 
 

@@ -12,6 +12,7 @@ from ...compiler.backends.interface import Run
 from ...helpers.trees import map_leaves
 from ..building.ready import Ready
 from ..calls.call import Call
+from ..calls.starting_point import finite_instances, require_on_manifold
 from ..checkpoints.resuming import saver
 from ..history import History
 from ..limits import Limits
@@ -19,7 +20,7 @@ from ..options import Options
 from ..outer_loop import Outcome, Outputs
 from ..result import Result, Status, tally
 from ..task import Task
-from ..verdict import STATUS, finite_instances, message, require_on_manifold
+from ..verdict import STATUS, message
 
 
 class Reporter:

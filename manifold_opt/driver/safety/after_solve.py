@@ -11,8 +11,7 @@ from ...problem.live import LiveOracle
 from ..building.ready import Ready
 from ..result import Result, Status
 from ..task import Task
-from ..verdict import WRONG_GRADIENT
-from .before_solve import constraint_nets, random_cost
+from .before_solve import WRONG_GRADIENT, constraint_nets, random_cost
 from .comparisons import Nets, same_value
 from .concessions import Concessions
 

@@ -17,9 +17,13 @@ from ...problem.functions import EVALUATE, VALUES, Functions, Hessian
 from ...problem.live import LiveOracle
 from ...problem.recorded import RecordedOracle
 from ..task import Task
-from ..verdict import WRONG_GRADIENT
 from .comparisons import Nets
 from .concessions import Concessions, at
+
+WRONG_GRADIENT = (
+    "{} disagrees with differences of the cost, and is the likely cause if the solve stalls or "
+    "ends at the wrong point. mo.check_gradient shows the error."
+)
 
 
 class Findings(NamedTuple):
