@@ -19,12 +19,19 @@ class Status(enum.IntEnum):
     """Why a solve ended. Only `CONVERGED` says that the point is a solution."""
 
     CONVERGED = 1
+    """The gradient's norm is within the tolerance, or the solver's own test holds."""
     MAX_ITERATIONS = 2
+    """A limit on steps or evaluations was reached."""
     MAX_TIME = 3
+    """The limit on seconds was reached."""
     STALLED = 4
+    """Many steps in a row made no progress."""
     NONFINITE = 5
+    """The cost or the gradient is not finite at the start, or the next steps would overflow."""
     STOPPED = 6
-    RUNNING = 7  # only a callback sees this
+    """A criterion, the callback, an exception or Ctrl-C ended it."""
+    RUNNING = 7
+    """It has not ended. Only a callback sees this."""
 
     __str__ = enum.Enum.__str__
 
@@ -33,7 +40,9 @@ class Multipliers(NamedTuple):
     """Vectors λ and μ ≥ 0, with which f + ⟨λ, h⟩ + ⟨μ, g⟩ is stationary at a solution."""
 
     equality: Tensor
+    """λ, with an entry for each of h(x) = 0."""
     inequality: Tensor
+    """μ, with an entry for each of g(x) ≤ 0."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -46,6 +55,7 @@ class Result:
     point: Tree = field(repr=False)
     """The last accepted iterate, with the structure, dtype and device of the start."""
     cost: Tensor
+    """At `point`."""
     gradient_norm: Tensor
     """Of the Riemannian gradient at `point`. With constraints it is the Lagrangian's, and for a
     solver without derivatives NaN."""
@@ -56,7 +66,9 @@ class Result:
     message: str
     """Why the solve ended and, unless it converged, what to try."""
     history: History = field(repr=False)
+    """The cost, the gradient's norm and the step size of each iteration."""
     evaluations: Evaluations = field(repr=False)
+    """Counts of costs, gradients and Hessian products."""
     backend: str
     """The back end that ran."""
     time: float

@@ -25,6 +25,11 @@ def _as_the_base(name: str) -> Callable[..., Any]:
 class Power(Manifold):
     """The product of n copies of `manifold`. A point's tensors have a first axis of length n."""
 
+    manifold: Manifold
+    """What is copied."""
+    n: int
+    """The number of copies."""
+
     def __init__(self, manifold: Manifold, n: int) -> None:
         from .foreign import converted  # which imports this module
 

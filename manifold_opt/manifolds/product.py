@@ -19,6 +19,9 @@ class Product(Manifold):
     Points and tangent vectors have the same structure as `manifolds`.
     """
 
+    manifolds: Tree
+    """The factors, in the structure that they were given in."""
+
     def __init__(self, manifolds: Sequence[Any] | Mapping[Any, Any]) -> None:
         from .foreign import converted  # which makes products itself
 

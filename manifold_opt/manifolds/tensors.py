@@ -14,6 +14,9 @@ from .matrices import real_product
 
 
 class TensorManifold(Manifold):
+    shape: tuple[int, ...]
+    """Of one point."""
+
     _rank: int | None = None
     """How many of the last axes one copy takes. By default all."""
 

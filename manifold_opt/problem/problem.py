@@ -58,20 +58,26 @@ class Evaluations(NamedTuple):
     """
 
     cost: Tensor
+    """Evaluations of the cost, with or without its gradient."""
     gradient: Tensor
+    """Evaluations of the gradient."""
     hessian: Tensor
+    """Products with the Hessian."""
 
     @classmethod
     def of_start(cls, start: Iterate) -> "Evaluations":
+        """The counts once the start has been evaluated."""
         one = start.cost.new_ones((), dtype=torch.int64)
         return cls(one, one * bool(leaves(start.gradient)), torch.zeros_like(one))
 
     def plus(self, iterates: Tensor | int, hessian_products: Tensor | int = 0) -> "Evaluations":
+        """After more evaluations of both cost and gradient, and more products."""
         return Evaluations(
             self.cost + iterates, self.gradient + iterates, self.hessian + hessian_products
         )
 
     def plus_costs(self, count: Tensor | int) -> "Evaluations":
+        """After more evaluations of the cost alone."""
         return self._replace(cost=self.cost + count)
 
 

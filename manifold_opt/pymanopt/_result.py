@@ -11,16 +11,27 @@ class OptimizerResult:
     """pymanopt's fields, and then two of our own."""
 
     point: Any
+    """The last accepted iterate, as NumPy arrays."""
     cost: float
+    """At `point`."""
     iterations: int
+    """Outer steps."""
     stopping_criterion: str
+    """Why the run ended, as a sentence."""
     time: float
+    """Seconds, compiling included."""
     cost_evaluations: int
+    """Every trial of a line search counts."""
     step_size: float
+    """The length of the last step."""
     gradient_norm: float | None
+    """At `point`, or None for an optimizer without derivatives."""
     log: dict[str, Any]
+    """The optimizer's settings and, with `log_verbosity`, its steps."""
     status: Status
+    """Why the run ended."""
     backend: str
+    """The back end that ran."""
 
 
 def stopping_criterion(result: Result, is_out_of_evaluations: bool, seconds: float) -> str:

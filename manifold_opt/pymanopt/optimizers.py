@@ -28,6 +28,13 @@ __all__ = ["ConjugateGradient", "NelderMead", "ParticleSwarm", "SteepestDescent"
 class TrustRegions(Optimizer):
     """Runs `mo.trust_regions`. As in pymanopt, `miniter` does nothing."""
 
+    kappa: float
+    """The inner solve's target for linear convergence."""
+    theta: float
+    """The inner solve's exponent for superlinear convergence."""
+    rho_prime: float
+    """The share of the model's decrease that a step must achieve to be accepted."""
+
     def __init__(
         self,
         miniter: int = 3,

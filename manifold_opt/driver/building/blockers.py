@@ -12,8 +12,11 @@ class Blocker:
     """An op that would make a GPU wait for the host on each step."""
 
     op: str
+    """Its name."""
     reason: str
+    """Why it needs the host."""
     rewrite: str
+    """What to write in its place."""
     line: str | None
     """The user's line that it, or the op whose derivative it is, comes from."""
 

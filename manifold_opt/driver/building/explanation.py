@@ -15,6 +15,7 @@ class TorchCall:
     """An op that the solve leaves to torch."""
 
     op: str
+    """Its name."""
     shape: tuple[int, ...] | None
     """Of its first result."""
     when: str
@@ -32,6 +33,7 @@ class Explanation:
     """How a compiled solve runs. Print it for a summary."""
 
     backend: str
+    """The back end that runs it."""
     hessian: str
     """Where Hessian products come from."""
     kernels: int

@@ -13,12 +13,15 @@ class CheckResult:
     """The verdict of a Taylor test. It is true if the test passed."""
 
     passed: bool
+    """Whether every test held, of which the slope is only one."""
     slope: float
     """Of log error against log step: infinite if all errors are roundoff, NaN if there are none."""
     expected_slope: int
+    """What a right derivative gives. A higher slope passes too."""
     message: str
     """What was found and, unless the test passed, what to try."""
     steps: Tensor = field(repr=False)
+    """The lengths t that were tried, from the shortest up."""
     errors: Tensor = field(repr=False)
     """The error of the Taylor model at each step t: the larger of those at t and at −t."""
     fitted: slice = field(repr=False)

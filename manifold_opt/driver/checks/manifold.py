@@ -33,6 +33,7 @@ class ManifoldReport:
 
     @property
     def passed(self) -> bool:
+        """Whether no test failed."""
         return not self.failures
 
     def __bool__(self) -> bool:
