@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 import tempfile
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -43,7 +44,8 @@ def solve_saved(path: Path, repeats: int) -> tuple[float, int, int]:
     machine.pin(1)
     torch.set_num_threads(1)
     imported = peak_bytes()
-    w: Workload = torch.load(path, weights_only=False)
+    with warnings.catch_warnings(action="ignore"):  # Torch calls CSR a beta feature.
+        w: Workload = torch.load(path, weights_only=False)
     options = {"max_iterations": 12, "max_inner_iterations": 30, "min_gradient_norm": 0.0}
     M = w.manifold_from(mo)
     solve = mo.compile(
@@ -78,7 +80,7 @@ def main() -> None:
             seconds, peak, workspace = measure(build(round(factor * size)), options.repeats)
             rows.append([name, round(factor * size), 1e3 * seconds, peak / 1e6, workspace / 1e6])
     headers = ["", "size", "ms a product or evaluation", "peak MB, less imports", "workspace MB"]
-    print(tabulate(rows, headers, "github", intfmt=",", floatfmt=".3g"))
+    print(tabulate(rows, headers, "github", intfmt=",", floatfmt=("", "", ".3g", ".0f", ".1f")))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from .compiler.scan import scan
 from .driver import stop
 from .driver.batches.multistart import multistart
 from .driver.building.programs import clear_cache
-from .driver.checks.check_result import CheckResult
+from .driver.check_result import CheckResult
 from .driver.checks.derivatives import check_gradient, check_hessian
 from .driver.checks.manifold import check_manifold
 from .driver.checks.retraction import check_retraction

@@ -9,9 +9,9 @@ import pytest
 
 import manifold_opt as mo
 import manifold_opt.pymanopt
-from manifold_opt.driver.building.blockers import Blocker
-from manifold_opt.driver.building.explanation import Explanation, TorchCall
+from manifold_opt.driver.blockers import Blocker
 from manifold_opt.driver.checks.manifold import ManifoldReport
+from manifold_opt.driver.explanation import Explanation, TorchCall
 from manifold_opt.driver.history import History
 from manifold_opt.driver.result import Multipliers
 from manifold_opt.problem import Evaluations
@@ -33,7 +33,7 @@ EXPORTED = [
 CLASSES = [value for _, value in EXPORTED if inspect.isclass(value)]
 # Users get these back, and never import them.
 CLASSES += [History, Multipliers, Evaluations, ManifoldReport, OptimizerResult]
-CLASSES += [Explanation, TorchCall, Blocker]
+CLASSES += [Explanation, TorchCall, Blocker, type(mo.cache_info())]
 FOR_SOLVERS_ONLY = {"of_start", "plus", "plus_costs"}  # of Evaluations
 
 

@@ -71,9 +71,12 @@ def test_no_modules_import_each_other_in_a_cycle():
         "driver.result:Status",
         "driver.result:History",
         "problem.problem:Evaluations",
+        "driver.check_result:CheckResult",
+        "driver.explanation:Explanation",
+        "driver.blockers:Blocker",
     ],
 )
-def test_names_in_older_pickles_of_a_result_still_resolve(name):
+def test_names_in_older_pickles_of_results_still_resolve(name):
     assert isinstance(pkgutil.resolve_name(f"manifold_opt.{name}"), type)
 
 

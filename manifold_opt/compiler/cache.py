@@ -34,6 +34,7 @@ class CacheInfo(NamedTuple):
     disk_hits: int
     """Programs whose library was found in `folder`."""
     folder: Path
+    """Where libraries are kept on disk."""
 
 
 def cache_folder() -> Path:

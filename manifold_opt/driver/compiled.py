@@ -10,13 +10,13 @@ import torch
 
 from ..helpers.trees import Tree
 from .building.build import build
-from .building.explanation import Explanation, explain
 from .building.shortcuts import build_or_reuse
 from .calls.arguments import describe
 from .calls.call import Call
 from .calls.preparation import at_sound_instance, first_call, new_call
 from .differentiation.differentiable import require_differentiable, with_derivatives
 from .error_notes import Explaining
+from .explanation import Explanation, explain
 from .result import Result
 from .running.solving import solve
 from .task import Task

@@ -11,10 +11,10 @@ from ...helpers.frames import Line
 from ...helpers.slow_path import step_down
 from ...helpers.trees import leaves
 from ...problem.functions import Hessian
+from ..blockers import blockers_of
 from ..calls.arguments import Arguments
 from ..outer_loop import Inputs
 from ..safety.concessions import Concessions
-from .blockers import blockers_of
 from .captures import Captures
 from .programs import Compiled
 

@@ -18,9 +18,9 @@ from ...problem.functions import Function, Functions, Hessian, Operator
 from ...problem.live import LiveOracle
 from ..calls.arguments import Arguments
 from ..calls.starting_point import is_numpy
+from ..check_result import CheckResult
 from ..options import Options
 from ..safety.comparisons import missing_hessian
-from .check_result import CheckResult
 from .procedure import (
     TOLERANCE,
     first_failure,

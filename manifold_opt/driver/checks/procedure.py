@@ -10,8 +10,8 @@ from ...helpers.trees import Tree, largest_entry, leaves, map_leaves, scale
 from ...manifolds import Manifold
 from ...manifolds.real_view import real_view
 from ..calls.starting_point import starting_point
+from ..check_result import CheckResult
 from ..options import Options
-from .check_result import CheckResult
 from .taylor import Remainder, Samples
 
 _DIRECTIONS = 3  # an error may be nearly orthogonal to one

@@ -9,7 +9,7 @@ from ...helpers.trees import Tree, add_scaled, leaves, scale
 from ...manifolds import Manifold
 from ...manifolds.foreign import as_manifold
 from ...manifolds.real_view import real_view
-from .check_result import CheckResult
+from ..check_result import CheckResult
 from .procedure import (
     TOLERANCE,
     first_failure,

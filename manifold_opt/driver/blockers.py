@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ...compiler.backends.interface import Hindrance
-from ...helpers.frames import Line
+from ..compiler.backends.interface import Hindrance
+from ..helpers.frames import Line
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from ...compiler.device.residency import audit
-from ...compiler.tape import PYTHON
+from ..compiler.device.residency import audit
+from ..compiler.tape import PYTHON
 from .blockers import Blocker, blockers_of, line_of
-from .ready import Ready
+from .building.ready import Ready
 
 _HOW_OFTEN = ("once per solve", "on each step", "on each inner step")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...helpers.extras import new_axes
+from ..helpers.extras import new_axes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
