@@ -27,6 +27,8 @@ class Explaining:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
         if isinstance(error, RuntimeError):
             _name_mismatched_tensors(error, self._call.like)
         if isinstance(error, TypeError) and "positional argument" in str(error):
