@@ -74,6 +74,27 @@ def test_the_hessian_reuses_the_evaluation_of_an_accepted_step(M):
     assert count == 2 + 2 * result.iterations + rejections
 
 
+def test_indices_that_follow_from_the_point_are_checked_at_the_candidate():
+    """Only the cost reads the heights, but their indices are work that the Hessian shares."""
+    heights, slopes = Draw(torch.float64).normal(2, 101)
+
+    def spline(x, heights):
+        position = 49 * (x.tanh() + 1)
+        knot = position.detach().long()
+        return (heights[knot] + slopes[knot] * (position - knot) ** 2 + x * x).sum()
+
+    M, x0 = mo.Euclidean(40), Draw(torch.float64, 1).normal(40)
+    solve = mo.compile(mo.trust_regions, M, spline, None, x0, args=(heights,), max_iterations=8)
+    assert_same_path(solve, M, spline, x0, heights)
+
+    def lookup(x):
+        knot = x.detach().long()
+        return (heights[:7][knot] + slopes[knot] * x.sin() / 99 + (x - 9.5) ** 2).sum()
+
+    with pytest.raises(IndexError, match="index 9 is out of bounds for an axis of size 7"):
+        mo.trust_regions(M, lookup, None, 0 * x0, initial_radius=99, max_iterations=1)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("n", [32, 45, 67])
 def test_a_symmetric_product_reads_no_padding(dtype, n):

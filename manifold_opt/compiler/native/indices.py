@@ -37,7 +37,8 @@ def checked(schedule: Schedule, index: Array, length: int, wraps: bool) -> Array
     # Only a scope that does run may raise. The earlier it tests, the more of it can fuse.
     if failed not in (scope := schedule.scope).derived:
         scope.derived[failed] = test = If(failed, [refusal], [])
-        scope.steps.insert(scope.steps.index(kernel) + 1 if scope is home else 0, test)
+        after = kernel if scope is home else scope.prelude
+        scope.steps.insert(scope.steps.index(after) + 1 if after else 0, test)
     return out.seen_as(whole(distinct.shape).expand(index.shape))
 
 

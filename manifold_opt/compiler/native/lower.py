@@ -193,7 +193,8 @@ class _Lowering:
             self._assign(cast(list[Array], targets), [part.current for part in reuse.parts])
         schedule.copy(Literal(True, torch.bool), again)
         evaluation.steps.insert(0, If(is_remembered, proposal.steps, restart.steps))
-        schedule.add(While(again, evaluation.steps, is_inner=False))
+        schedule.scope.prelude = While(again, evaluation.steps, is_inner=False)
+        schedule.add(schedule.scope.prelude)
         self.nodes(reuse.verdict)
         schedule.copy(self._where[reuse.is_accepted], is_remembered)
 

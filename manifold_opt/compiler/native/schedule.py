@@ -28,6 +28,7 @@ class Scope:
     loop_depth: int
     steps: list[Step] = field(default_factory=list)
     stretch: object = field(default_factory=object)  # stands for the last steps that may fuse
+    prelude: Step | None = None  # the end of inner steps whose results the scope itself reads
     derived: dict[Any, Any] = field(default_factory=dict)  # so that no copy is made twice
     copies: list[tuple[Array | Literal, Layout, Array]] = field(default_factory=list)
 
