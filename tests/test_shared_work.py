@@ -95,6 +95,21 @@ def test_indices_that_follow_from_the_point_are_checked_at_the_candidate():
         mo.trust_regions(M, lookup, None, 0 * x0, initial_radius=99, max_iterations=1)
 
 
+def test_a_gather_at_the_old_point_outlasts_the_evaluation_of_the_candidate():
+    i = torch.randint(0, 40, (9000,), generator=seeded())
+
+    class Weighted(mo.Euclidean):
+        def norm(self, x, u):
+            return (x.exp()[i] * u[i] ** 2).mean().sqrt()
+
+    options = {"x0": Draw(torch.float64).normal(40, 8), "max_iterations": 3, "check": False}
+    found, expected = (
+        mo.trust_regions(Weighted(40, 8), lambda x: (x.exp() - 2 * x).sum(), backend=b, **options)
+        for b in ("native", "eager")
+    )
+    assert_near(found.history.step_size, expected.history.step_size, 1e-9)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("n", [32, 45, 67])
 def test_a_symmetric_product_reads_no_padding(dtype, n):

@@ -187,6 +187,7 @@ class _Lowering:
         with schedule.inside(proposal):
             self.nodes(reuse.proposal)
             self._assign(candidate, bases)
+            schedule.keep_gathered()  # since the evaluation may overwrite the tables
         self._where.update(zip(bases, candidate, strict=True))
         with schedule.inside(restart):
             targets = [self._view(a, p.window) for a, p in zip(candidate, reuse.parts, strict=True)]

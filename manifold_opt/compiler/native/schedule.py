@@ -60,6 +60,11 @@ class Schedule:
         if (result := step.columns.buffer).size > max(_BEYOND_THE_CACHE, 4 * step.rows.buffer.size):
             self._large_gathers[result] = step, {self.scope.stretch: result}
 
+    def keep_gathered(self) -> None:
+        """What this scope has gathered is read from now on, and not gathered again."""
+        for result in [b for b in self._large_gathers if self.home[b] is self.scope]:
+            del self._large_gathers[result]
+
     def allocate(self, shape: Shape, dtype: torch.dtype, axis: int | None = None) -> Array:
         array = new_array(shape, dtype, axis)
         self.home[array.buffer] = self.scope
