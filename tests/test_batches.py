@@ -338,3 +338,22 @@ def test_multistart_passes_over_failed_and_infeasible_runs():
     )
     assert best.runs.cost[1] < best.cost
     assert torch.equal(best.point, starts[2])
+
+
+FAILING = {
+    "complex cholesky": lambda x, A: (torch.linalg.cholesky(A + 0j).abs() @ x).square().sum(),
+    "complex inverse": lambda x, A: torch.linalg.inv((A * x.exp()).relu() * 1j).abs().sum(),
+    "lstsq": lambda x, A: torch.linalg.lstsq(A.sqrt(), x[:, None]).solution.square().sum(),
+}
+
+
+@pytest.mark.parametrize("backend", ["native", "replay"])
+@pytest.mark.parametrize("name", FAILING)
+def test_a_factorisation_fails_for_its_instance_alone(name, backend):
+    matrices = (torch.diag(torch.arange(1.0, 4)).double() + 0.25).repeat(3, 1, 1)
+    matrices[1] *= -1
+    M, x0 = mo.Sphere(3), torch.ones(3, dtype=torch.float64) / 3**0.5
+    batch = mo.lbfgs(M, FAILING[name], None, x0, args=(matrices,), batch=True, backend=backend)
+    alone = mo.lbfgs(M, FAILING[name], None, x0, args=(matrices[0],), backend="eager")
+    assert batch.status.tolist() == [alone.status, mo.Status.NONFINITE, alone.status]
+    assert batch.cost[::2].tolist() == pytest.approx([float(alone.cost)] * 2, rel=1e-9)
