@@ -8,6 +8,9 @@ from .arguments import LANE, Arguments
 from .steps import Transposition
 from .target import host
 
+_BEYOND_THE_CACHE = 2**17  # entries
+_AHEAD = 16  # indices, which take about as long as a row does to arrive from memory
+
 
 def transposition_lines(step: Transposition, arguments: Arguments) -> list[str]:
     """For the one vector of each column that begins at `LANE`."""
@@ -31,15 +34,23 @@ def row_lines(step: Transposition, arguments: Arguments) -> list[str]:
     """For one index, whose row stays a row: `columns` are local, and need not be transposed."""
     assert step.index is not None
     kind, lanes = f"{c.TYPES[step.rows.dtype]}v", host().lanes(step.rows.dtype)
-    index = f"*({arguments.address(step.index, [LANE])})"
-    row = f"{arguments.address(step.rows, [])} + {index} * {step.rows.strides[0]}L + w"
+    index, first = step.index, arguments.address(step.rows, [])
+
+    def row(at: str) -> str:
+        return f"{first} + *({arguments.address(index, [at])}) * {step.rows.strides[0]}L + w"
+
     turned = step.columns.seen_as(Window(step.columns.shape[::-1], (1, 1)))
     own = arguments.address(turned, [LANE, "w"])
     if step.op == "load":
-        line = c.store(kind, own, c.load(kind, row))
+        line = c.store(kind, own, c.load(kind, row(LANE)))
     else:
-        line = c.store(kind, row, f"{c.load(kind, row)} + {c.load(kind, own)}")
-    return c.loop("w", step.rows.shape[1], [line], lanes, unroll=True)
+        line = c.store(kind, row(LANE), f"{c.load(kind, row(LANE))} + {c.load(kind, own)}")
+    lines = [line]
+    if step.rows.buffer.size > _BEYOND_THE_CACHE:
+        last = step.columns.shape[-1] - 1
+        ahead = f"({LANE} + {_AHEAD} < {last} ? {LANE} + {_AHEAD} : {last})"
+        lines.append(f"__builtin_prefetch({row(ahead)});")
+    return c.loop("w", step.rows.shape[1], lines, lanes, unroll=True)
 
 
 def _row(step: Transposition, lane: int, arguments: Arguments) -> str:
