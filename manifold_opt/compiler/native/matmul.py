@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from ..program import SYMMETRIC, Node
+from ..program import SYMMETRIC, Node, Value
 from ..windows import Window
 from . import c
 from .arrays import Array, round_up, vector_axis
 from .schedule import Schedule
-from .steps import Kernel
+from .steps import Callback, Kernel
 from .symmetric import symmetric_product
 from .target import host
 
@@ -35,11 +35,14 @@ class _Tile(NamedTuple):
 
 def lower_matmul(schedule: Schedule, node: Node, a: Array, b: Array) -> list[Array] | None:
     shape, inner = node.outputs[0].shape, a.shape[-1]
-    if not a.dtype.is_floating_point or _is_large(*shape[-2:], inner):
+    along, is_large = vector_axis(shape) - len(shape), _is_large(*shape[-2:], inner)
+    if not a.dtype.is_floating_point or (is_large and (along != -2 or shape[-1] == 1)):
         return None
     out = schedule.allocate(shape, a.dtype)
-    along = vector_axis(shape) - len(shape)
-    if node.attribute == SYMMETRIC and shape[1] == 1:
+    if is_large:  # BLAS, too, is quicker with its result contiguous along the long axis.
+        factors: list[Array | Value] = [b.transposed(), a.transposed()]
+        schedule.add(Callback(node, lambda x, y: [x @ y], factors, [out.transposed()]))
+    elif node.attribute == SYMMETRIC and shape[1] == 1:
         symmetric_product(schedule, a, b, out)
     elif along < -2 and math.prod(shape[-2:]) * inner <= _TINY:
         _as_sums(schedule, a, b, out)
