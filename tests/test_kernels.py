@@ -271,6 +271,8 @@ def test_large_and_integer_products_are_left_to_torch():
     large, integers = Draw(torch.float64).whole(130, 130), Draw(torch.int64).whole(5, 5)
     for x, callback in ((large, "matmul"), (integers, "mm")):
         check([Case(x.dtype, lambda x: -x @ x.T + 1, [x])], callbacks={callback})
+    tall, thin = Draw(torch.float64).whole(60_000, 40), Draw(torch.float64).whole(40, 3)
+    check([Case("thin", lambda a, x: a.T @ (a @ x), [tall, thin])], callbacks={"matmul"})
 
 
 def positive_definite(draw, *shape):
