@@ -33,7 +33,7 @@ def run(o: Namespace) -> list[Row]:
     w = problems.by_progress(problems.eigenproblems(o)[0], 1e-3)
     choices = {"learning_rate": 0.05 if o.quick else 0.01, "min_gradient_norm": 0.0}
     steps = o.max_iterations if o.quick else _steps_to_fill(o, w, choices)
-    large = workloads.eigenspace(*((6, 2) if o.quick else (1200, 16)), seed=o.seed)
+    large = workloads.eigenspace(*((6, 2) if o.quick else (2000, 16)), seed=o.seed)
     return on_and_off(w, mo.adam, max_iterations=steps, **choices) + on_and_off(
         large, mo.trust_regions
     )
