@@ -1,6 +1,7 @@
 """The table of `verbose=` and the bar of `progress=`. Both read only the log."""
 
 import math
+import time
 from typing import Protocol
 
 import torch
@@ -66,15 +67,25 @@ class _Bar:
 
         self.seconds = seconds
         self._bar = tqdm(total=total, unit=" steps", mininterval=seconds, miniters=1)
+        self._news: tuple[int, Tensor] | None = None
 
     def show(self, first_iteration: int, rows: Tensor) -> None:
-        if len(rows):
+        if rows.shape[0]:
+            self._news = first_iteration, rows
+        # Short steps bring news far more often than the bar is drawn.
+        if time.time() - self._bar.last_print_t >= self.seconds:
+            self._update()
+
+    def _update(self) -> None:
+        if self._news:
+            first_iteration, rows = self._news
             cost, norm, _ = rows[-1].tolist()
             gradient = "" if math.isnan(norm) else f", gradient norm {norm:.2e}"
             self._bar.set_postfix_str(f"cost {cost:.6g}{gradient}", refresh=False)
             self._bar.update(first_iteration + len(rows) - 1 - self._bar.n)
 
     def close(self, result: Result | None) -> None:
+        self._update()
         if result:
             self._bar.total = self._bar.n  # a solve that ends early is still complete
             self._bar.set_description_str(result.status.name, refresh=False)
