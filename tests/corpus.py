@@ -634,13 +634,15 @@ def inner_gradient_without_a_graph(x):
 
 # Hessians that are missing, wrong or NaN in eager torch
 
+bad_hessian_before_2_14 = bad_hessian if torch.__version__ < "2.14" else compiles
 
-@bad_hessian
+
+@bad_hessian_before_2_14
 def cdist(x):
     return torch.cdist(x.view(3, 2), POINTS).mean() + misfit(x)
 
 
-@bad_hessian
+@bad_hessian_before_2_14
 def pdist(x):
     return (1 / F.pdist(x.view(3, 2))).sum() / 4 + misfit(x)
 

@@ -195,6 +195,25 @@ def test_in_any_autograd_mode(mode):
         assert mo.check_hessian(FLAT, lambda x, B: x @ B @ x, args=(2 * A,), **at(FLAT))
 
 
+class CosineWithoutBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.cos()
+
+
+class Sine(torch.autograd.Function):
+    """Lacks a second derivative in every torch, whereas torch's own operators gain theirs."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return CosineWithoutBackward.apply(*ctx.saved_tensors) * grad
+
+
 @pytest.mark.parametrize(
     ("f", "cause"),
     [
@@ -204,7 +223,7 @@ def test_in_any_autograd_mode(mode):
         (lambda x: x.sum() + torch.rand(()), "random"),
         (lambda x: x.sum() + 1e20, "Roundoff hides"),
         (lambda x: x.abs().sum(), "kink"),
-        (lambda x: torch.cdist(x.view(3, 2), A[:, :2]).sum(), "cannot be had from autograd"),
+        (lambda x: Sine.apply(x + 1).sum(), "cannot be had from autograd"),
     ],
 )
 def test_failure_names_its_cause(f, cause):
