@@ -13,7 +13,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import manifold_opt as mo
-from manifold_opt.compiler.device.conditional import ConditionalGraph
+from manifold_opt.compiler.cuda.conditional import ConditionalGraph
 
 from .workloads import brockett
 

@@ -3,8 +3,7 @@
 The names in `__all__` are the public API. The subpackages' other contents may change.
 """
 
-from .compiler.cache import cache_info
-from .compiler.scan import scan
+from .compiler import cache_info, scan
 from .driver import stop
 from .driver.batches.multistart import multistart
 from .driver.building.programs import clear_cache

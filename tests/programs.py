@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from manifold_opt.compiler.backends.replay import Replay
-from manifold_opt.compiler.iteration import RecordedFunction, record_iteration
-from manifold_opt.compiler.native import Native
-from manifold_opt.compiler.passes import optimize
-from manifold_opt.compiler.recorder import Recorder
+from manifold_opt.compiler.cpu import Native
+from manifold_opt.compiler.ir.passes import optimize
+from manifold_opt.compiler.ir.translate import translate
+from manifold_opt.compiler.runtime.replay import Replay
 from manifold_opt.compiler.torch_private import pull_back
-from manifold_opt.compiler.translate import translate
+from manifold_opt.compiler.trace.iteration import RecordedFunction, record_iteration
+from manifold_opt.compiler.trace.recorder import Recorder
 from manifold_opt.helpers import control
 from manifold_opt.helpers.trees import leaves, unflatten
 

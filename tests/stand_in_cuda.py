@@ -18,7 +18,7 @@ from cuda.bindings import driver
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from manifold_opt.compiler.device import card, conditional, functions
+from manifold_opt.compiler.cuda import card, conditional, functions
 
 OK = driver.CUresult.CUDA_SUCCESS
 SYNCING = {"_local_scalar_dense", "nonzero", "_linalg_check_errors"}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import manifold_opt as mo
-from manifold_opt.compiler.recorder import Recorder
+from manifold_opt.compiler.trace.recorder import Recorder
 from manifold_opt.driver.building import programs
 
 from .problems import (

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import manifold_opt as mo
-from manifold_opt.compiler.device import conditional, executable, functions, memory
-from manifold_opt.compiler.device.ladder import Ladder
-from manifold_opt.compiler.iteration import record_iteration
-from manifold_opt.compiler.passes import optimize
-from manifold_opt.compiler.recorder import Recorder
-from manifold_opt.compiler.translate import translate
+from manifold_opt.compiler.cuda import conditional, executable, functions, memory
+from manifold_opt.compiler.cuda.ladder import Ladder
+from manifold_opt.compiler.ir.passes import optimize
+from manifold_opt.compiler.ir.translate import translate
+from manifold_opt.compiler.trace.iteration import record_iteration
+from manifold_opt.compiler.trace.recorder import Recorder
 from manifold_opt.driver.building import programs
 from manifold_opt.helpers.control import branch, while_loop
 

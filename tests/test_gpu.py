@@ -11,7 +11,7 @@ import torch
 
 import manifold_opt as mo
 from benchmarks import census
-from manifold_opt.compiler.device import conditional, executable
+from manifold_opt.compiler.cuda import conditional, executable
 from manifold_opt.driver.building import programs
 from manifold_opt.helpers.trees import leaves, map_leaves
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import manifold_opt as mo
-from manifold_opt.compiler.device import functions
+from manifold_opt.compiler.cuda import functions
 
 from .problems import normal, symmetric, unit
 

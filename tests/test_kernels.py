@@ -14,8 +14,8 @@ import numpy
 import pytest
 import torch
 
-from manifold_opt.compiler.native.target import host
-from manifold_opt.compiler.program import ARITHMETIC, COMPARISONS, LOGIC, REAL_FUNCTIONS
+from manifold_opt.compiler.cpu.target import host
+from manifold_opt.compiler.ir.program import ARITHMETIC, COMPARISONS, LOGIC, REAL_FUNCTIONS
 from manifold_opt.helpers.derivatives import ANY_SIGNS
 
 from .programs import (

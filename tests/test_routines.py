@@ -5,8 +5,9 @@ import torch
 
 import manifold_opt as mo
 from benchmarks.networks import NETWORKS
-from manifold_opt.compiler import outline, progress
+from manifold_opt.compiler.ir import outline
 from manifold_opt.compiler.torch_private import pull_back
+from manifold_opt.compiler.trace import progress
 
 from .problems import normal
 from .programs import Compiled

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from manifold_opt.compiler.program import POINTWISE
-from manifold_opt.compiler.rules import RULES
-from manifold_opt.compiler.rules.table import Rule
+from manifold_opt.compiler.ir.program import POINTWISE
+from manifold_opt.compiler.ir.rules import RULES
+from manifold_opt.compiler.ir.rules.table import Rule
 
 from .programs import (
     BACKENDS,

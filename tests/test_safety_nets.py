@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import manifold_opt as mo
-from manifold_opt.compiler import recorder
+from manifold_opt.compiler.trace import recorder
 from manifold_opt.driver.building import programs
 
 from .problems import assert_solved, normal, symmetric, tensor, unit

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from manifold_opt.compiler.recorder import Recorder
+from manifold_opt.compiler.trace.recorder import Recorder
 from manifold_opt.compiler.windows import Window, compose, memory_order, whole
 
 from .programs import FLOATS, Case, Draw, check, closely, with_derivatives

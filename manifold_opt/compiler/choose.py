@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .backends.interface import Executable, Instances, StepDown
-from .backends.masked import Masked
-from .backends.replay import Replay
-from .device import card
-from .device.ladder import Ladder
-from .native import Native, NativeBatch, ToolchainError
-from .program import Program
-from .vectorize import vectorize, why_not_vectorized
+from .cpu import Native, NativeBatch, ToolchainError
+from .cuda import card
+from .cuda.ladder import Ladder
+from .ir.program import Program
+from .ir.vectorize import vectorize, why_not_vectorized
+from .runtime.interface import Executable, Instances, StepDown
+from .runtime.masked import Masked
+from .runtime.replay import Replay
 
-NAMES = ("auto", "native", "cuda_graph", "inductor", "replay", "eager")
+BACKENDS = ("auto", "native", "cuda_graph", "inductor", "replay", "eager")
 
 
 def takes_routines(name: str, device: torch.device) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..compiler.backends.interface import Hindrance
+from ..compiler import Hindrance
 from ..helpers.frames import Line
 
 

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..compiler.device.residency import audit
-from ..compiler.tape import PYTHON
+from ..compiler import PYTHON, audit
 from .blockers import Blocker, blockers_of, line_of
 from .building.ready import Ready
 

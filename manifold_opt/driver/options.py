@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..compiler.choose import NAMES
+from ..compiler import BACKENDS
 from .result import Result
 from .stop import Criterion
 from .validation import count, not_negative, one_of, positive
@@ -62,7 +62,7 @@ class Options:
         for name in ("min_gradient_norm", "max_time"):
             if getattr(self, name) is not None:
                 not_negative(name, getattr(self, name))
-        one_of("backend", self.backend, NAMES)
+        one_of("backend", self.backend, BACKENDS)
         if self.stop is not None and not isinstance(self.stop, Criterion):
             raise TypeError(
                 "stop must be made of the criteria in mo.stop, as in mo.stop.gradient_norm(1e-8) | "

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..compiler.translate import numbers_device
+from ..compiler import numbers_device
 from ..helpers.trees import Tree, leaves, map_leaves
 
 Setting: TypeAlias = Any

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..compiler.torch_private import graph_leaves, tensor_tables
+from ..compiler import graph_leaves, tensor_tables
 from ..helpers.trees import leaves, map_leaves
 
 _GRAD: Any = Tensor.grad

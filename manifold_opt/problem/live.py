@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..compiler.torch_private import has_custom_backward, pull_back
+from ..compiler import has_custom_backward, pull_back
 from ..helpers.conversion import as_tensor
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten, variable
 from ..manifolds import Manifold

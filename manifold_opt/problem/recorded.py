@@ -7,9 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..compiler.iteration import RecordedFunction
-from ..compiler.recorder import Objection, Recorder, RecordingTooLong
-from ..compiler.tape import PythonCode
+from ..compiler import Objection, PythonCode, RecordedFunction, Recorder, RecordingTooLong
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten
 from . import bound
 from .functions import (

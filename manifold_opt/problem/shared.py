@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, distributed
 
-from ..compiler.iteration import RecordedFunction
-from ..compiler.tape import COLLECTIVE, PythonCode
+from ..compiler import COLLECTIVE, PythonCode, RecordedFunction
 from ..helpers import control
 from ..helpers.trees import Tree, from_vector, map_leaves, to_vector
 from .functions import EVALUATE, PULL, PUSH, SCHEDULE, VALUES, Operator, Oracle

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compiler.recorder import active_recorder
-from ..compiler.torch_private import pull_back
+from ..compiler import active_recorder, pull_back
 from ..helpers.conversion import as_tensor
 from ..helpers.trees import Tree, from_vector, leaves, map_leaves, to_vector, unflatten, variable
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from ..compiler.recorder import active_recorder
+from ..compiler import active_recorder
 from ..driver.safety.concessions import NUMPY
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten
 from ..manifolds.foreign import as_manifold, is_pymanopts

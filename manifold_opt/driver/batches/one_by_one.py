@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...compiler.backends.interface import Copied, Run
+from ...compiler import Copied, Run
 from ...helpers.trees import Tree, map_leaves
 from ...problem.bound import bound_to
 from ...problem.live import Forgiving

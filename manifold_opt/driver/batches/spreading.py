@@ -4,8 +4,7 @@ import dataclasses
 
 import torch
 
-from ...compiler.backends.interface import Instances
-from ...compiler.choose import batch_back_end
+from ...compiler import Instances, batch_back_end
 from ...helpers.slow_path import step_down
 from ...helpers.trees import leaves
 from ..building.ready import Ready

@@ -7,15 +7,19 @@ from typing import Any
 
 import torch
 
-from ...compiler.backends.eager import Eager
-from ...compiler.backends.replay import Replay
-from ...compiler.cache import counters
-from ...compiler.choose import back_end, runs_natively, takes_routines
-from ...compiler.forgiving import forgive_failures
-from ...compiler.iteration import record_iteration
-from ...compiler.passes import optimize
-from ...compiler.recorder import Objection
-from ...compiler.translate import translate
+from ...compiler import (
+    Eager,
+    Objection,
+    Replay,
+    back_end,
+    counters,
+    forgive_failures,
+    optimize,
+    record_iteration,
+    runs_natively,
+    takes_routines,
+    translate,
+)
 from ...helpers.collection import without_collection
 from ...helpers.recent import Key
 from ...helpers.slow_path import step_down

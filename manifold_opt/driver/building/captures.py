@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ...compiler.fingerprint import layout_of
-from ...compiler.recorder import Recorder
-from ...compiler.translate import numbers_device
+from ...compiler import Recorder, layout_of, numbers_device
 from ..calls.arguments import Arguments
 
 

@@ -6,10 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...compiler import cache
-from ...compiler.backends.interface import Executable, Instances
-from ...compiler.program import Program
-from ...compiler.tape import Operation, Tape
+from ...compiler import Executable, Instances, Operation, Program, Tape, cache
 from ...helpers.recent import Recent
 from ...helpers.slow_path import RecompileWarning, warn_user
 from ...problem.recorded import RecordedOracle

@@ -5,8 +5,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from ...compiler.backends.interface import Executable, Run
-from ...compiler.recorder import Objection
+from ...compiler import Executable, Objection, Run
 from ...helpers.frames import Line
 from ...helpers.slow_path import step_down
 from ...helpers.trees import leaves

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...compiler.cache import counters
-from ...compiler.fingerprint import Fingerprint, fingerprint
+from ...compiler import Fingerprint, counters, fingerprint
 from ...helpers.recent import Key
 from ...helpers.trees import Tree, leaves, map_leaves
 from ...problem.functions import ARITY, Hessian

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compiler.backends.interface import Run, Snapshot
+from ...compiler import Run, Snapshot
 from ...helpers.precision import relative_noise
 from ...helpers.trees import Tree, map_leaves
 from ...manifolds import Manifold

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compiler.reads import ReadWatcher
+from ...compiler import ReadWatcher
 from ...helpers.trees import Tree, add_scaled, scale
 from ...manifolds import Manifold
 from ...manifolds.foreign import as_manifold

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ...compiler.torch_private import graph_leaves, inside_a_transform
+from ...compiler import graph_leaves, inside_a_transform
 from ...helpers.slow_path import warn_user
 from ...helpers.trees import Tree, leaves, unflatten
 from ...manifolds.real_view import joined, split

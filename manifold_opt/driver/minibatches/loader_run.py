@@ -7,8 +7,7 @@ import time
 import torch
 from torch import Tensor
 
-from ...compiler.backends.interface import Snapshot
-from ...compiler.fingerprint import layout_of
+from ...compiler import Snapshot, layout_of
 from ...helpers.slow_path import step_down
 from ...helpers.trees import Tree
 from ...problem.bound import bound_to

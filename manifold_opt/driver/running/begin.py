@@ -5,8 +5,7 @@ import contextlib
 import torch
 from torch import Tensor
 
-from ...compiler.backends.interface import Run
-from ...compiler.native.target import host
+from ...compiler import Run, host
 from ...problem.bound import bound_to
 from ...problem.shared import summing_over
 from ..batches.one_by_one import LoopedRun

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...compiler.backends.interface import Run
+from ...compiler import Run
 from ...helpers.trees import map_leaves
 from ..building.ready import Ready
 from ..calls.call import Call

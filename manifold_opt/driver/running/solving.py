@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from ...compiler.backends.interface import Run
+from ...compiler import Run
 from ...helpers.slow_path import warn_user
 from ...problem.bound import bound_to
 from ...problem.minibatches import take_samples

@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from ...compiler.backends.interface import MAX_STEPS, Run
+from ...compiler import MAX_STEPS, Run
 from ..checkpoints.files import Checkpoints
 from ..checkpoints.resuming import saver
 from ..history import History

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...compiler.scan import ABRIDGED_LENGTH, abridged_scans
+from ...compiler import ABRIDGED_LENGTH, abridged_scans
 from ...helpers.frames import Line
 from ...helpers.hashing import normal_like
 from ...helpers.slow_path import warn_user

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ...compiler.recorder import as_when_recorded
+from ...compiler import as_when_recorded
 from ...helpers.precision import cost_noise
 from ...helpers.trees import Tree, add_scaled, largest_entry, leaves, scale
 from ...manifolds import Manifold

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...compiler.recorder import Objection
+from ...compiler import Objection
 from ...helpers.frames import Line
 from ...problem.functions import PRECONDITION, SCHEDULE
 

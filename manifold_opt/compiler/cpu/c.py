@@ -1,0 +1,103 @@
+"""Pieces of C text that all kernels share."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ..loops.arrays import Array, Literal
+
+_FEW_TRIPS = 4
+
+TYPES = {
+    torch.float64: "f64",
+    torch.float32: "f32",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.bool: "u8",
+}
+
+
+def pointers(**arrays: Array) -> list[str]:
+    """Declare a kernel's arguments."""
+    return [
+        f"{TYPES[array.dtype]} *{name} = p[{position}];"
+        for position, (name, array) in enumerate(arrays.items())
+    ]
+
+
+def literal(constant: Literal) -> str:
+    value, dtype = constant
+    if dtype == torch.bool:
+        return "1" if value else "0"
+    if not dtype.is_floating_point:
+        return f"({TYPES[dtype]}){int(value) % 2**64}ULL"
+    if math.isnan(value):
+        text = '__builtin_nan("")'
+    elif math.isinf(value):
+        text = "-__builtin_inf()" if value < 0 else "__builtin_inf()"
+    else:
+        text = repr(float(value))
+    return f"({TYPES[dtype]}){text}"
+
+
+def address(pointer: str, indices: Sequence[str], strides: Sequence[int], extra: int = 0) -> str:
+    terms = [i if s == 1 else f"{i} * {s}" for i, s in zip(indices, strides, strict=True) if s]
+    return " + ".join([pointer, *terms, *[str(extra)] * bool(extra)])
+
+
+def loop(
+    index: str, count: int | str, body: Sequence[str], step: int = 1, *, unroll: bool = False
+) -> list[str]:
+    """With `unroll`, a loop of a few trips is written out."""
+    header = f"for (long {index} = 0; {index} < {count}; {index} += {step}) {{"
+    is_short = unroll and isinstance(count, int) and count <= _FEW_TRIPS * step
+    return [*[f"#pragma GCC unroll {_FEW_TRIPS}"] * is_short, header, *indent(body), "}"]
+
+
+def tiles(index: str, count: int, size: int, body: Sequence[str]) -> list[str]:
+    """A loop over tiles. The last overlaps its neighbour, so that the edge needs no code."""
+    if count % size == 0:
+        return loop(index, count, body, size)
+    last = count - size
+    start = f"long {index} = {index}_ < {last} ? {index}_ : {last};"
+    return loop(f"{index}_", count, [start, *body], size)
+
+
+def for_each_matrix(body: Sequence[str], **arrays: Array) -> list[str]:
+    """Declare the arguments, and run `body` with them at each matrix of a batch."""
+    batch = next(iter(arrays.values())).shape[:-2]
+    indices = [f"n{axis}" for axis in range(len(batch))]
+    lines = []
+    for position, (name, array) in enumerate(arrays.items()):
+        kind = TYPES[array.dtype]
+        start = address(f"({kind} *)p[{position}]", indices, array.strides[: len(batch)])
+        lines.append(f"{kind} *{name} = {start};")
+    lines += body
+    for index, count in zip(reversed(indices), reversed(batch), strict=True):
+        lines = loop(index, count, lines)
+    return lines
+
+
+def load(kind: str, at: str) -> str:
+    return f"LOAD({kind}, {at})" if kind.endswith("v") else f"*({at})"
+
+
+def store(kind: str, at: str, value: str) -> str:
+    return f"STORE({kind}, {at}, {value});" if kind.endswith("v") else f"*({at}) = {value};"
+
+
+def sums(vectors: list[str], kind: str, lanes: int) -> str:
+    """A vector whose lane i is the sum of the lanes of vector i."""
+    for _ in range(lanes.bit_length() - 1):
+        padded = [*vectors, f"({kind}){{0}}"]
+        vectors = [f"fold_{kind}({padded[i]}, {padded[i + 1]})" for i in range(0, len(vectors), 2)]
+    return vectors[0]
+
+
+def lane_list(lanes: Sequence[int]) -> str:
+    return ", ".join(map(str, lanes))
+
+
+def indent(lines: Sequence[str]) -> list[str]:
+    return [f"  {line}" for line in lines]

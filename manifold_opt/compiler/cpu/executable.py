@@ -1,0 +1,94 @@
+"""A program as a library, and one solve by it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...helpers.trees import Tree, unflatten
+from ..ir.program import Program
+from ..ir.sharing import share_products
+from ..runtime.interface import StepDown, Summary
+from ..trace.tape import COLLECTIVE
+from .plan import Plan
+from .source import OUT_OF_FUEL, PAUSED, c_source, tables
+from .states import Layout, Packed
+from .toolchain import Library
+from .workspace import ROWS_LOGGED, RUNNING, Workspace
+
+
+class Native:
+    name = "native"
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        share_products(program)  # On a device a branch may cost more than the product it saves.
+        # Ranks with unequal shares fuse their ops differently, and must still agree to the bit.
+        has_ranks = any(node.name == COLLECTIVE for node in program.body.walk())
+        self.plan = Plan(program, fixes_rounding=has_ranks)
+        self.layout = Layout.of(self.plan, program.state)
+        self._source = c_source(self.plan)
+        self._tables = tables(self.plan)
+        self.library = Library(self._source, rounds_each_op=has_ranks)
+        self.was_compiled, trouble = self.library.was_compiled, self.library.cache_trouble
+        self.step_downs = [StepDown(trouble, "the solve is compiled anew")] if trouble else []
+        self.held_bytes = self.plan.workspace_bytes
+        self.idle: list[Workspace] = []
+
+    def start(self, inputs: Sequence[Tensor]) -> "_NativeRun":
+        return _NativeRun(self, inputs)
+
+    def borrow(self) -> Workspace:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return Workspace(self.program, self.plan, self._tables)
+
+    def give_back(self, workspace: Workspace) -> None:
+        workspace.hold(())
+        self.idle.append(workspace)
+
+    def summary(self) -> Summary:
+        plan = self.plan
+        return Summary(plan.torch_calls, len(plan.kernels), plan.workspace_bytes, self._source)
+
+
+class _NativeRun:
+    def __init__(self, native: Native, inputs: Sequence[Tensor]) -> None:
+        self._native, self._workspace = native, native.borrow()
+        self._workspace.begin([*inputs, *native.program.constants])
+        self._machine = self._workspace.machine
+
+    def advance(self, steps: int) -> Tensor:
+        advance, machine = self._native.library.advance, self._machine
+        code = advance(machine, steps)
+        while code != PAUSED:
+            if code != OUT_OF_FUEL:
+                self._workspace.call(code)
+            code = advance(machine, -1)
+        return self._drain()
+
+    def undelivered_rows(self) -> list[Tensor]:
+        return [self._drain()] if self._machine[ROWS_LOGGED] else []
+
+    def _drain(self) -> Tensor:
+        rows, self._machine[ROWS_LOGGED] = self._machine[ROWS_LOGGED], 0
+        return torch.from_numpy(self._workspace.log[:rows].copy())
+
+    def running(self) -> bool:
+        return bool(self._machine[RUNNING])
+
+    def outputs(self) -> Tree:
+        copies = [torch.from_numpy(output.copy()) for output in self._workspace.outputs]
+        return unflatten(self._native.program.outputs, copies)
+
+    def snapshot(self) -> Packed:
+        return Packed(self._native.layout, self._workspace.state.copy())
+
+    def load(self, state: Tree, running: Tensor) -> None:
+        self._native.layout.write(self._workspace.state, state, running)
+        self._machine[RUNNING] = bool(running)
+        self._workspace.forget_last_step()
+
+    def close(self) -> None:
+        self._native.give_back(self._workspace)

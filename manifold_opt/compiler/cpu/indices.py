@@ -1,0 +1,68 @@
+"""Indices are checked once, outside every loop that does not change them."""
+
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from ..loops.arrays import Array, round_up
+from ..loops.schedule import Schedule
+from ..loops.steps import Callback, If, Kernel
+from ..windows import whole
+from . import c
+from .target import host
+
+MAX_LENGTH = 2**31 - 1
+
+
+class _Check(NamedTuple):
+    kernel: Kernel
+    indices: Array
+    failed: Array
+    refusal: Callback
+
+
+def checked(schedule: Schedule, index: Array, length: int, wraps: bool) -> Array:
+    """As int32 from 0, in row-major order, and padded to whole vectors with `length`.
+
+    If it `wraps`, a negative index counts from the end.
+    """
+    distinct = index.seen_as(index.window.without_repeats())
+    home, key = schedule.home.get(index.buffer, schedule.top), (distinct, length, wraps)
+    if key not in home.derived:
+        with schedule.inside(home):
+            check = home.derived[key] = _check(schedule, *key)
+        home.steps.insert(len(home.steps) if index.buffer.parameter is None else 0, check.kernel)
+    kernel, out, failed, refusal = home.derived[key]
+    # Only a scope that does run may raise. The earlier it tests, the more of it can fuse.
+    if failed not in (scope := schedule.scope).derived:
+        scope.derived[failed] = test = If(failed, [refusal], [])
+        after = kernel if scope is home else scope.prelude
+        scope.steps.insert(scope.steps.index(after) + 1 if after else 0, test)
+    return out.seen_as(whole(distinct.shape).expand(index.shape))
+
+
+def _check(schedule: Schedule, index: Array, length: int, wraps: bool) -> _Check:
+    size = round_up(index.window.size, host().lanes(torch.int32))
+    out, failed = schedule.allocate((size,), torch.int32), schedule.allocate((), torch.bool)
+    counters = [f"i{axis}" for axis in range(len(index.shape))]
+    lines = [
+        f"i64 j = *({c.address('index', counters, index.strides)});",
+        f"*failed |= j < {-length * wraps} || j >= {length};",
+        f"out[done++] = j < 0 ? j + {length} : j;",
+    ]
+    for counter, count in zip(reversed(counters), reversed(index.shape), strict=True):
+        lines = c.loop(counter, count, lines)
+    lines = [
+        *c.pointers(index=index, out=out, failed=failed),
+        "long done = *failed = 0;",
+        *lines,
+        f"while (done < {size}) out[done++] = {length};",
+    ]
+    kernel = Kernel(lines, [index, out, failed], [index], [out, failed], size)
+
+    def refuse(indices: Tensor) -> NoReturn:
+        wrong = indices[(indices < -length * wraps) | (indices >= length)]
+        raise IndexError(f"index {wrong[0]} is out of bounds for an axis of size {length}")
+
+    return _Check(kernel, out, failed, Callback(None, refuse, [index], []))

@@ -1,0 +1,227 @@
+"""Small and thin matrix products, blocked in registers. Large ones are left to torch's BLAS."""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+
+from ..ir.program import SYMMETRIC, Node, Value
+from ..loops.arrays import Array, round_up, vector_axis
+from ..loops.schedule import Schedule
+from ..loops.steps import Callback, Kernel
+from ..windows import Window
+from . import c
+from .symmetric import symmetric_product
+from .target import host
+
+_THIN = 32
+_LARGE = 128**3
+_TINY = 4**3
+
+# The cost model, in cycles. It only has to rank the choices.
+_FMA_LATENCY = 4
+_COPY_PER_ENTRY = 0.75
+_SHARE_OF_A_HOISTED_COPY = 0.05
+_SUM_ACROSS_LANES = 2.5
+
+
+class _Tile(NamedTuple):
+    cycles: float  # for all tiles, per step along the inner axis
+    rows: int
+    columns: int
+
+
+def lower_matmul(schedule: Schedule, node: Node, a: Array, b: Array) -> list[Array] | None:
+    shape, inner = node.outputs[0].shape, a.shape[-1]
+    along, is_large = vector_axis(shape) - len(shape), _is_large(*shape[-2:], inner)
+    if not a.dtype.is_floating_point or (is_large and (along != -2 or shape[-1] == 1)):
+        return None
+    out = schedule.allocate(shape, a.dtype)
+    if is_large:  # BLAS, too, is quicker with its result contiguous along the long axis.
+        factors: list[Array | Value] = [b.transposed(), a.transposed()]
+        schedule.add(Callback(node, lambda x, y: [x @ y], factors, [out.transposed()]))
+    elif node.attribute == SYMMETRIC and shape[1] == 1:
+        symmetric_product(schedule, a, b, out)
+    elif along < -2 and math.prod(shape[-2:]) * inner <= _TINY:
+        _as_sums(schedule, a, b, out)
+    elif along < -2:
+        _across_the_batch(schedule, a, b, out, along)
+    elif along == -2:
+        _product(schedule, a, b, out)
+    else:
+        _product(schedule, b.transposed(), a.transposed(), out.transposed())
+    return [out]
+
+
+def _is_large(*sizes: int) -> bool:
+    """Whether blocking for the cache, or threads, would pay."""
+    least, middle, most = sorted(sizes)
+    if least > _THIN:
+        return least * middle * most >= _LARGE
+    return middle > _THIN and middle * most > _LARGE
+
+
+def _across_the_batch(schedule: Schedule, a: Array, b: Array, out: Array, along: int) -> None:
+    """Many small matrices: one lane each."""
+    kind, lanes = f"{c.TYPES[out.dtype]}v", host().lanes(out.dtype)
+    (rows, inner), columns = a.shape[-2:], b.shape[-1]
+    tile = _best_tile(rows, columns)
+
+    def ready(x: Array) -> Array:
+        is_ready = x.strides[along] <= (x.buffer.parameter is None)
+        return x if is_ready else schedule.contiguous_along(x, along)
+
+    def entry(name: str, x: Array, indices: str, extra: int) -> str:
+        at = c.address(name, [*indices, "n"], [*x.strides[-2:], x.strides[along]], extra)
+        return f"LOAD({kind}, {at})" if x.strides[along] else f"SPLAT({kind}, *({at}))"
+
+    a, b = ready(a), ready(b)
+    left = [entry("a", a, "ik", i * a.strides[-2]) for i in range(tile.rows)]
+    right = [entry("b", b, "kj", j * b.strides[-1]) for j in range(tile.columns)]
+    lines = [_accumulators(tile, kind), *c.loop("k", inner, _multiply_add(tile, kind, left, right))]
+    for i, j in itertools.product(range(tile.rows), range(tile.columns)):
+        extra = i * out.strides[-2] + j * out.strides[-1]
+        at = c.address("out", "ijn", [*out.strides[-2:], 1], extra)
+        lines.append(c.store(kind, at, f"s{i}_{j}"))
+    lines = c.tiles("i", rows, tile.rows, c.tiles("j", columns, tile.columns, lines))
+    others = [x.seen_as(x.window.narrow(along, 0, 1)) for x in (a, b, out)]
+    lines = c.loop("n", out.shape[along], lines, lanes)
+    lines = c.for_each_matrix(lines, a=others[0], b=others[1], out=others[2])
+    schedule.add(Kernel(lines, [a, b, out], [a, b], [out], out.window.size * inner // lanes))
+
+
+def _as_sums(schedule: Schedule, a: Array, b: Array, out: Array) -> None:
+    """Many tiny matrices, as statements that fuse with their neighbours."""
+
+    def with_new_axis(array: Array, axis: int) -> Array:
+        shape, strides = list(array.shape), list(array.strides)
+        shape.insert(axis, 1)
+        strides.insert(axis, 0)
+        return array.seen_as(Window(tuple(shape), tuple(strides), array.window.offset))
+
+    rank = len(out.shape)
+    terms = schedule.allocate((*out.shape, a.shape[-1]), a.dtype)
+    factors = [with_new_axis(a, rank - 1), with_new_axis(b.transposed(), rank - 2)]
+    schedule.compute("mul", factors, terms)
+    schedule.compute("sum", [terms], with_new_axis(out, rank), terms.shape)
+
+
+def _product(schedule: Schedule, a: Array, b: Array, out: Array) -> None:
+    """`out` is contiguous, and padded, down its columns."""
+    lanes = host().lanes(out.dtype)
+    (rows, inner), columns = a.shape[-2:], b.shape[-1]
+
+    def copy_cycles(array: Array, is_ready: bool) -> float:
+        share = _SHARE_OF_A_HOISTED_COPY if schedule.is_invariant(array) else 1
+        return 0 if is_ready else math.prod(array.shape[-2:]) * _COPY_PER_ENTRY * share
+
+    has_columns = a.strides[-2] == 1 and (a.buffer.parameter is None or rows % lanes == 0)
+    tile = _best_tile(-(-rows // lanes), columns)
+    by_columns = tile.cycles * inner + copy_cycles(a, has_columns)
+    dot_tile = _best_tile(rows, columns)
+    by_dots = dot_tile.cycles * -(-inner // lanes) + rows * columns * _SUM_ACROSS_LANES
+    by_dots += copy_cycles(a, a.strides[-1] == 1) + copy_cycles(b, b.strides[-2] == 1)
+    if inner >= lanes and by_dots < by_columns:
+        a = a if a.strides[-1] == 1 else schedule.contiguous_along(a, -1)
+        b = b if b.strides[-2] == 1 else schedule.contiguous_along(b, -2)
+        write, tile = _dot_products, dot_tile
+    else:
+        a = a if has_columns else schedule.contiguous_along(a, -2)
+        write = _column_combinations
+    layouts = (Window(array.shape[-2:], array.strides[-2:]) for array in (a, b, out))
+    lines = c.for_each_matrix(write(*layouts, out.dtype, tile), a=a, b=b, out=out)
+    schedule.add(Kernel(lines, [a, b, out], [a, b], [out], out.window.size * inner // lanes))
+
+
+@functools.cache
+def _best_tile(rows: int, columns: int) -> _Tile:
+    """Two multiply-adds issue per cycle, and the rows' vectors arrive at one per cycle."""
+
+    def tile(m: int, n: int) -> _Tile:
+        cycles = max(m * n / 2, m + n / 2, _FMA_LATENCY) + (m + n) / 8
+        return _Tile(-(-rows // m) * -(-columns // n) * cycles, m, n)
+
+    return min(
+        tile(m, n)
+        for m in range(1, min(rows, 16) + 1)
+        for n in range(1, min(columns, 16) + 1)
+        if m * n + min(m, n) + 1 <= host().registers - 3
+    )
+
+
+def _multiply_add(tile: _Tile, kind: str, left: list[str], right: list[str]) -> list[str]:
+    """Only the operands of the shorter side stay in registers."""
+    loads = [
+        [f"{kind} {name}{i} = {load};" for i, load in enumerate(side)]
+        for name, side in (("l", left), ("r", right))
+    ]
+    pairs = [(i, j) for i in range(tile.rows) for j in range(tile.columns)]
+    streamed = 0 if tile.rows > tile.columns else 1
+    lines = loads[1 - streamed]
+    for index, load in enumerate(loads[streamed]):
+        updates = (f"s{i}_{j} += l{i} * r{j};" for i, j in pairs if (i, j)[streamed] == index)
+        lines.append(f"{load} {' '.join(updates)}")
+    return lines
+
+
+def _accumulators(tile: _Tile, kind: str) -> str:
+    names = (f"s{i}_{j} = {{0}}" for i in range(tile.rows) for j in range(tile.columns))
+    return f"{kind} {', '.join(names)};"
+
+
+@functools.lru_cache(maxsize=1024)
+def _column_combinations(
+    a: Window, b: Window, out: Window, dtype: torch.dtype, tile: _Tile
+) -> list[str]:
+    """Each column of the result is a combination of the columns of `a`."""
+    kind, lanes = f"{c.TYPES[dtype]}v", host().lanes(dtype)
+    left = [f"LOAD({kind}, {c.address('a', 'ik', a.strides, i * lanes)})" for i in range(tile.rows)]
+    right = [
+        f"SPLAT({kind}, *({c.address('b', 'kj', b.strides, j * b.strides[1])}))"
+        for j in range(tile.columns)
+    ]
+    stores = [
+        f"STORE({kind}, {c.address('out', 'ij', out.strides, i * lanes + j * out.strides[1])}, "
+        f"s{i}_{j});"
+        for j in range(tile.columns)
+        for i in range(tile.rows)
+    ]
+    sweep = c.loop("k", a.shape[-1], _multiply_add(tile, kind, left, right))
+    row_of_tiles = c.tiles(
+        "j", b.shape[-1], tile.columns, [_accumulators(tile, kind), *sweep, *stores]
+    )
+    return c.tiles("i", round_up(a.shape[-2], lanes), tile.rows * lanes, row_of_tiles)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dot_products(a: Window, b: Window, out: Window, dtype: torch.dtype, tile: _Tile) -> list[str]:
+    """Each entry of the result is a dot product along contiguous memory."""
+    kind, lanes, inner = f"{c.TYPES[dtype]}v", host().lanes(dtype), a.shape[-1]
+    left = [
+        f"LOAD({kind}, {c.address('a', 'ik', a.strides, i * a.strides[0])})"
+        for i in range(tile.rows)
+    ]
+    right = [
+        f"LOAD({kind}, {c.address('b', 'kj', b.strides, j * b.strides[1])})"
+        for j in range(tile.columns)
+    ]
+    lines = [_accumulators(tile, kind)]
+    if tail := inner % lanes:
+        # The last vector ends where the row does; its lanes that the sweep covers are zeroed.
+        keep = f"LANES_i{8 * dtype.itemsize}v >= {lanes - tail}"
+        masked = ([f"KEEP({kind}, {keep}, {load})" for load in side] for side in (left, right))
+        edge = [f"long k = {inner - lanes};", *_multiply_add(tile, kind, *masked)]
+        lines += ["{", *c.indent(edge), "}"]
+    lines += c.loop("k", inner - tail, _multiply_add(tile, kind, left, right), lanes)
+    entries = [(i, j) for j in range(tile.columns) for i in range(tile.rows)]
+    for start in range(0, len(entries), lanes):
+        chunk = entries[start : start + lanes]
+        lines.append(
+            f"{kind} sums{start} = {c.sums([f's{i}_{j}' for i, j in chunk], kind, lanes)};"
+        )
+        for lane, (i, j) in enumerate(chunk):
+            at = c.address("out", "ij", out.strides, i * out.strides[0] + j * out.strides[1])
+            lines.append(f"*({at}) = sums{start}[{lane}];")
+    return c.tiles("i", a.shape[-2], tile.rows, c.tiles("j", b.shape[-1], tile.columns, lines))

@@ -1,0 +1,183 @@
+"""Lays fused steps out as one list of instructions, and their buffers in one workspace."""
+
+import enum
+import itertools
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..ir.program import Program
+from ..loops.arrays import Array, Buffer, round_up, row_major_array
+from ..loops.fuse import Fused, Group, fuse
+from ..loops.lower import lower
+from ..loops.steps import Bundle, Callback, If, Kernel, Step, While, sequences
+from ..runtime.interface import MAX_STEPS, TorchCall
+from .nests import loads
+from .strip_kernels import strip_kernel, work_of
+from .strips import Strip, join_strips
+
+ALIGNMENT = 64
+
+
+class Code(enum.IntEnum):
+    KERNEL = enum.auto()
+    CALL = enum.auto()
+    JUMP = enum.auto()
+    JUMP_UNLESS = enum.auto()
+    LOG = enum.auto()
+    STEP = enum.auto()  # the head of the main loop
+
+
+@dataclass(slots=True)
+class Instruction:
+    code: Code
+    argument: int
+    arrays: Sequence[Array] = ()
+    work: int = 0
+    may_pause: bool = True  # False while the state is half old and half new
+
+
+class Plan:
+    def __init__(self, program: Program, *, fixes_rounding: bool = False) -> None:
+        """With `fixes_rounding`, the order of a sum does not depend on what is fused with it."""
+        self.parameter_count = len(program.body.parameters)
+        self.instructions: list[Instruction] = []
+        self.kernels: dict[tuple[str, ...], int] = {}  # equal code is compiled once
+        self.callbacks: list[Callback] = []
+        self.torch_calls: list[TorchCall] = []
+        self._loops: list[tuple[int, int]] = []
+        steps, self.state, self.is_remembered = lower(program)
+        self._state_buffers = {array.buffer for array in self.state}
+        self._fused = {
+            id(part): join_strips(fuse(part, self._state_buffers), with_sums=not fixes_rounding)
+            for part in sequences(steps)
+        }
+        self._first_update = sys.maxsize
+        self._remembered: list[Buffer] = []
+        self._needed, self._users = set(self._state_buffers), Counter(self._state_buffers)
+        for item in itertools.chain(*self._fused.values()):
+            loaded = {array.buffer for array in _loads(item)}
+            self._needed |= loaded
+            self._users.update(loaded.union(*(group.writes for group in _groups(item))))
+        *start, main = self._fused[id(steps)]
+        assert isinstance(main, While)
+        self.flag, row = main.flag, self.state[program.log_row]
+        self.log = row_major_array((MAX_STEPS + 1, *row.shape), row.dtype)
+        self._add_fused(start, 0)
+        head = self._add(Code.LOG, row.window.size * row.dtype.itemsize, [row, self.log])
+        self._add(Code.STEP, 0, [main.flag])
+        self._add_steps(main.body, 1)
+        self._loops.append((head, self._add(Code.JUMP, head)))
+        self._keep_state_whole(head)
+        self.offsets, self.workspace_bytes = self._allocate()
+        last = self.state[-1].buffer
+        self.state_bytes = round_up(self.offsets[last] + last.size * last.dtype.itemsize, 8)
+
+    def _add(self, code: Code, argument: int, arrays: Sequence[Array] = (), work: int = 0) -> int:
+        self.instructions.append(Instruction(code, argument, arrays, work))
+        return len(self.instructions) - 1
+
+    def _add_steps(self, steps: list[Step], depth: int) -> None:
+        self._add_fused(self._fused[id(steps)], depth)
+
+    def _add_fused(self, items: Sequence[Fused | Strip], depth: int) -> None:
+        for item in items:
+            if isinstance(item, Group):
+                self._add_work(work_of(item, self._needed), depth)
+                continue
+            if isinstance(item, Strip):
+                private = {b for group in item.groups for b in group.writes if self._users[b] == 1}
+                self._add_work(strip_kernel(item, self._needed, private), depth)
+                continue
+            test = self._add(Code.JUMP_UNLESS, 0, [item.flag])
+            self._add_steps(item.body, depth + (isinstance(item, While) and item.is_inner))
+            if isinstance(item, While) and not item.is_inner:
+                self._remembered = self._shared_by_the_halves(test + 1)
+            jump = self._add(Code.JUMP, test)
+            self.instructions[test].argument = jump + 1
+            if isinstance(item, If):
+                self._add_steps(item.otherwise, depth)
+                self.instructions[jump].argument = len(self.instructions)
+            else:
+                self._loops.append((test, jump))
+
+    def _add_work(self, step: Kernel | Callback | Bundle | None, depth: int) -> None:
+        if depth and step and not self._state_buffers.isdisjoint(a.buffer for a in step.writes):
+            self._first_update = min(self._first_update, len(self.instructions))
+        if isinstance(step, Kernel):
+            number = self.kernels.setdefault(tuple(step.lines), len(self.kernels))
+            self._add(Code.KERNEL, number, step.arrays, step.work)
+        elif isinstance(step, Bundle):
+            for inner in step.steps:
+                self._add_work(inner, depth)
+        elif step is not None:
+            self._add(Code.CALL, len(self.callbacks), step.reads + step.writes)
+            self.callbacks.append(step)
+            self.torch_calls += [TorchCall(step.node, depth)] if step.node else []
+
+    def _shared_by_the_halves(self, choice: int) -> list[Buffer]:
+        """What both the proposal and the evaluation touch may pass from one step to the next."""
+        restart = self.instructions[choice].argument
+        halves = (
+            self.instructions[choice:restart],
+            self.instructions[self.instructions[restart - 1].argument :],
+        )
+        first, second = ({a.buffer: None for step in half for a in step.arrays} for half in halves)
+        return [buffer for buffer in first if buffer in second and buffer.parameter is None]
+
+    def _keep_state_whole(self, head: int) -> None:
+        """So that Ctrl-C finds the last iterate, with its own cost and its row in the log."""
+        for instruction in (self.instructions[head], *self.instructions[self._first_update + 1 :]):
+            instruction.may_pause = False
+
+    def _lifetimes(self) -> dict[Buffer, list[int]]:
+        """The first and last instruction during which each buffer must hold its value."""
+        lives: dict[Buffer, list[int]] = {}
+        for position, instruction in enumerate(self.instructions):
+            for array in instruction.arrays:
+                if array.buffer.parameter is None:
+                    lives.setdefault(array.buffer, [position, position])[1] = position
+        for buffer in self._remembered:
+            lives[buffer] = [0, len(self.instructions)]
+        for head, end in self._loops:
+            for life in lives.values():
+                if life[0] < head <= life[1]:
+                    life[1] = max(life[1], end)
+        # These come first, so that the flag and the state are one stretch of the workspace.
+        lasting = {
+            a.buffer: [0, len(self.instructions)] for a in (self.flag, *self.state, self.log)
+        }
+        return lasting | lives | lasting
+
+    def _allocate(self) -> tuple[dict[Buffer, int], int]:
+        """A buffer takes over the one most recently freed, which is likely still in cache."""
+        events = sorted(
+            (position, is_end, order, buffer)
+            for order, (buffer, life) in enumerate(self._lifetimes().items())
+            for is_end, position in enumerate(life)
+        )
+        offsets: dict[Buffer, int] = {}
+        # By dtype too: an integer left in a row's padding would be a slow, subnormal float.
+        free: dict[object, list[int]] = defaultdict(list)
+        used = 0
+        for _, is_end, _, buffer in events:
+            alike, size = free[buffer.size, buffer.dtype], buffer.size * buffer.dtype.itemsize
+            if is_end:
+                alike.append(offsets[buffer])
+            elif alike:
+                offsets[buffer] = alike.pop()
+            else:
+                offsets[buffer] = round_up(used, ALIGNMENT if size > 16 else 16)
+                used = offsets[buffer] + size
+        return offsets, round_up(used + ALIGNMENT, ALIGNMENT)  # room to read one vector too many
+
+
+def _groups(item: Fused | Strip) -> list[Group]:
+    return item.groups if isinstance(item, Strip) else [item] if isinstance(item, Group) else []
+
+
+def _loads(item: Fused | Strip) -> list[Array]:
+    if isinstance(item, (While, If)):
+        return [item.flag]
+    return [array for group in _groups(item) for array in loads(group)]

@@ -1,0 +1,53 @@
+"""Reading and writing one step of a stacked array, at an index that is known only at run time."""
+
+import torch
+
+from ..ir.program import PRIMITIVE_DTYPES, Node
+from ..loops.arrays import Array, vector_axis
+from ..loops.schedule import Schedule
+from ..loops.steps import Kernel
+from ..windows import Shape, Window
+from . import c
+
+
+def stacked_axis(shape: Shape) -> int:
+    """The contiguous axis of a stack of arrays that are each laid out as usual."""
+    return 1 + vector_axis(shape[1:]) if Window(shape[1:], ()).size > 1 else 0
+
+
+def lower_take(schedule: Schedule, node: Node, stack: Array, index: Array) -> list[Array]:
+    axis = stacked_axis(stack.shape)
+    if axis and stack.strides[axis] > 1 and stack.dtype in PRIMITIVE_DTYPES:
+        stack = schedule.contiguous_along(stack, axis)
+    row = schedule.allocate(stack.shape[1:], stack.dtype)
+    lines = _copy(stack, row, "r + {row}, s + {stack}")
+    schedule.add(Kernel(lines, [stack, row, index], [stack, index], [row], row.window.size))
+    return [row]
+
+
+def lower_put(
+    schedule: Schedule, node: Node, stack: Array, index: Array, row: Array
+) -> list[Array]:
+    lines = _copy(stack, row, "s + {stack}, r + {row}")
+    schedule.add(Kernel(lines, [stack, row, index], [stack, row, index], [stack], row.window.size))
+    return [stack]
+
+
+def _copy(stack: Array, row: Array, target_and_source: str) -> list[str]:
+    """In bytes, so that it serves every dtype."""
+    axes = [axis for axis, length in enumerate(row.shape) if length > 1]
+    run = 1
+    # Axes that continue one another on both sides make one longer run.
+    while along := [a for a in axes if row.strides[a] == stack.strides[1 + a] == run]:
+        axes.remove(along[0])
+        run *= row.shape[along[0]]
+    size, indices = row.dtype.itemsize, [f"i{axis}" for axis in axes]
+    addresses = target_and_source.format(
+        row=c.address("0", indices, [size * row.strides[axis] for axis in axes]),
+        stack=c.address("0", indices, [size * stack.strides[1 + axis] for axis in axes]),
+    )
+    lines = [f"__builtin_memcpy({addresses}, {run * size});"]
+    for axis in reversed(axes):
+        lines = c.loop(f"i{axis}", row.shape[axis], lines)
+    step = f"*({c.TYPES[torch.int64]} *)p[2] * {size * stack.strides[0]}"
+    return [f"char *s = (char *)p[0] + {step}, *r = p[1];", *lines]

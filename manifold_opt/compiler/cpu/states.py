@@ -1,0 +1,62 @@
+"""The state of a main loop as the bytes that it takes at the start of a workspace."""
+
+from typing import NamedTuple
+
+import numpy
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...helpers.trees import Tree, leaves, unflatten
+from ..loops.arrays import Array
+from .plan import Plan
+
+Bytes = NDArray[numpy.uint8]
+"""One state, or a row for each of a batch. NumPy copies small arrays far faster than torch."""
+
+
+class _Field(NamedTuple):
+    dtype: numpy.dtype[numpy.generic]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def within(self, memory: Bytes) -> NDArray[numpy.generic]:
+        shape, strides = memory.shape[:-1] + self.shape, memory.strides[:-1] + self.strides
+        return numpy.ndarray(shape, self.dtype, memory, self.offset, strides)
+
+
+def field_of(plan: Plan, array: Array) -> _Field:
+    (shape, strides, first), size = array.window, array.dtype.itemsize
+    dtype = torch.empty(0, dtype=array.dtype, device="cpu").numpy().dtype
+    offset = plan.offsets[array.buffer] + first * size
+    return _Field(dtype, shape, tuple(stride * size for stride in strides), offset)
+
+
+class Layout(NamedTuple):
+    flag: _Field
+    fields: list[_Field]
+    positions: Tree  # into `fields`, in the shape of the state
+
+    @classmethod
+    def of(cls, plan: Plan, positions: Tree) -> "Layout":
+        return cls(field_of(plan, plan.flag), [field_of(plan, a) for a in plan.state], positions)
+
+    def read(self, memory: Bytes, positions: Tree) -> Tree:
+        arrays = [self.fields[position].within(memory).copy() for position in leaves(positions)]
+        return unflatten(positions, map(torch.from_numpy, arrays))
+
+    def write(self, memory: Bytes, state: Tree, running: Tensor) -> None:
+        for field, tensor in zip((self.flag, *self.fields), leaves((running, state)), strict=True):
+            field.within(memory)[...] = tensor.numpy()
+
+
+class Packed(NamedTuple):
+    """A snapshot."""
+
+    layout: Layout
+    memory: Bytes
+
+    @property
+    def state(self) -> Tree:
+        return self.layout.read(self.memory, self.layout.positions)

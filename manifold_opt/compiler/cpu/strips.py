@@ -1,0 +1,128 @@
+"""Loops of different shapes that share one long vector axis, fused along it.
+
+Gathering 3×3 matrices for each edge of a graph, multiplying them and scattering the result then
+takes one pass over the edges, and all that lies between stays in registers.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..loops.arrays import Array, Buffer, round_up
+from ..loops.fuse import Fused, Group
+from ..loops.steps import Bundle, Callback, Transposition
+from ..windows import Shape
+from .target import host
+
+_LEAST_LENGTH = 32
+MAX_ROWS = 64  # each is a stream through memory, and a processor follows only so many
+_MAX_GROUPS = 32  # in one C function
+_MAX_STRETCH = 200  # a longer one is an unrolled loop, whose kernels repeat only if they are small
+_LARGE = 2**16  # bytes, which overflow the first cache
+
+
+class _Axis(NamedTuple):
+    length: int
+    lane_bytes: int
+
+
+class Strip(NamedTuple):
+    groups: list[Group]
+
+
+def join_strips(items: Sequence[Fused], *, with_sums: bool) -> list[Fused | Strip]:
+    """Nothing moves past a loop, a branch or a call of torch."""
+
+    def may_move(item: Fused) -> bool:
+        return isinstance(item, Group) and not isinstance(item.opaque, (Callback, Bundle))
+
+    joined: list[Fused | Strip] = []
+    for is_stretch, run in itertools.groupby(items, may_move):
+        stretch = list(run)
+        groups = [item for item in stretch if isinstance(item, Group)]
+        joined += (
+            _reordered(groups, with_sums) if is_stretch and len(groups) <= _MAX_STRETCH else stretch
+        )
+    return joined
+
+
+def _reordered(groups: list[Group], with_sums: bool) -> Iterator[Group | Strip]:
+    """The longest axis goes last, by when most of its loops are ready to run together."""
+    axes = {group: axis for group in groups if (axis := _axis(group, with_sums))}
+    worthwhile = {axis for group, axis in axes.items() if _gains(group, axis)}
+    axes = {group: axis for group, axis in axes.items() if axis in worthwhile}
+    if not axes:
+        yield from groups
+        return
+    waits = {g: [e for e in groups[:i] if _conflicts(e, g)] for i, g in enumerate(groups)}
+    while waits:
+        ready = (group for group, earlier in waits.items() if waits.keys().isdisjoint(earlier))
+        strip = [first := min(ready, key=lambda group: axes.get(group, _Axis(0, 0)))]
+        for group, earlier in waits.items() if first in axes else ():
+            is_alike = group is not first and axes.get(group) == axes[first]
+            if is_alike and len(strip) < _MAX_GROUPS:
+                pending = [other for other in earlier if other in waits]
+                if all(other in strip and _in_step(other, group) for other in pending):
+                    strip.append(group)
+        for group in strip:
+            del waits[group]
+        yield Strip(strip) if len(strip) > 1 else first
+
+
+def shape_of(group: Group) -> Shape:
+    """Of its loops."""
+    if isinstance(group.opaque, Transposition):
+        return group.opaque.columns.shape
+    return group.loop[0] if group.loop else ()
+
+
+def _axis(group: Group, with_sums: bool) -> _Axis | None:
+    shape, lane_bytes = shape_of(group), group.loop[1] if group.loop else 0
+    if isinstance(group.opaque, Transposition):
+        lane_bytes = group.opaque.columns.dtype.itemsize
+    if not lane_bytes or shape[-1] < _LEAST_LENGTH or math.prod(shape[:-1]) > MAX_ROWS:
+        return None
+    if not group.reads:  # a filling, as of the table that a strip will add into
+        return None
+    # A sum along the axis is carried from one vector to the next, in a single register.
+    is_total = with_sums and len(group.reduced_axes) == len(shape)
+    if len(shape) - 1 in group.reduced_axes and not is_total:
+        return None
+    return _Axis(shape[-1], lane_bytes)
+
+
+def _gains(group: Group, axis: _Axis) -> bool:
+    shape = group.loop[0] if group.loop else ()
+    return not shape or len(shape) > 2 or math.prod(shape) * axis.lane_bytes >= _LARGE
+
+
+def _conflicts(a: Group, b: Group) -> set[Buffer]:
+    return a.writes.keys() & (b.reads.keys() | b.writes) | b.writes.keys() & a.reads
+
+
+def _in_step(a: Group, b: Group) -> bool:
+    """Whether `b` may work on a vector of its axis before `a` has gone on to the next."""
+    return all(
+        (is_by_lanes(a, buffer) and is_by_lanes(b, buffer))
+        or (_adds_into(a, buffer) and _adds_into(b, buffer))
+        for buffer in _conflicts(a, b)
+    )
+
+
+def _adds_into(group: Group, buffer: Buffer) -> bool:
+    step = group.opaque
+    return isinstance(step, Transposition) and step.op == "add" and step.rows.buffer is buffer
+
+
+def is_by_lanes(group: Group, buffer: Buffer) -> bool:
+    """Whether trip n of the loop touches only entry n of the buffer's rows."""
+
+    def is_aligned(array: Array) -> bool:
+        pitch = round_up(array.shape[-1], host().lanes(array.dtype))
+        starts = array.window.offset, *array.strides[:-1]
+        return array.strides[-1] == 1 and not any(start % pitch for start in starts)
+
+    if isinstance(group.opaque, Transposition) and group.opaque.rows.buffer is buffer:
+        return False
+    return all(map(is_aligned, (*group.reads.get(buffer, ()), *group.writes.get(buffer, ()))))

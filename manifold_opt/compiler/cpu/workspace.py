@@ -1,0 +1,101 @@
+"""The memory of one solve at a time, and the calls of torch that its C asks for."""
+
+import ctypes
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from ...helpers.trees import leaves
+from ..ir.evaluate import as_parameter
+from ..ir.program import Program, Value
+from ..loops.arrays import Array
+from .plan import ALIGNMENT, Plan
+from .states import field_of
+
+# Positions in `struct machine`.
+NEXT, ROWS_LOGGED, RUNNING, _TABLES, _BASES = 0, 2, 3, 5, 9
+
+
+class Workspace:
+    def __init__(self, program: Program, plan: Plan, tables: Sequence["array[int]"]) -> None:
+        self._program, self._plan = program, plan
+        # NumPy, unlike torch, asks for huge pages, and touches none before it is used.
+        memory = numpy.zeros(plan.workspace_bytes + ALIGNMENT, numpy.uint8)
+        memory = memory[-memory.ctypes.data % ALIGNMENT :][: plan.workspace_bytes]
+        with torch.inference_mode(False):
+            self._memory = torch.from_numpy(memory)
+            self._views = {
+                array: self._view(array)
+                for callback in plan.callbacks
+                for array in callback.reads + callback.writes
+                if array.buffer.parameter is None
+            }
+        self.state, self.log = memory[: plan.state_bytes], field_of(plan, plan.log).within(memory)
+        self.outputs = [
+            field_of(plan, plan.state[position]).within(memory)
+            for position in leaves(program.outputs)
+        ]
+        (instructions, _), (operands, count) = (table.buffer_info() for table in tables)
+        self._addresses = (ctypes.c_void_p * (count // 2))()
+        self.machine = (ctypes.c_int64 * (_BASES + 1 + plan.parameter_count))()
+        self.machine[_TABLES : _BASES + 1] = [
+            instructions,
+            operands,
+            count // 2,
+            ctypes.addressof(self._addresses),
+            self._memory.data_ptr(),
+        ]
+        self._parameters: Sequence[Tensor] = ()
+        self._objects: dict[Array | Value, Any] = {}
+
+    def _view(self, array: Array) -> Tensor:
+        first = self._plan.offsets[array.buffer] // array.dtype.itemsize
+        shape, strides, offset = array.window
+        return self._memory.view(array.dtype).as_strided(shape, strides, first + offset)
+
+    def begin(self, parameters: Sequence[Tensor]) -> None:
+        self.machine[NEXT] = self.machine[ROWS_LOGGED] = 0
+        self.machine[_BASES + 1 : _BASES + 1 + len(parameters)] = list(map(address, parameters))
+        self.hold(parameters)
+
+    def forget_last_step(self) -> None:
+        if flag := self._plan.is_remembered:
+            self._memory[self._plan.offsets[flag.buffer]] = 0
+
+    def hold(self, parameters: Sequence[Tensor]) -> None:
+        """Those that calls of torch will read."""
+        self._parameters = parameters
+        self._objects.clear()
+
+    def call(self, number: int) -> None:
+        callback = self._plan.callbacks[number]
+        results = callback.function(*map(self._input, callback.inputs))
+        for output, result in zip(callback.outputs, results, strict=True):
+            if isinstance(output, Array):
+                self._views[output].copy_(result)
+            else:
+                self._objects[output] = result
+
+    def _input(self, source: Array | Value) -> Any:
+        if isinstance(source, Array) and source.buffer.parameter is None:
+            return self._views[source]
+        if source not in self._objects:
+            declared = self._program.body.parameters
+            position = (
+                declared.index(source) if isinstance(source, Value) else source.buffer.parameter
+            )
+            assert position is not None
+            tensor = as_parameter(self._parameters[position], declared[position])
+            if isinstance(source, Array):
+                shape, strides, offset = source.window
+                tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+            self._objects[source] = tensor
+        return self._objects[source]
+
+
+def address(tensor: Tensor) -> int:
+    return tensor.data_ptr() if tensor.layout is torch.strided else 0

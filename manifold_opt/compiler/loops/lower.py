@@ -1,0 +1,259 @@
+"""From the nodes of a program to steps on arrays."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, cast
+
+import numpy
+import torch
+
+from ..cpu.factorizations import lower_cholesky, lower_eigh, lower_triangular_solve
+from ..cpu.gathers import lower_gather, lower_scatter, scattered_again
+from ..cpu.matmul import lower_matmul
+from ..cpu.nests import lower_iota
+from ..cpu.rows import lower_put, lower_take, stacked_axis
+from ..cpu.sparse import lower_sparse_matmul
+from ..ir.evaluate import evaluator
+from ..ir.indexing import GATHERS, SCATTERS
+from ..ir.program import POINTWISE, PRIMITIVE_DTYPES, REDUCTIONS, Block, Node, Program, Value
+from ..ir.reuse import Reuse, find_reuse
+from ..windows import Window, compose, whole
+from .arrays import Array, Buffer, Literal
+from .schedule import Schedule, Scope
+from .steps import Callback, If, Step, While
+from .templates import Template, layout_of
+
+KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
+    "iota": lower_iota,
+    "matmul": lower_matmul,
+    "sparse_matmul": lower_sparse_matmul,
+    "linalg_cholesky_ex": lower_cholesky,
+    "linalg_solve_triangular": lower_triangular_solve,
+    "_linalg_eigh": lower_eigh,
+    **dict.fromkeys(GATHERS, lower_gather),
+    **dict.fromkeys(SCATTERS, lower_scatter),
+}
+"""`lower(schedule, node, *inputs)` gives a node's outputs, or None to leave the node to torch."""
+
+
+class Lowered(NamedTuple):
+    steps: list[Step]  # the last is the main loop
+    state: list[Array]
+    is_remembered: Array | None  # to be cleared if the state is changed from outside
+
+
+def lower(program: Program) -> Lowered:
+    parameters: dict[Value, Array | Literal] = {
+        value: Array(Buffer(value.size, value.dtype, position), whole(value.shape))
+        for position, value in enumerate(program.body.parameters)
+        if value.layout is torch.strided
+    }
+    lowering = _Lowering(Schedule(program.main_loop.outputs[program.log_row].dtype), parameters)
+    lowering.schedule.expendable = scattered_again(program.body)
+    lowering.nodes(program.body.nodes[:-1])
+    state, is_remembered = lowering.main_loop(program.main_loop)
+    return Lowered(lowering.schedule.top.steps, state, is_remembered)
+
+
+def _lower_routine(
+    schedule: Schedule, routine: Block, inputs: Sequence[Array | Literal]
+) -> list[Array | Literal]:
+    where = dict(zip(routine.parameters, inputs, strict=True))
+    _Lowering(schedule, where).nodes(routine.nodes)
+    return [where[value] for value in routine.results]
+
+
+class _Lowering:
+    def __init__(self, schedule: Schedule, where: dict[Value, Array | Literal]) -> None:
+        self.schedule, self._where = schedule, where
+        self._templates: dict[Hashable, Template] = {}
+
+    def array(self, value: Value) -> Array:
+        return self.schedule.in_memory(self._where[value], value.shape)
+
+    def nodes(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            # A sparse output has no place here: Python holds it.
+            dense = [value for value in node.outputs if value.layout is torch.strided]
+            self._where.update(zip(dense, self._node(node), strict=True))
+
+    def _node(self, node: Node) -> Sequence[Array | Literal]:
+        if node.op == "constant":
+            return [Literal(node.attribute.value, node.outputs[0].dtype)]
+        if node.op == "view":
+            return [self._view(self._where[node.inputs[0]], node.attribute)]
+        if node.op == "invoke":
+            return self._invoke(node.attribute, [self._where[value] for value in node.inputs])
+        if node.op == "loop":
+            return self._loop(node)
+        if node.op == "branch":
+            return self._branch(node)
+        if node.op in ("take", "put"):  # these only move bytes, whatever the dtype
+            move = lower_take if node.op == "take" else lower_put
+            return move(self.schedule, node, *map(self.array, node.inputs))
+        if node.op == "check":
+            failed, *_ = operands = self._operands(node)
+            assert isinstance(failed, Array)
+            self.schedule.add(If(failed, [Callback(node, evaluator(node), operands, [])], []))
+            return []
+        if not all(v.dtype in PRIMITIVE_DTYPES for v in (*node.inputs, *node.outputs)):
+            return self._callback(node)
+        if node.op == "assemble":
+            return [self._assemble(node)]
+        if node.op in POINTWISE or node.op in REDUCTIONS or node.op == "cast":
+            result = self.schedule.allocate(node.outputs[0].shape, node.outputs[0].dtype)
+            shape = node.inputs[0].shape if node.op in REDUCTIONS else None
+            self.schedule.compute(node.op, [self._where[v] for v in node.inputs], result, shape)
+            return [result]
+        kernel = KERNELS.get(node.name)
+        outputs = kernel(self.schedule, node, *self._operands(node)) if kernel else None
+        return outputs or self._callback(node)
+
+    def _invoke(self, routine: Block, inputs: list[Array | Literal]) -> list[Array | Literal]:
+        key = routine, *(layout_of(self.schedule, operand) for operand in inputs)
+        if key not in self._templates:
+            self._templates[key] = Template(self.schedule, routine, inputs, _lower_routine)
+        return self._templates[key].invoke(self.schedule, inputs)
+
+    def _operands(self, node: Node) -> list[Array | Value]:
+        return [self.array(v) if v.layout is torch.strided else v for v in node.inputs]
+
+    def _view(self, base: Array | Literal, window: Window) -> Array | Literal:
+        if isinstance(base, Literal):
+            return base
+        if placed := compose(window, base.window):
+            return base.seen_as(placed)
+        return self.schedule.row_major(base).seen_as(window)
+
+    def _callback(self, node: Node) -> list[Array]:
+        outputs: list[Array | Value] = []
+        for value in node.outputs:
+            if value.layout is torch.strided:
+                outputs.append(self.schedule.allocate(value.shape, value.dtype))
+            else:
+                self.schedule.home[value] = self.schedule.scope
+                outputs.append(value)
+        evaluate = evaluator(node)
+        function = evaluate if node.op == "call" else lambda *inputs: [evaluate(*inputs)]
+        callback = Callback(node, function, self._operands(node), outputs)
+        self.schedule.add(callback)
+        return callback.writes
+
+    def _assemble(self, node: Node) -> Array:
+        schedule, out = self.schedule, node.outputs[0]
+        base, *pieces = (self._where[value] for value in node.inputs)
+        windows = [placement.window for placement in node.attribute]
+        result = schedule.allocate(out.shape, out.dtype)
+        if not all(compose(window, result.window) for window in windows):
+            result = schedule.allocate_row_major(out.shape, out.dtype)
+        starts_at_zero = isinstance(base, Literal) and base.value == 0
+        touched = numpy.zeros(out.size, dtype=bool)
+        adds = []
+        for window, accumulate in node.attribute:
+            region = numpy.ndarray(window.shape, bool, touched, window.offset, window.strides)
+            adds.append(accumulate and (not starts_at_zero or region.any()))
+            region[...] = True
+        if any(adds) or not touched.all():
+            schedule.copy(base, result)
+        for piece, window, add in zip(pieces, windows, adds, strict=True):
+            target = self._view(result, window)
+            assert isinstance(target, Array)
+            if add:
+                op = "logical_or" if out.dtype == torch.bool else "add"
+                schedule.compute(op, [target, piece], target)
+            else:
+                schedule.copy(piece, target)
+        return result
+
+    def main_loop(self, node: Node) -> tuple[list[Array], Array | None]:
+        if (reuse := find_reuse(node.blocks[0])) is None:
+            return self._loop(node), None
+        is_remembered = self.schedule.allocate((), torch.bool)
+        self.schedule.copy(Literal(False, torch.bool), is_remembered)
+        return self._loop(node, lambda: self._step(reuse, is_remembered)), is_remembered
+
+    def _step(self, reuse: Reuse, is_remembered: Array) -> None:
+        """The evaluation is lowered first, since the proposal reads what it leaves."""
+        schedule, bases = self.schedule, [part.candidate for part in reuse.parts]
+        schedule.expendable -= {*reuse.twins, *reuse.twins.values()}
+        evaluation, proposal, restart = (Scope(schedule.scope.loop_depth) for _ in range(3))
+        again = schedule.allocate((), torch.bool)
+        with schedule.inside(evaluation):
+            candidate = [schedule.allocate_for(part.candidate, part.window) for part in reuse.parts]
+            self._where.update(zip(bases, candidate, strict=True))
+            self.nodes(reuse.evaluation)
+            schedule.compute("logical_not", [is_remembered], again)
+            schedule.copy(Literal(True, torch.bool), is_remembered)
+        self._where.update((old, self._where[new]) for old, new in reuse.twins.items())
+        with schedule.inside(proposal):
+            self.nodes(reuse.proposal)
+            self._assign(candidate, bases)
+            schedule.keep_gathered()  # since the evaluation may overwrite the tables
+        self._where.update(zip(bases, candidate, strict=True))
+        with schedule.inside(restart):
+            targets = [self._view(a, p.window) for a, p in zip(candidate, reuse.parts, strict=True)]
+            self._assign(cast(list[Array], targets), [part.current for part in reuse.parts])
+        schedule.copy(Literal(True, torch.bool), again)
+        evaluation.steps.insert(0, If(is_remembered, proposal.steps, restart.steps))
+        schedule.scope.prelude = While(again, evaluation.steps, is_inner=False)
+        schedule.add(schedule.scope.prelude)
+        self.nodes(reuse.verdict)
+        schedule.copy(self._where[reuse.is_accepted], is_remembered)
+
+    def _loop(self, node: Node, lower_body: Callable[[], None] | None = None) -> list[Array]:
+        schedule, body = self.schedule, node.blocks[0]
+        stacks = body.stacks()
+        carried = self._new_arrays(node.inputs[:1]) + [
+            schedule.allocate(v.shape, v.dtype, stacked_axis(v.shape) if v in stacks else None)
+            for v in body.parameters
+        ]
+        self._assign(carried, node.inputs)
+        flag, *state = carried
+        self._where.update(zip(body.parameters, state, strict=True))
+        scope = Scope(schedule.scope.loop_depth + 1)
+        with schedule.inside(scope) as steps:
+            schedule.home.update((array.buffer, scope) for array in state)
+            lower_body() if lower_body else self.nodes(body.nodes)
+            self._assign(carried, body.results)
+        schedule.home.update((array.buffer, schedule.scope) for array in state)
+        schedule.add(While(flag, steps))
+        return state
+
+    def _branch(self, node: Node) -> list[Array]:
+        schedule, first, second = self.schedule, *node.blocks
+        with schedule.inside(Scope(schedule.scope.loop_depth)) as if_true:
+            self.nodes(first.nodes)
+        # A product's own array serves, which saves a copy.
+        spare = {n.outputs[0] for n in first.nodes if n.op in ("matmul", "sparse_matmul")}
+        outputs = []
+        for value in first.results:
+            outputs.append(self.array(value) if value in spare else self._new_arrays([value])[0])
+            schedule.home[outputs[-1].buffer] = schedule.scope
+            spare.discard(value)
+        with schedule.inside(Scope(schedule.scope.loop_depth, if_true)):
+            for output, value in zip(outputs, first.results, strict=True):
+                if self._where[value] != output:
+                    schedule.copy(self._where[value], output)
+        with schedule.inside(Scope(schedule.scope.loop_depth)) as if_false:
+            self.nodes(second.nodes)
+            self._assign(outputs, second.results)
+        schedule.add(If(self.array(node.inputs[0]), if_true, if_false))
+        return outputs
+
+    def _new_arrays(self, values: Sequence[Value]) -> list[Array]:
+        return [self.schedule.allocate(value.shape, value.dtype) for value in values]
+
+    def _assign(self, targets: Sequence[Array], values: Sequence[Value]) -> None:
+        """Copy all at once: one target's old value may be the source of another."""
+        overwritten = {target.buffer for target in targets}
+        moves = []
+        for target, value in zip(targets, values, strict=True):
+            source = self._where[value]
+            if source == target:
+                continue
+            if isinstance(source, Array) and source.buffer in overwritten:
+                saved = self.schedule.allocate(value.shape, value.dtype)
+                self.schedule.copy(source, saved)
+                source = saved
+            moves.append((source, target))
+        for source, target in moves:
+            self.schedule.copy(source, target)

@@ -1,0 +1,135 @@
+"""A program after lowering: steps that read and write arrays, in order."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ..ir.program import REDUCTIONS, Node, Value
+from ..windows import Shape
+from .arrays import Array, Literal
+
+
+@dataclass(eq=False, slots=True)
+class Statement:
+    """One pointwise op or reduction, which may share its loop with others.
+
+    All its arrays have the loop's shape, with the vector axis last. The result of a reduction
+    has stride 0 along the axes that it reduces.
+    """
+
+    op: str
+    operands: list[Array | Literal]
+    result: Array
+    padded: bool  # whether the last vector of a row may be stored whole
+    lane_bytes: int  # the width of its numbers, or 0 if its loop cannot use vectors
+
+    @property
+    def shape(self) -> Shape:
+        return self.result.shape
+
+    @property
+    def reads(self) -> list[Array]:
+        return [operand for operand in self.operands if isinstance(operand, Array)]
+
+    @property
+    def reduced_axes(self) -> tuple[int, ...]:
+        if self.op not in REDUCTIONS:
+            return ()
+        return tuple(axis for axis, stride in enumerate(self.result.strides) if stride == 0)
+
+
+@dataclass(eq=False, slots=True)
+class Transposition:
+    """Pairs `columns[..., n]`, flattened, with row n of a matrix, or with row `index[n]`.
+
+    Both are contiguous along their last axis. What is written is padded to whole vectors.
+    """
+
+    op: str  # "load" from the rows, or "store" or "add" into them
+    rows: Array
+    columns: Array
+    index: Array | None = None
+
+    @property
+    def reads(self) -> list[Array]:
+        sources = {"load": [self.rows], "store": [self.columns], "add": [self.columns, self.rows]}
+        return sources[self.op] + ([self.index] if self.index else [])
+
+    @property
+    def writes(self) -> list[Array]:
+        return [self.columns if self.op == "load" else self.rows]
+
+
+@dataclass(eq=False, slots=True)
+class Kernel:
+    """A C function, whose argument `p` points to the addresses of `arrays`."""
+
+    lines: list[str]
+    arrays: list[Array]
+    reads: list[Array]
+    writes: list[Array]
+    work: int  # roughly, in cycles
+
+    def moved(self, move: Callable[[Array], Array]) -> "Kernel":
+        """Inside a bundle, which knows what is read and written."""
+        return Kernel(self.lines, list(map(move, self.arrays)), [], [], self.work)
+
+
+@dataclass(eq=False, slots=True)
+class Callback:
+    """A call of torch. A `Value` among its inputs or outputs is an object that Python holds."""
+
+    node: Node | None  # None if it does nothing but raise
+    function: Callable[..., Sequence[Any]]
+    inputs: list[Array | Value]
+    outputs: list[Array | Value]
+
+    @property
+    def reads(self) -> list[Array]:
+        return [array for array in self.inputs if isinstance(array, Array)]
+
+    @property
+    def writes(self) -> list[Array]:
+        return [array for array in self.outputs if isinstance(array, Array)]
+
+    def moved(self, move: Callable[[Array], Array]) -> "Callback":
+        return Callback(
+            self.node, self.function, [*map(move, self.reads)], [*map(move, self.writes)]
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Bundle:
+    """One invocation of a routine, whose steps are fused already."""
+
+    steps: list[Kernel | Callback]
+    reads: list[Array]
+    writes: list[Array]
+
+
+@dataclass(eq=False, slots=True)
+class While:
+    flag: Array
+    body: list["Step"]
+    is_inner: bool = True  # False if it only restarts a step
+
+
+@dataclass(eq=False, slots=True)
+class If:
+    flag: Array
+    body: list["Step"]
+    otherwise: list["Step"]
+
+
+Work: TypeAlias = Statement | Transposition | Kernel | Callback | Bundle
+Step: TypeAlias = Work | While | If
+
+
+def sequences(steps: list[Step]) -> Iterator[list[Step]]:
+    """`steps`, and every list of steps inside it."""
+    yield steps
+    for step in steps:
+        if isinstance(step, (While, If)):
+            yield from sequences(step.body)
+        if isinstance(step, If):
+            yield from sequences(step.otherwise)

@@ -1,0 +1,77 @@
+"""A routine is lowered once for each layout of its inputs. An invocation only moves its buffers."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
+
+from ..cpu.nests import loads
+from ..cpu.strip_kernels import work_of
+from ..ir.program import Block
+from ..windows import Window
+from .arrays import Array, Buffer, Literal
+from .fuse import Group, fuse
+from .schedule import Schedule, Scope
+from .steps import Bundle, Callback, Kernel
+
+Operand: TypeAlias = Array | Literal
+Lower: TypeAlias = Callable[[Schedule, Block, Sequence[Operand]], list[Operand]]
+
+
+def layout_of(schedule: Schedule, operand: Operand) -> Hashable:
+    """All that lowering may ask of an input."""
+    if isinstance(operand, Literal):
+        return repr(operand)
+    buffer, window = operand
+    return window.strides, buffer.parameter is None, schedule.is_invariant(operand)
+
+
+class Template:
+    def __init__(
+        self, caller: Schedule, routine: Block, inputs: Sequence[Operand], lower: Lower
+    ) -> None:
+        # Copies of the inputs land in the two outer scopes, and are left to the caller, which
+        # makes each of them once for all invocations.
+        schedule, varying, body = Schedule(caller.main_dtype), Scope(1), Scope(1)
+        self._inputs: list[Operand] = []
+        for operand in inputs:
+            if isinstance(operand, Array):
+                buffer = Buffer(operand.buffer.size, operand.dtype, operand.buffer.parameter)
+                schedule.home[buffer] = schedule.top if caller.is_invariant(operand) else varying
+                operand = Array(buffer, operand.window._replace(offset=0))
+            self._inputs.append(operand)
+        with schedule.inside(body):
+            self._results = lower(schedule, routine, self._inputs)
+        self._copies = [*schedule.top.copies, *varying.copies]
+        returned = [result.buffer for result in self._results if isinstance(result, Array)]
+        self._outputs = [b for b in dict.fromkeys(returned) if schedule.home[b] is body]
+        groups = [group for group in fuse(body.steps) if isinstance(group, Group)]
+        needed = {*returned, *(array.buffer for group in groups for array in loads(group))}
+        steps = (work_of(group, needed) for group in groups)
+        self._steps = [step for step in steps if isinstance(step, (Kernel, Callback))]
+
+    def invoke(self, caller: Schedule, inputs: Sequence[Operand]) -> list[Operand]:
+        """What lives only inside the routine keeps its buffers, which all invocations share."""
+        pairs = zip(self._inputs, inputs, strict=True)
+        moved = {
+            own.buffer: given
+            for own, given in pairs
+            if isinstance(own, Array) and isinstance(given, Array)
+        }
+
+        def move(array: Array) -> Array:
+            if (target := moved.get(array.buffer)) is None:
+                return array
+            window, shift = array.window, target.window.offset
+            if shift:
+                window = Window(window.shape, window.strides, window.offset + shift)
+            return Array(target.buffer, window)
+
+        for source, layout, copy in self._copies:
+            moved[copy.buffer] = caller.copy_once(
+                move(source) if isinstance(source, Array) else source, layout
+            )
+        reads = list(moved.values())
+        for buffer in self._outputs:
+            moved[buffer] = caller.allocate_row_major((buffer.size,), buffer.dtype)
+        writes = [moved[buffer] for buffer in self._outputs]
+        caller.add(Bundle([step.moved(move) for step in self._steps], reads, writes))
+        return [move(result) if isinstance(result, Array) else result for result in self._results]

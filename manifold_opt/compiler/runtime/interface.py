@@ -1,0 +1,102 @@
+"""What the driver needs of a back end."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from ...helpers.trees import Tree
+from ..ir.program import Node
+
+MAX_STEPS = 4096
+"""The most steps in one advance, which bounds the memory of the log."""
+
+
+class Snapshot(Protocol):
+    """A copy of the whole state. Few are ever read, so a back end may unpack it only then."""
+
+    @property
+    def state(self) -> Tree: ...
+
+
+class Copied(NamedTuple):
+    state: Tree
+
+
+class Instances(NamedTuple):
+    """The shape of a batch. Its runs have a leading axis on each leaf of the state."""
+
+    size: int
+    is_batched: tuple[bool, ...]  # for each input
+    logs: bool  # whether the rows of its log have an entry for each instance, or none at all
+
+
+class Run(Protocol):
+    """One solve in progress. It shares no state with any other."""
+
+    def advance(self, steps: int) -> Tensor:
+        """Take up to `steps` steps, and return their log rows, the first time after the start's."""
+
+    def undelivered_rows(self) -> list[Tensor]:
+        """After an interrupted advance: the rows of its steps. None of them if nothing began."""
+
+    def running(self) -> bool: ...
+
+    def outputs(self) -> Tree:
+        """Copies of the iteration's outputs, as of the last advance."""
+
+    def snapshot(self) -> Snapshot: ...
+
+    def load(self, state: Tree, running: Tensor) -> None:
+        """After an advance: go on from another state."""
+
+    def close(self) -> None: ...
+
+
+class TorchCall(NamedTuple):
+    node: Node
+    loop_depth: int
+
+
+class Hindrance(NamedTuple):
+    """An op that cannot stay on a GPU."""
+
+    op: str
+    reason: str
+    rewrite: str
+    site: int | None
+
+
+class StepDown(NamedTuple):
+    cause: str
+    consequence: str
+    hindrances: Sequence[Hindrance] = ()
+
+
+class Summary(NamedTuple):
+    torch_calls: Sequence[TorchCall] = ()
+    kernels: int = 0
+    workspace_bytes: int = 0
+    source: str | None = None
+    blockers: Sequence[Hindrance] | None = None  # if the back end knows more than the audit
+
+
+class Executable(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def step_downs(self) -> Sequence[StepDown]:
+        """Why it is not the back end that was asked for. A start may add to this."""
+
+    @property
+    def was_compiled(self) -> bool:
+        """Whether making it ran a compiler."""
+
+    @property
+    def held_bytes(self) -> int: ...
+
+    def start(self, inputs: Sequence[Tensor]) -> Run:
+        """`inputs` are the program's parameters, less its constants, and are never written to."""
+
+    def summary(self) -> Summary: ...

@@ -1,0 +1,145 @@
+"""Runs an optimised program as torch calls, with the host driving its loops."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from ...helpers.trees import Tree, leaves, map_leaves
+from ..ir.evaluate import as_parameter, evaluator
+from ..ir.program import Block, Node, Program, Value
+from .interface import Copied, StepDown, Summary, TorchCall
+
+Values: TypeAlias = dict[Value, Tensor]
+BlockRunner: TypeAlias = Callable[[Values, Sequence[Tensor]], list[Tensor]]
+
+
+class Replay:
+    name = "replay"
+    was_compiled = False
+    held_bytes = 0
+
+    def __init__(self, program: Program, step_downs: Sequence[StepDown] = ()) -> None:
+        self.program, self.step_downs = program, step_downs
+        loop = program.main_loop
+        self.init = block_runner(
+            Block(program.body.parameters, program.body.nodes[:-1], loop.inputs), loop
+        )
+        self.step = block_runner(loop.blocks[0])
+
+    def start(self, inputs: Sequence[Tensor]) -> "_ReplayRun":
+        return _ReplayRun(self, inputs)
+
+    def summary(self) -> Summary:
+        return Summary(list(_torch_calls(self.program.body, 0)))
+
+
+class _ReplayRun:
+    def __init__(self, replay: Replay, inputs: Sequence[Tensor]) -> None:
+        self._replay, self._program = replay, replay.program
+        tensors = [*inputs, *self._program.constants]
+        self._values: Values = {}
+        self._flag, *self._state = replay.init(
+            self._values, list(map(as_parameter, tensors, self._program.body.parameters))
+        )
+        self._rows = [self._state[self._program.log_row]]
+
+    def advance(self, steps: int) -> Tensor:
+        for _ in range(steps):
+            if not self._flag:
+                break
+            self._flag, *self._state = self._replay.step(self._values, self._state)
+            self._rows.append(self._state[self._program.log_row])
+        rows, self._rows = self._rows, []
+        return torch.stack(rows) if rows else self._state[self._program.log_row][None][:0]
+
+    def undelivered_rows(self) -> list[Tensor]:
+        return [row[None] for row in self._rows]
+
+    def running(self) -> bool:
+        return bool(self._flag)
+
+    def outputs(self) -> Tree:
+        return map_leaves(self._copy, self._program.outputs)
+
+    def snapshot(self) -> Copied:
+        return Copied(map_leaves(self._copy, self._program.state))
+
+    def load(self, state: Tree, running: Tensor) -> None:
+        self._flag, self._state = running, leaves(state)
+
+    def _copy(self, position: int) -> Tensor:
+        return self._state[position].clone(memory_format=torch.contiguous_format)
+
+    def close(self) -> None:
+        self._values.clear()
+
+
+def block_runner(block: Block, followed_by: Node | None = None) -> BlockRunner:
+    """A function that runs `block`, and frees each of its values after the last use."""
+    needed = {*block.results, *(followed_by.uses() if followed_by else ())}
+    own = {value for node in block.nodes for value in node.outputs}
+    plan = []
+    for node in reversed(block.nodes):
+        last_uses = (node.uses() & own) - needed
+        needed |= last_uses
+        plan.append((_action(node), last_uses))
+    plan.reverse()
+
+    def run(values: Values, arguments: Sequence[Tensor]) -> list[Tensor]:
+        values.update(zip(block.parameters, arguments, strict=True))
+        for action, last_uses in plan:
+            action(values)
+            for value in last_uses:
+                del values[value]
+        return [values[value] for value in block.results]
+
+    return run
+
+
+_routine_runner = functools.lru_cache(maxsize=64)(block_runner)
+
+
+def _action(node: Node) -> Callable[[Values], None]:
+    inputs, outputs = node.inputs, node.outputs
+    if node.op == "invoke":
+        routine = _routine_runner(node.attribute)
+        return lambda values: values.update(
+            zip(outputs, routine({}, [values[value] for value in inputs]), strict=True)
+        )
+    runners = [block_runner(block) for block in node.blocks]
+    in_place = [i for b in node.blocks for i, p in enumerate(b.parameters) if p in b.stacks()]
+    function = None if runners else evaluator(node)
+
+    def loop(values: Values) -> None:
+        flag, *state = [values[value] for value in inputs]
+        for position in in_place:
+            state[position] = state[position].clone(memory_format=torch.contiguous_format)
+        while flag:
+            flag, *state = runners[0](values, state)
+        values.update(zip(outputs, state, strict=True))
+
+    def branch(values: Values) -> None:
+        arm = runners[0 if values[inputs[0]] else 1]
+        values.update(zip(outputs, arm(values, ()), strict=True))
+
+    if function is None:
+        return loop if node.op == "loop" else branch
+
+    def call(values: Values) -> None:
+        values.update(zip(outputs, function(*[values[value] for value in inputs]), strict=True))
+
+    def primitive(values: Values) -> None:
+        values[outputs[0]] = function(*[values[value] for value in inputs])
+
+    return call if node.op in ("call", "check") else primitive
+
+
+def _torch_calls(block: Block, depth: int) -> Iterator[TorchCall]:
+    for node in block.nodes:
+        for inner in node.blocks:
+            yield from _torch_calls(inner, depth + (node.op == "loop"))
+        if not node.blocks and node.op not in ("view", "constant"):
+            yield TorchCall(node, depth)

@@ -1,0 +1,106 @@
+"""The ways in which a tensor's value reaches Python without an ATen call that shows it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...helpers.derivatives import frozen
+from ...helpers.frames import is_inside
+from ...helpers.trees import leaves
+from ..torch_private import Operator, running_autograd_node
+from .substitutes import SUBSTITUTES
+
+SHAPE_ONLY = frozenset(
+    {"zeros_like", "ones_like", "empty_like", "full_like"}
+    | {"new_zeros", "new_ones", "new_empty", "new_empty_strided", "new_full"}
+)
+"""Operators that do not look at the values of the tensor that they are given."""
+
+INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
+
+_SHARE_MEMORY = {"numpy", "__array__", "__dlpack__", "data_ptr", "storage"}
+_COPY_VALUES = {
+    "tolist",
+    "item",
+    "__bool__",
+    "__float__",
+    "__int__",
+    "__complex__",
+    "__repr__",
+    "__format__",
+} | {
+    "apply_",
+    "map_",
+    "__reduce_ex__",
+}
+_CONVERT_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "sparse_coo_tensor"}
+_INDEX = {"__getitem__", "__setitem__"}
+_DETACH = {"detach", "detach_", "data", "tensor", "new_tensor", "register_hook"}
+_WATCHED = _SHARE_MEMORY | _COPY_VALUES | _CONVERT_LISTS | _INDEX
+
+
+class ReadWatcher(TorchFunctionMode):
+    """Runs the substitutes, and reports tensors that leave torch or autograd.
+
+    `escape(tensor, shares_memory)` is called before its values leave torch, and `cut(tensor)` when
+    it is used in a way that autograd does not follow. `moved()` is called
+    when a tensor is given other memory.
+    """
+
+    def __init__(
+        self,
+        escape: Callable[[Tensor, bool], None] = lambda tensor, shares_memory: None,
+        cut: Callable[[Tensor], None] = lambda tensor: None,
+        moved: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__()
+        self._escape, self._cut, self._moved = escape, cut, moved
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
+            self._moved()
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if name in _WATCHED:
+            for tensor in _escaping(name, [*args, *kwargs.values()]):
+                self._escape(tensor, name in _SHARE_MEMORY)
+        drops_graph = func is torch.autograd.grad and not kwargs.get("create_graph")
+        if (
+            name in _DETACH
+            or drops_graph
+            or not (torch.is_grad_enabled() or running_autograd_node() is not None)
+        ):
+            for arg in leaves(args):
+                if isinstance(arg, Tensor) and arg.requires_grad and not is_inside(frozen):
+                    self._cut(arg)
+        return SUBSTITUTES.get(func, func)(*args, **kwargs)
+
+
+def _escaping(name: str, args: list[Any]) -> list[Tensor]:
+    if name in _INDEX:
+        # In x[i, j] the indices stay tensors; in x[[i, j]] they are read to make a new one.
+        args = list(args[1]) if isinstance(args[1], tuple) else [args[1]]
+        scalars = [item for arg in args if isinstance(arg, (list, tuple)) for item in leaves(arg)]
+        return [item for item in scalars if isinstance(item, Tensor) and item.numel() == 1]
+    if name in _CONVERT_LISTS:
+        args = leaves([arg for arg in args if isinstance(arg, (list, tuple))])
+    return [arg for arg in args if isinstance(arg, Tensor)]
+
+
+def tensors_that_decide_shapes(operator: Operator, args: Sequence[Any]) -> list[Tensor]:
+    if operator.name.startswith("_to_sparse") and args[0].layout is torch.strided:
+        return [args[0]]
+    is_sparse = bool(args) and getattr(args[0], "layout", torch.strided) is not torch.strided
+    if is_sparse and operator.name.endswith(("values", "indices")):
+        return [args[0]]  # their length is no part of a sparse tensor's shape
+    if not operator.has_dynamic_shape or operator.name == "linalg_lstsq":
+        return []
+    if operator.name == "index":
+        return [i for i in args[1] if i is not None and i.dtype in (torch.bool, torch.uint8)]
+    return [args[1] if operator.name == "masked_select" else args[0]]

@@ -1,0 +1,386 @@
+"""Runs torch code on real tensors and writes down what it does."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...helpers import control
+from ...helpers.frames import Line, is_inside, torch_caller, user_frame
+from ...helpers.trees import Tree, leaves, map_leaves
+from .. import torch_private
+from ..torch_private import Operator
+from .memory import VARYING, Memory, Slot, UndoingWrites, place_in
+from .progress import OPS_PER_UPDATE, RecordingProgress
+from .reads import INDEXING, SHAPE_ONLY, ReadWatcher, tensors_that_decide_shapes
+from .tape import Entry, Exact, Number, Operation, Place, Tape
+
+_METADATA_QUERIES = {"dense_dim", "sparse_dim", "is_same_size", "is_pinned", "_fused_sdp_choice"}
+_MOVES_MEMORY = {"set_", "resize_", "resize_as_"}
+
+
+# torch's own functions that read a flag only in order to raise.
+_VALIDATORS = {"__init__", "_validate_sample", "check", "gaussian_nll_loss"}
+
+MAX_OPS = 250_000
+"""In one function, not counting its derivatives."""
+
+
+class RecordingTooLong(BaseException):
+    """No Exception, which the user's code might catch."""
+
+
+class Objection(NamedTuple):
+    """Why a tape would not compute what its code does."""
+
+    deed: str
+    remedy: str
+    line: Line | None
+
+
+@contextlib.contextmanager
+def as_when_recorded() -> Iterator[None]:
+    """With the substitutes, and the derivative formulas that torch takes under a dispatch mode."""
+    passing = torch_private.Interceptor(lambda op, args, kwargs: op.function(*args, **kwargs))
+    with ReadWatcher(), passing:
+        yield
+
+
+class Recorder:
+    """Records any number of functions, which share their captured tensors and numbers."""
+
+    def __init__(self) -> None:
+        self.memory = Memory()
+        self.numbers: list[float] = []
+        self.lines: list[Line | None] = []
+        self.objection: Objection | None = None
+        self.first_objection: Objection | None = None
+        self.shared_state: Objection | None = None  # which ties all the functions together
+        self.cut: Line | None = None  # where autograd first loses track of x
+        self.literals: list[Tensor] = []  # the captured tensors that the code made from numbers
+        self.undoing_writes = UndoingWrites()
+        self._assumptions: list[Tensor] = []
+        self._ops_left: float = 0
+        self.random_draw: Objection | None = None
+        self.entries: list[Entry] = []
+        self._progress = RecordingProgress()
+        self._active = False
+        self.unrolled_scan: Line | None = None
+        self.longest_scan = 0
+        self._first_slot = self._writable_from = 0
+        self._ended: set[int] = set()  # the slots of bodies that are over
+        self._outermost: FrameType | None = None
+        self._originals: dict[int, tuple[Tensor, Tensor]] = {}
+        self._line_of_autograd_node: dict[int, Line | None] = {}
+
+    @contextlib.contextmanager
+    def recording(self, flow: control.ControlFlow | None = None) -> Iterator[None]:
+        """Record one function. What it writes to captured tensors is undone afterwards."""
+        self.entries, self._first_slot = [], self.memory.next_slot
+        self._assumptions = []
+        self._ops_left = math.inf if flow else MAX_OPS  # the limit is for the user's code
+        self._outermost, _ = user_frame()
+        token = control.recording.set(flow)
+        own_token = active_recorder.set(self)
+        try:
+            with (
+                torch.autograd.set_multithreading_enabled(False),
+                ReadWatcher(self._escape, self._cut, self._moved),
+                torch_private.Interceptor(self._intercept),
+            ):
+                self._active = True
+                yield
+            self._check_captured_writes()
+        finally:
+            self._active, self._outermost = False, None
+            self._progress.close()
+            control.recording.reset(token)
+            active_recorder.reset(own_token)
+            self.memory.forget_constants()
+            while self._originals:
+                tensor, original = self._originals.popitem()[1]
+                tensor.data.copy_(original)
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[None]:
+        """Record a body or an arm, whose `tape` must be taken inside."""
+        outer, self.entries = self.entries, []
+        floor, self._writable_from = self._writable_from, self.memory.next_slot
+        assumed = len(self._assumptions)
+        try:
+            yield
+        finally:
+            self._ended.update(range(self._writable_from, self.memory.next_slot))
+            self.entries, self._writable_from = outer, floor
+            del self._assumptions[assumed:]  # their tensors end with the body
+
+    def watching_for_cuts(self) -> ReadWatcher:
+        """Sets `cut`, and records nothing."""
+
+        def note(*_: object) -> None:
+            frame, _level = user_frame(outermost)
+            if frame is not None:
+                self.cut = self.cut or Line(frame.f_code.co_filename, frame.f_lineno)
+
+        outermost, _ = user_frame()
+        return ReadWatcher(note, note, note)
+
+    def note_unrolled_scan(self) -> None:
+        self.unrolled_scan = self.unrolled_scan or self._line()
+
+    def fresh(self, examples: Sequence[Tensor]) -> tuple[list[Tensor], tuple[Place, ...]]:
+        """Copies of `examples` that stand for any values, and their places."""
+        self._active, cut = False, self.cut
+        copies = [t.detach().clone(memory_format=torch.contiguous_format) for t in examples]
+        self._active, self.cut = True, cut
+        return copies, tuple(self.memory.allocate(copy, VARYING) for copy in copies)
+
+    def places(self, tensors: Sequence[Tensor]) -> tuple[Place, ...]:
+        return tuple(place_in(self._slot(tensor), tensor) for tensor in tensors)
+
+    def tape(self, inputs: tuple[Place, ...], outputs: Sequence[Tensor]) -> Tape:
+        """All that the current function has done so far."""
+        return Tape(inputs, tuple(self.entries), self.places(outputs))
+
+    def if_assumptions_hold(self, result: Tree) -> Tree:
+        """NaN where torch would have refused its arguments, so that a solver steps back."""
+        for holds in self._assumptions:
+            result = map_leaves(
+                functools.partial(torch.where, holds.reshape(()), other=torch.nan), result
+            )
+        return result
+
+    def _intercept(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not self._active or operator.namespace == "profiler":
+            return operator.function(*args, **kwargs)
+        if operator.name == "lift_fresh":
+            self.literals.append(args[0].clone())  # NumPy may yet change the original's memory
+            return self.literals[-1]
+        if operator.name == "_efficientzerotensor":  # has no memory
+            operator = torch_private.operator_of(torch.ops.aten.zeros.default)
+        if operator.name in _MOVES_MEMORY:
+            self._moved()
+        if operator.is_view:
+            if not isinstance(args[0], Tensor):  # autograd conjugates numbers
+                return operator.function(*args, **kwargs)
+            if args[0].layout is torch.strided:
+                return self._view(operator.function, args, kwargs)
+        if operator.name in INDEXING:
+            args = [args[0], self._positions_of_constant_masks(args[0], args[1]), *args[2:]]
+        written = [
+            tensor
+            for key in operator.written
+            for tensor in _tensors(args[key] if isinstance(key, int) else kwargs.get(key))
+        ]
+        for tensor in written:
+            self._prepare_write(tensor)
+        result = operator.function(*args, **kwargs)
+        if operator.name not in _METADATA_QUERIES:
+            self._note(operator, args, kwargs, written, result)
+        return result
+
+    def _positions_of_constant_masks(self, indexed: Tensor, indices: Sequence[Any]) -> list[Any]:
+        """torch counts a mask on each use, which syncs a GPU. Its positions can be hoisted."""
+        nonzero = torch_private.operator_of(torch.ops.aten.nonzero.default)
+        expanded: list[Any] = []
+        for index in indices:
+            if index is None or index.dtype != torch.bool:
+                expanded.append(index)
+                continue
+            fits = index.ndim and index.shape == indexed.shape[len(expanded) :][: index.ndim]
+            if not fits or self._slot(index).sources & VARYING:
+                return list(indices)
+            expanded += self._intercept(nonzero, [index], {}).unbind(1)
+        return expanded
+
+    def _view(self, view: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        slot = self._slot(args[0])
+        result = view(*args, **kwargs)
+        if slot.captured is not None:
+            for tensor in _tensors(result):
+                self.memory.alias(tensor, slot)
+            if view is torch.ops.aten.as_strided.default:
+                window, span = (
+                    place_in(slot, result).window,
+                    place_in(slot, slot.captured).window.span,
+                )
+                if window.offset < 0 or window.offset + window.span > span:
+                    self._object("looks beyond a captured tensor", "Capture its base instead.")
+        return result
+
+    def _note(
+        self,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        written: list[Tensor],
+        result: Any,
+    ) -> None:
+        read: list[Slot] = []
+        is_data = operator.takes_number
+        coded_args = tuple([self._encode(arg, is_data[i], read) for i, arg in enumerate(args)])
+        coded_kwargs = tuple([(k, self._encode(v, is_data[k], read)) for k, v in kwargs.items()])
+        sources = 0
+        if operator.name not in SHAPE_ONLY:
+            for slot in read:
+                sources |= slot.sources
+        is_tensor = type(result) is Tensor
+        items = [result] if is_tensor else leaves(result)
+        if not is_tensor and any(isinstance(item, (int, float, complex)) for item in items):
+            if sources & VARYING and type(result) is bool and torch_caller() in _VALIDATORS:
+                self._assume(args[0], result)
+                return
+            self._consult(sources, "reads a value that depends on x")
+            if not any(isinstance(item, Tensor) for item in items):
+                return
+        for tensor in tensors_that_decide_shapes(operator, args):
+            self._consult(self._slot(tensor).sources, "makes a tensor whose shape depends on x")
+        if operator.is_random:
+            sources |= VARYING
+            remedy = "Draw them once, outside the function, and pass them in args."
+            self.random_draw = self.random_draw or Objection(
+                "draws random numbers", remedy, self._line()
+            )
+        for tensor in written:
+            self._slot(tensor).sources |= sources
+        outputs = tuple([self._output(item, sources) for item in items])
+        self.entries.append(Operation(operator, coded_args, coded_kwargs, outputs, len(self.lines)))
+        self.lines.append(self._line())
+        if len(self.lines) % OPS_PER_UPDATE == 0:
+            self._progress.update(self.lines)
+        self._ops_left -= torch_private.running_autograd_node() is None
+        if self._ops_left < 0:
+            self.objection = None
+            self._object(
+                f"runs more than {MAX_OPS:,} torch ops",
+                "Replace long loops by ops on whole tensors, or by mo.scan.",
+            )
+            raise RecordingTooLong
+
+    def _assume(self, flag: Tensor, value: bool) -> None:
+        expected = torch.ops.aten.eq.Scalar
+        self._assumptions.append(
+            self._intercept(torch_private.operator_of(expected), [flag, value], {})
+        )
+
+    def _encode(self, arg: Any, is_data: bool, read: list[Slot]) -> Any:
+        if isinstance(arg, Tensor):
+            slot = self._slot(arg)
+            read.append(slot)
+            return place_in(slot, arg)
+        if isinstance(arg, (list, tuple)):
+            return tuple([self._encode(item, False, read) for item in arg])
+        kind = type(arg)
+        if is_data and (kind is float or (kind is int and abs(arg) < 2**53)):
+            self.numbers.append(arg)
+            return Number(len(self.numbers) - 1, kind)
+        if is_data and kind is complex:
+            self.numbers += arg.real, arg.imag
+            return Number(len(self.numbers) - 2, kind)
+        if kind is float or kind is complex or (is_data and arg is not None):
+            return Exact(repr(arg), arg)
+        return arg
+
+    def _output(self, item: Any, sources: int) -> Place | None:
+        if not isinstance(item, Tensor) or self.memory.find(item):
+            return None
+        return self.memory.allocate(item, sources)
+
+    def _slot(self, tensor: Tensor) -> Slot:
+        if type(tensor) is not Tensor and not torch_private.is_plain(tensor):
+            self._object(f"uses a {type(tensor).__name__}", "Convert it to a plain tensor.")
+        slot = self.memory.slot_of(tensor)
+        if slot.number in self._ended and slot.captured is None:
+            self._object("uses a tensor from inside a scan's step", "Return it as y, or carry it.")
+        elif slot.number < self._first_slot and slot.captured is None:
+            self._object(
+                "uses a tensor that another of your functions computed from x",
+                "Compute it again: the compiler shares what two functions have in common.",
+            )
+            self.shared_state = self.shared_state or self.objection
+        return slot
+
+    def _prepare_write(self, tensor: Tensor) -> None:
+        slot = self._slot(tensor)
+        if slot.number < self._writable_from or (self._writable_from and slot.captured is not None):
+            self._object("writes to a tensor from outside a scan", "Put that tensor in the carry.")
+        if tensor.layout is not torch.strided:
+            self._object("changes a sparse tensor in place", "Make a new tensor instead.")
+        elif slot.captured is not None and slot.number not in self._originals:
+            self._originals[slot.number] = slot.captured, slot.captured.detach().clone()
+            self.undoing_writes.tensors.append(slot.captured)
+
+    def _check_captured_writes(self) -> None:
+        """A write through one captured tensor would not be seen through another."""
+        if self.memory.has_moved():
+            self._moved()
+        dense = [t for t in self.memory.captured if t.layout is torch.strided]
+        for tensor, _ in self._originals.values():
+            if sum(other.untyped_storage() is tensor.untyped_storage() for other in dense) > 1:
+                self._object(
+                    "writes to a captured tensor that shares memory with another",
+                    "Take the views inside the function, or write to a new tensor.",
+                )
+
+    def _escape(self, tensor: Tensor, shares_memory: bool) -> None:
+        tensor = torch_private.unwrap(tensor)
+        slot = self._slot(tensor)
+        if tensor.dtype == torch.bool and torch_caller() in _VALIDATORS:
+            return  # the ATen call that follows becomes an assumption
+        self._consult(slot.sources, "reads a value that depends on x")
+        if shares_memory and not slot.sources & VARYING and tensor.layout is torch.strided:
+            self.memory.forget(tensor)
+
+    def _moved(self) -> None:
+        self._object(
+            "gives a tensor other memory or strides, as by assigning to .data",
+            "Make a new tensor, or give a module its parameters by torch.func.functional_call.",
+        )
+        self.shared_state = self.shared_state or self.objection
+
+    def _cut(self, tensor: Tensor) -> None:
+        slot = self.memory.find(torch_private.unwrap(tensor))
+        if self.cut is None and slot and slot.sources & VARYING:
+            frame, _ = user_frame(self._outermost)
+            self.cut = Line(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+    def _consult(self, sources: int, deed: str) -> None:
+        self.memory.consulted |= sources
+        if sources & VARYING and is_inside(control.while_loop):
+            self._object("calls a manifold's method that loops", "Use M.project_point(x + v).")
+        if sources & VARYING:
+            self._object(
+                deed,
+                "Keep the value in torch: torch.where in place of an if or a mask, "
+                "torch.stack in place of torch.tensor, and torch's functions in place of "
+                "those of math and NumPy.",
+            )
+
+    def _object(self, deed: str, remedy: str) -> None:
+        # Not an exception, which the user's code might catch.
+        self.objection = self.objection or Objection(deed, remedy, self._line())
+        self.first_objection = self.first_objection or self.objection
+
+    def _line(self) -> Line | None:
+        """The user's line that is running, or else the one whose derivative is."""
+        frame, _ = user_frame(self._outermost)
+        line: Line | None
+        if frame is not None:
+            line = Line(frame.f_code.co_filename, frame.f_lineno)
+        else:
+            line = self._line_of_autograd_node.get(torch_private.running_autograd_node() or 0)
+        self._line_of_autograd_node.setdefault(torch_private.newest_autograd_node(), line)
+        return line
+
+
+active_recorder: ContextVar[Recorder | None] = ContextVar("active_recorder", default=None)
+
+
+def _tensors(arg: Any) -> list[Tensor]:
+    return [item for item in leaves(arg) if isinstance(item, Tensor)]

@@ -1,0 +1,97 @@
+"""Functions that are recorded as equal ones whose derivatives compile better."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ...helpers.derivatives import ANY_SIGNS
+
+
+def _trace(input: Tensor) -> Tensor:
+    # The derivative of trace scatters by an index, where that of a diagonal is a view.
+    return input.diagonal().sum() if input.ndim == 2 else torch.trace(input)
+
+
+def _prod(input: Tensor, dim: int | None = None, keepdim: bool = False, **options: Any) -> Tensor:
+    # The derivative of prod runs on cumulative products, to be safe at zeros. Halving is as safe.
+    if options or not input.requires_grad or input.numel() < 2:
+        return torch.prod(input, *(() if dim is None else (dim, keepdim)), **options)
+    x, axis = (input.flatten(), 0) if dim is None else (input, dim)
+    while (length := x.shape[axis]) > 1:
+        half = length // 2
+        pairs = x.narrow(axis, 0, half) * x.narrow(axis, half, half)
+        x = torch.cat([pairs, x.narrow(axis, -1, 1)], axis) if length % 2 else pairs
+    return (x if keepdim else x.squeeze(axis)).clone()
+
+
+def _with_second_derivative(det: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """While it is recorded, torch differentiates det by a formula whose own derivative is wrong."""
+
+    def substitute(*args: Any, **kwargs: Any) -> Tensor:
+        value = det(*args, **kwargs)
+        if not value.requires_grad:
+            return value
+        A = (*args, *kwargs.values())[0]
+        if not A.numel():
+            return value
+        # The derivative of slogdet inverts, so a singular matrix is nudged by roundoff.
+        n, is_singular = A.shape[-1], torch.linalg.slogdet(A.detach()).sign == 0
+        size = A.detach().abs().amax((-2, -1))
+        nudge = is_singular * size.where(size > 0, 1) * (n * torch.finfo(A.dtype).eps)
+        sign, log = torch.linalg.slogdet(A + nudge[..., None, None] * torch.eye(n, device=A.device))
+        smooth = sign * log.exp()
+        return value.detach() + (smooth - smooth.detach())
+
+    return substitute
+
+
+def _with_masked_derivative(extreme: Callable[..., Any]) -> Callable[..., Any]:
+    """The derivative of max or min along an axis scatters by an index, where a mask will do."""
+
+    def substitute(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = extreme(input, *args, **kwargs)
+        dim = args[0] if args else kwargs.get("dim")
+        if not (isinstance(dim, int) and input.requires_grad and input.ndim):
+            return result
+        x, shape = input.movedim(dim, -1), result.values.shape
+        chosen = torch.arange(x.shape[-1], device=x.device) == result.indices.view(*x.shape[:-1], 1)
+        return type(result)((x.where(chosen, 0).sum(-1).view(shape), result.indices))
+
+    return substitute
+
+
+def _unfused(attention: Callable[..., Any]) -> Callable[..., Any]:
+    """The fused kernels of attention have no second derivative."""
+
+    def substitute(*args: Any, **kwargs: Any) -> Any:
+        with sdpa_kernel(SDPBackend.MATH):
+            return attention(*args, **kwargs)
+
+    return substitute
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    # torch's own reads the labels on the host, to check them. The scatter checks them too.
+    if num_classes < 1 or tensor.dtype != torch.int64:
+        return F.one_hot(tensor, num_classes)
+    zeros, labels = tensor.new_zeros(*tensor.shape, num_classes), tensor[..., None]
+    return zeros.scatter_add(-1, labels, torch.ones_like(labels))
+
+
+def _eigvalsh(input: Tensor, UPLO: str = "L", **options: Any) -> Tensor:
+    return torch.linalg.eigvalsh(input, ANY_SIGNS if UPLO == "L" else UPLO, **options)
+
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([torch.linalg.eigvalsh], _eigvalsh),
+    **dict.fromkeys([F.one_hot], _one_hot),
+    **dict.fromkeys([torch.trace, Tensor.trace], _trace),
+    **dict.fromkeys([torch.prod, Tensor.prod], _prod),
+    **{f: _with_second_derivative(f) for f in (torch.det, Tensor.det, torch.linalg.det)},
+    **{f: _with_masked_derivative(f) for f in (torch.max, Tensor.max, torch.min, Tensor.min)},
+    **{f: _unfused(f) for f in (F.scaled_dot_product_attention, F.multi_head_attention_forward)},
+}
