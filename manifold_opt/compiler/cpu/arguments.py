@@ -5,20 +5,22 @@ from collections.abc import Container, Sequence
 
 from ..loops.arrays import Array, Buffer, round_up
 from ..loops.steps import Kernel
+from ..loops.target import Target
 from . import c
-from .target import host
 
 LANE = "n"
 """The index of the loop that the groups of a strip share."""
 
 
 class Arguments:
-    def __init__(self, local: Container[Buffer] = (), *, by_rows: bool = False) -> None:
+    def __init__(
+        self, target: Target, local: Container[Buffer] = (), *, by_rows: bool = False
+    ) -> None:
         """Of a `local` buffer the function holds only what one trip of `LANE` touches.
 
         That loop runs along the last axis of each array in vectors, or `by_rows` along the first.
         """
-        self._local, self._by_rows = local, by_rows
+        self.target, self._local, self._by_rows = target, local, by_rows
         self._pointers: dict[Array, str] = {}
         self._variables: dict[Buffer, str] = {}
         self._declarations: list[str] = []
@@ -35,7 +37,7 @@ class Arguments:
         if array.buffer not in self._local:
             name = self._pointers.setdefault(array, f"a{len(self._pointers)}")
             return c.address(name, indices, array.strides[: len(indices)])
-        lanes = host().lanes(array.dtype)
+        lanes = self.target.lanes(array.dtype)
         vectors = round_up(array.shape[0 if self._by_rows else -1], lanes) // lanes
         if array.buffer not in self._variables:
             name = self._variables[array.buffer] = self.temporary()

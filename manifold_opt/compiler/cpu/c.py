@@ -6,16 +6,11 @@ from collections.abc import Sequence
 import torch
 
 from ..loops.arrays import Array, Literal
+from ..loops.text import TYPES as TYPES
+from ..loops.text import address as address
+from ..loops.text import indent as indent
 
 _FEW_TRIPS = 4
-
-TYPES = {
-    torch.float64: "f64",
-    torch.float32: "f32",
-    torch.int64: "i64",
-    torch.int32: "i32",
-    torch.bool: "u8",
-}
 
 
 def pointers(**arrays: Array) -> list[str]:
@@ -39,11 +34,6 @@ def literal(constant: Literal) -> str:
     else:
         text = repr(float(value))
     return f"({TYPES[dtype]}){text}"
-
-
-def address(pointer: str, indices: Sequence[str], strides: Sequence[int], extra: int = 0) -> str:
-    terms = [i if s == 1 else f"{i} * {s}" for i, s in zip(indices, strides, strict=True) if s]
-    return " + ".join([pointer, *terms, *[str(extra)] * bool(extra)])
 
 
 def loop(
@@ -97,7 +87,3 @@ def sums(vectors: list[str], kind: str, lanes: int) -> str:
 
 def lane_list(lanes: Sequence[int]) -> str:
     return ", ".join(map(str, lanes))
-
-
-def indent(lines: Sequence[str]) -> list[str]:
-    return [f"  {line}" for line in lines]

@@ -5,17 +5,16 @@ import torch
 from ...helpers.derivatives import ANY_SIGNS
 from ..ir.program import Node
 from ..loops.arrays import Array, Literal, round_up
-from ..loops.schedule import Schedule
 from ..loops.steps import Kernel
 from . import c
 from .expressions import expression, type_name
-from .target import host
+from .schedule import VectorSchedule
 
 _SMALL = 64
 _SMALL_FOR_JACOBI = 16
 
 
-def lower_cholesky(schedule: Schedule, node: Node, a: Array) -> list[Array] | None:
+def lower_cholesky(schedule: VectorSchedule, node: Node, a: Array) -> list[Array] | None:
     options, n = dict(node.attribute.kwargs), a.shape[-1]
     if n > _SMALL or not a.window.size or options.get("check_errors"):
         return None
@@ -45,11 +44,11 @@ def lower_cholesky(schedule: Schedule, node: Node, a: Array) -> list[Array] | No
     return [factor, info]
 
 
-def _cholesky_by_lanes(schedule: Schedule, a: Array, low: Array, info: Array) -> None:
+def _cholesky_by_lanes(schedule: VectorSchedule, a: Array, low: Array, info: Array) -> None:
     """A stack of matrices, one in each lane. After a failure a lane's later columns are NaN."""
     if a.strides[0] != 1 or a.buffer.parameter is not None:
         a = schedule.contiguous_along(a, 0)
-    (count, n, _), lanes = a.shape, host().lanes(a.dtype)
+    (count, n, _), lanes = a.shape, schedule.target.lanes(a.dtype)
     kind, mask = type_name(a.dtype, a.dtype.itemsize), type_name(torch.bool, a.dtype.itemsize)
 
     def entry(i: str, j: str) -> str:
@@ -76,7 +75,7 @@ def _cholesky_by_lanes(schedule: Schedule, a: Array, low: Array, info: Array) ->
 
 
 def lower_triangular_solve(
-    schedule: Schedule, node: Node, triangle: Array, right_side: Array
+    schedule: VectorSchedule, node: Node, triangle: Array, right_side: Array
 ) -> list[Array] | None:
     options, n, shape = dict(node.attribute.kwargs), triangle.shape[-1], node.outputs[0].shape
     if n > _SMALL or 0 in shape or not triangle.dtype == right_side.dtype == node.outputs[0].dtype:
@@ -89,7 +88,7 @@ def lower_triangular_solve(
     t, x = triangle.seen_as(triangle.window.expand((*shape[:-2], n, n))), solution
     if not left:
         t, x, upper = t.transposed(), x.transposed(), not upper
-    lane_bytes, lanes = (x.dtype.itemsize, host().lanes(x.dtype)) if count > 1 else (0, 1)
+    lane_bytes, lanes = (x.dtype.itemsize, schedule.target.lanes(x.dtype)) if count > 1 else (0, 1)
     kind = type_name(x.dtype, lane_bytes)
 
     def row(i: str) -> str:
@@ -109,7 +108,7 @@ def lower_triangular_solve(
     return [solution]
 
 
-def lower_eigh(schedule: Schedule, node: Node, a: Array) -> list[Array] | None:
+def lower_eigh(schedule: VectorSchedule, node: Node, a: Array) -> list[Array] | None:
     *batch, n, _ = a.shape
     if node.attribute.args[1:] != (ANY_SIGNS,) or n > _SMALL_FOR_JACOBI or not a.window.size:
         return None

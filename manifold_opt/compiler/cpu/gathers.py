@@ -1,42 +1,27 @@
 """Reading and writing at integer indices."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import torch
 
 from ..ir.builder import constant_of
-from ..ir.evaluate import call_arguments
-from ..ir.indexing import SCATTERS, is_accumulation
-from ..ir.program import Block, Node, Value
-from ..loops.arrays import Array, Literal, vector_axis
-from ..loops.schedule import Schedule
+from ..ir.indexing import is_accumulation
+from ..ir.program import Node
+from ..loops.arrays import Array, Literal
+from ..loops.indexing import Indexing, as_gather, as_scatter
 from ..loops.steps import Kernel
-from ..windows import Shape, Window, broadcast_shapes
+from ..loops.target import Target
 from . import c
-from .indices import MAX_LENGTH, checked
+from .indices import checked
+from .layout import vector_axis
+from .schedule import VectorSchedule
 from .tables import MAX_WIDTH, Table
-from .target import host
 
 
-class _Indexing(NamedTuple):
-    """How the entries of a small tensor, of `shape`, pair with those of the indexed one."""
-
-    shape: Shape
-    indices: dict[int, Array]  # by axis of the indexed tensor, each broadcast to `shape`
-    plain: dict[int, int]  # for each other axis of the indexed tensor, the small one's
-    wraps: bool = False  # whether a negative index counts from the end
-
-
-def lower_gather(schedule: Schedule, node: Node, *inputs: Array) -> list[Array] | None:
-    (source, *rest), _ = call_arguments(node.attribute, inputs)
-    indexing = _indexing(node.name, source, rest)
-    if indexing is None or indexing.shape != node.outputs[0].shape:
+def lower_gather(schedule: VectorSchedule, node: Node, *inputs: Array) -> list[Array] | None:
+    if (found := as_gather(node, inputs)) is None:
         return None
+    source, indexing = found
     out = schedule.allocate(indexing.shape, source.dtype)
-    if (axis := _table_axis(indexing, source)) is not None:
+    if (axis := _table_axis(schedule.target, indexing, source)) is not None:
         Table.copy_of(schedule, source, axis).gather(*_rows(schedule, indexing, source, out))
         return [out]
     last = len(source.shape) - 1
@@ -47,23 +32,13 @@ def lower_gather(schedule: Schedule, node: Node, *inputs: Array) -> list[Array] 
     return [out]
 
 
-def lower_scatter(schedule: Schedule, node: Node, *inputs: Array) -> list[Array] | None:
-    (base, *rest), options = call_arguments(node.attribute, inputs)
-    indexing = _indexing(node.name, base, rest)
-    is_put = "put" in node.name
-    values = rest[1 if is_put else 2]
+def lower_scatter(schedule: VectorSchedule, node: Node, *inputs: Array) -> list[Array] | None:
+    if (found := as_scatter(node, inputs)) is None:
+        return None
+    (base, indexing, values), filling = found, constant_of(node.inputs[0])
     adds, is_expendable = is_accumulation(node), node.inputs[0] in schedule.expendable
-    if indexing is None or options or values.dtype != base.dtype or base.dtype == torch.bool:
-        return None
-    if is_put and len(values.shape) <= len(indexing.shape):
-        window = values.window.expand(indexing.shape)
-    elif not is_put and len(values.shape) == len(indexing.shape):
-        window = values.window._replace(shape=indexing.shape)  # scatter_add may leave some unused
-    else:
-        return None
-    values, filling = values.seen_as(window), constant_of(node.inputs[0])
     start = base if filling is None else Literal(filling, base.dtype)
-    if adds and (axis := _table_axis(indexing, base)) is not None:
+    if adds and (axis := _table_axis(schedule.target, indexing, base)) is not None:
         table = Table(schedule, base, axis, reuse=is_expendable)
         table.fill(start)
         table.add(*_rows(schedule, indexing, base, values))
@@ -75,17 +50,7 @@ def lower_scatter(schedule: Schedule, node: Node, *inputs: Array) -> list[Array]
     return [out]
 
 
-def scattered_again(body: Block) -> set[Value]:
-    """The results of scatters whose only use is as the base of the next."""
-    chained = set()
-    for block in body.blocks():
-        made = {node.outputs[0]: node for node in block.nodes if node.name in SCATTERS}
-        chained |= made.keys() & {node.inputs[0] for node in made.values()}
-    uses = body.uses() if chained else Counter()
-    return {value for value in chained if uses[value] == 1}
-
-
-def _table_axis(indexing: _Indexing, large: Array) -> int | None:
+def _table_axis(target: Target, indexing: Indexing, large: Array) -> int | None:
     """The axis of `large` along which many short rows are picked by one vector of indices."""
     (axis, index), *others = indexing.indices.items()
     along, width = vector_axis(indexing.shape), large.window.size // large.shape[axis]
@@ -94,12 +59,12 @@ def _table_axis(indexing: _Indexing, large: Array) -> int | None:
     suits &= [a for a, stride in enumerate(index.strides) if stride] == [along]
     suits &= along not in indexing.plain.values() and math.prod(indexing.shape) == count * width
     # The table is a copy of all rows, which a minibatch would not repay.
-    suits &= count >= max(host().lanes(large.dtype), large.shape[axis] / 4)
+    suits &= count >= max(target.lanes(large.dtype), large.shape[axis] / 4)
     return axis if suits else None
 
 
 def _rows(
-    schedule: Schedule, indexing: _Indexing, large: Array, small: Array
+    schedule: VectorSchedule, indexing: Indexing, large: Array, small: Array
 ) -> tuple[Array, Array]:
     """`small` and its indices, with the axis along which those vary last."""
     ((axis, index),), along = indexing.indices.items(), vector_axis(indexing.shape)
@@ -110,44 +75,9 @@ def _rows(
     return small.seen_as(small.window.permute([*order, along])), index
 
 
-def _indexing(name: str, large: Array, args: Sequence[Any]) -> _Indexing | None:
-    if not large.shape or not large.window.size:
-        return None
-    axes = range(len(large.shape))
-    if isinstance(args[0], list):
-        found = _advanced(large, {a: index for a, index in enumerate(args[0]) if index is not None})
-    else:
-        axis, index = args[0] % len(axes), args[1]
-        if name.startswith("index"):
-            found = _advanced(large, {axis: index})._replace(wraps=False)
-        else:
-            found = _Indexing(index.shape, {axis: index}, {a: a for a in axes if a != axis})
-        if len(found.shape) != len(axes):
-            return None
-    are_integers = all(i.dtype in (torch.int64, torch.int32) for i in found.indices.values())
-    fits = 0 not in found.shape and max(large.shape) <= MAX_LENGTH
-    return found if are_integers and fits else None
-
-
-def _advanced(large: Array, indices: dict[int, Array]) -> _Indexing:
-    """NumPy's rule: indices side by side take their axes' place, and others go in front."""
-    common = broadcast_shapes(*(index.shape for index in indices.values()))
-    others = [axis for axis in range(len(large.shape)) if axis not in indices]
-    at = min(indices) if max(indices) - min(indices) < len(indices) else 0
-    lengths = [large.shape[axis] for axis in others]
-    shape = (*lengths[:at], *common, *lengths[at:])
-
-    def spread(index: Array) -> Array:
-        _, strides, offset = index.window.expand(common)
-        return index.seen_as(Window(shape, (*[0] * at, *strides, *[0] * len(others[at:])), offset))
-
-    plain = {axis: i + len(common) * (i >= at) for i, axis in enumerate(others)}
-    return _Indexing(shape, {axis: spread(i) for axis, i in indices.items()}, plain, wraps=True)
-
-
 def _emit(
-    schedule: Schedule,
-    indexing: _Indexing,
+    schedule: VectorSchedule,
+    indexing: Indexing,
     large: Array,
     small: Array,
     statement: str,

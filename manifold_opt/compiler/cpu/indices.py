@@ -6,13 +6,10 @@ import torch
 from torch import Tensor
 
 from ..loops.arrays import Array, round_up
-from ..loops.schedule import Schedule
 from ..loops.steps import Callback, If, Kernel
 from ..windows import whole
 from . import c
-from .target import host
-
-MAX_LENGTH = 2**31 - 1
+from .schedule import VectorSchedule
 
 
 class _Check(NamedTuple):
@@ -22,7 +19,7 @@ class _Check(NamedTuple):
     refusal: Callback
 
 
-def checked(schedule: Schedule, index: Array, length: int, wraps: bool) -> Array:
+def checked(schedule: VectorSchedule, index: Array, length: int, wraps: bool) -> Array:
     """As int32 from 0, in row-major order, and padded to whole vectors with `length`.
 
     If it `wraps`, a negative index counts from the end.
@@ -42,8 +39,8 @@ def checked(schedule: Schedule, index: Array, length: int, wraps: bool) -> Array
     return out.seen_as(whole(distinct.shape).expand(index.shape))
 
 
-def _check(schedule: Schedule, index: Array, length: int, wraps: bool) -> _Check:
-    size = round_up(index.window.size, host().lanes(torch.int32))
+def _check(schedule: VectorSchedule, index: Array, length: int, wraps: bool) -> _Check:
+    size = round_up(index.window.size, schedule.target.lanes(torch.int32))
     out, failed = schedule.allocate((size,), torch.int32), schedule.allocate((), torch.bool)
     counters = [f"i{axis}" for axis in range(len(index.shape))]
     lines = [

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import torch
 
 from ..ir.program import SYMMETRIC, Node, Value
-from ..loops.arrays import Array, round_up, vector_axis
-from ..loops.schedule import Schedule
+from ..loops.arrays import Array, round_up
 from ..loops.steps import Callback, Kernel
+from ..loops.target import Target
 from ..windows import Window
 from . import c
+from .layout import vector_axis
+from .schedule import VectorSchedule
 from .symmetric import symmetric_product
-from .target import host
 
 _THIN = 32
 _LARGE = 128**3
@@ -33,7 +34,7 @@ class _Tile(NamedTuple):
     columns: int
 
 
-def lower_matmul(schedule: Schedule, node: Node, a: Array, b: Array) -> list[Array] | None:
+def lower_matmul(schedule: VectorSchedule, node: Node, a: Array, b: Array) -> list[Array] | None:
     shape, inner = node.outputs[0].shape, a.shape[-1]
     along, is_large = vector_axis(shape) - len(shape), _is_large(*shape[-2:], inner)
     if not a.dtype.is_floating_point or (is_large and (along != -2 or shape[-1] == 1)):
@@ -45,7 +46,7 @@ def lower_matmul(schedule: Schedule, node: Node, a: Array, b: Array) -> list[Arr
     elif node.attribute == SYMMETRIC and shape[1] == 1:
         symmetric_product(schedule, a, b, out)
     elif along < -2 and math.prod(shape[-2:]) * inner <= _TINY:
-        _as_sums(schedule, a, b, out)
+        schedule.multiply_by_sums(a, b, out)
     elif along < -2:
         _across_the_batch(schedule, a, b, out, along)
     elif along == -2:
@@ -63,11 +64,11 @@ def _is_large(*sizes: int) -> bool:
     return middle > _THIN and middle * most > _LARGE
 
 
-def _across_the_batch(schedule: Schedule, a: Array, b: Array, out: Array, along: int) -> None:
+def _across_the_batch(schedule: VectorSchedule, a: Array, b: Array, out: Array, along: int) -> None:
     """Many small matrices: one lane each."""
-    kind, lanes = f"{c.TYPES[out.dtype]}v", host().lanes(out.dtype)
+    kind, lanes = f"{c.TYPES[out.dtype]}v", schedule.target.lanes(out.dtype)
     (rows, inner), columns = a.shape[-2:], b.shape[-1]
-    tile = _best_tile(rows, columns)
+    tile = _best_tile(schedule.target, rows, columns)
 
     def ready(x: Array) -> Array:
         is_ready = x.strides[along] <= (x.buffer.parameter is None)
@@ -92,25 +93,9 @@ def _across_the_batch(schedule: Schedule, a: Array, b: Array, out: Array, along:
     schedule.add(Kernel(lines, [a, b, out], [a, b], [out], out.window.size * inner // lanes))
 
 
-def _as_sums(schedule: Schedule, a: Array, b: Array, out: Array) -> None:
-    """Many tiny matrices, as statements that fuse with their neighbours."""
-
-    def with_new_axis(array: Array, axis: int) -> Array:
-        shape, strides = list(array.shape), list(array.strides)
-        shape.insert(axis, 1)
-        strides.insert(axis, 0)
-        return array.seen_as(Window(tuple(shape), tuple(strides), array.window.offset))
-
-    rank = len(out.shape)
-    terms = schedule.allocate((*out.shape, a.shape[-1]), a.dtype)
-    factors = [with_new_axis(a, rank - 1), with_new_axis(b.transposed(), rank - 2)]
-    schedule.compute("mul", factors, terms)
-    schedule.compute("sum", [terms], with_new_axis(out, rank), terms.shape)
-
-
-def _product(schedule: Schedule, a: Array, b: Array, out: Array) -> None:
+def _product(schedule: VectorSchedule, a: Array, b: Array, out: Array) -> None:
     """`out` is contiguous, and padded, down its columns."""
-    lanes = host().lanes(out.dtype)
+    lanes = schedule.target.lanes(out.dtype)
     (rows, inner), columns = a.shape[-2:], b.shape[-1]
 
     def copy_cycles(array: Array, is_ready: bool) -> float:
@@ -118,9 +103,9 @@ def _product(schedule: Schedule, a: Array, b: Array, out: Array) -> None:
         return 0 if is_ready else math.prod(array.shape[-2:]) * _COPY_PER_ENTRY * share
 
     has_columns = a.strides[-2] == 1 and (a.buffer.parameter is None or rows % lanes == 0)
-    tile = _best_tile(-(-rows // lanes), columns)
+    tile = _best_tile(schedule.target, -(-rows // lanes), columns)
     by_columns = tile.cycles * inner + copy_cycles(a, has_columns)
-    dot_tile = _best_tile(rows, columns)
+    dot_tile = _best_tile(schedule.target, rows, columns)
     by_dots = dot_tile.cycles * -(-inner // lanes) + rows * columns * _SUM_ACROSS_LANES
     by_dots += copy_cycles(a, a.strides[-1] == 1) + copy_cycles(b, b.strides[-2] == 1)
     if inner >= lanes and by_dots < by_columns:
@@ -131,12 +116,12 @@ def _product(schedule: Schedule, a: Array, b: Array, out: Array) -> None:
         a = a if has_columns else schedule.contiguous_along(a, -2)
         write = _column_combinations
     layouts = (Window(array.shape[-2:], array.strides[-2:]) for array in (a, b, out))
-    lines = c.for_each_matrix(write(*layouts, out.dtype, tile), a=a, b=b, out=out)
+    lines = c.for_each_matrix(write(schedule.target, *layouts, out.dtype, tile), a=a, b=b, out=out)
     schedule.add(Kernel(lines, [a, b, out], [a, b], [out], out.window.size * inner // lanes))
 
 
 @functools.cache
-def _best_tile(rows: int, columns: int) -> _Tile:
+def _best_tile(target: Target, rows: int, columns: int) -> _Tile:
     """Two multiply-adds issue per cycle, and the rows' vectors arrive at one per cycle."""
 
     def tile(m: int, n: int) -> _Tile:
@@ -147,7 +132,7 @@ def _best_tile(rows: int, columns: int) -> _Tile:
         tile(m, n)
         for m in range(1, min(rows, 16) + 1)
         for n in range(1, min(columns, 16) + 1)
-        if m * n + min(m, n) + 1 <= host().registers - 3
+        if m * n + min(m, n) + 1 <= target.registers - 3
     )
 
 
@@ -173,10 +158,10 @@ def _accumulators(tile: _Tile, kind: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _column_combinations(
-    a: Window, b: Window, out: Window, dtype: torch.dtype, tile: _Tile
+    target: Target, a: Window, b: Window, out: Window, dtype: torch.dtype, tile: _Tile
 ) -> list[str]:
     """Each column of the result is a combination of the columns of `a`."""
-    kind, lanes = f"{c.TYPES[dtype]}v", host().lanes(dtype)
+    kind, lanes = f"{c.TYPES[dtype]}v", target.lanes(dtype)
     left = [f"LOAD({kind}, {c.address('a', 'ik', a.strides, i * lanes)})" for i in range(tile.rows)]
     right = [
         f"SPLAT({kind}, *({c.address('b', 'kj', b.strides, j * b.strides[1])}))"
@@ -196,9 +181,11 @@ def _column_combinations(
 
 
 @functools.lru_cache(maxsize=1024)
-def _dot_products(a: Window, b: Window, out: Window, dtype: torch.dtype, tile: _Tile) -> list[str]:
+def _dot_products(
+    target: Target, a: Window, b: Window, out: Window, dtype: torch.dtype, tile: _Tile
+) -> list[str]:
     """Each entry of the result is a dot product along contiguous memory."""
-    kind, lanes, inner = f"{c.TYPES[dtype]}v", host().lanes(dtype), a.shape[-1]
+    kind, lanes, inner = f"{c.TYPES[dtype]}v", target.lanes(dtype), a.shape[-1]
     left = [
         f"LOAD({kind}, {c.address('a', 'ik', a.strides, i * a.strides[0])})"
         for i in range(tile.rows)

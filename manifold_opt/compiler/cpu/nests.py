@@ -1,4 +1,4 @@
-"""A group of fused statements as one nest of C loops."""
+"""Prints a loop nest as C, in the vector extension of gcc and clang."""
 
 import functools
 import math
@@ -9,60 +9,42 @@ import torch
 from ..ir.program import Node
 from ..loops.arrays import Array, Buffer, Literal
 from ..loops.fuse import Group
-from ..loops.schedule import Schedule
+from ..loops.nests import COMBINE, Compute, Input, Load, Nest, Operation, Reduce, Store, nest_of
 from ..loops.steps import Kernel, Statement
+from ..loops.target import Target
 from ..windows import Shape, Window
 from . import c
 from .arguments import Arguments
 from .expressions import expression, type_name
-from .target import host
+from .schedule import VectorSchedule
 
-_COMBINE = {
-    "sum": "add",
-    "prod": "mul",
-    "amax": "maximum",
-    "amin": "minimum",
-    "any": "logical_or",
-    "all": "logical_and",
-}
 _BLOCK = 512  # trips between flushes of a long sum, whose error would else grow with its length
 
 
-def lower_iota(schedule: Schedule, node: Node) -> list[Array]:
+def lower_iota(schedule: VectorSchedule, node: Node) -> list[Array]:
     out = schedule.allocate(node.outputs[0].shape, torch.int64)
     lines = [*c.pointers(out=out), *c.loop("i", node.attribute, ["out[i] = i;"])]
     schedule.add(Kernel(lines, [out], [], [out], node.attribute))
     return [out]
 
 
-def loads(group: Group) -> list[Array]:
-    """What the group reads from memory, and not from its own registers."""
-    if group.opaque:
-        return group.opaque.reads
-    computed: set[Array] = set()
-    loaded = []
-    for statement in group.statements:
-        loaded += [array for array in statement.reads if array not in computed]
-        computed.add(statement.result)
-    return loaded
-
-
-def loop_kernel(group: Group, needed: Container[Buffer]) -> Kernel | None:
+def loop_kernel(target: Target, group: Group, needed: Container[Buffer]) -> Kernel | None:
     """Only results in `needed` buffers are stored. None if there are none."""
     first, *others = group.statements
     source = first.operands[0]
-    if others or first.op != "copy" or isinstance(source, Literal) or source == first.result:
-        return LoopWriter(group, needed, Arguments()).kernel()
+    if others or first.op != "copy" or not isinstance(source, Array) or source == first.result:
+        return LoopWriter(nest_of(group, needed), Arguments(target)).kernel()
     if first.result.buffer not in needed:
         return None
     # A model of thousands of tensors makes as many copies, most of them alike.
     layouts = first.shape, source.strides, first.result.strides, source.buffer.parameter is None
-    lines = _copy_lines(*layouts, source.dtype, first.padded, first.lane_bytes)
+    lines = _copy_lines(target, *layouts, source.dtype, first.padded, first.lane_bytes)
     return Kernel(lines, [source, first.result], [source], [first.result], math.prod(first.shape))
 
 
 @functools.lru_cache(maxsize=256)
 def _copy_lines(
+    target: Target,
     shape: Shape,
     source_strides: Shape,
     strides: Shape,
@@ -72,35 +54,34 @@ def _copy_lines(
     lane_bytes: int,
 ) -> list[str]:
     source = Array(Buffer(0, dtype, None if in_workspace else 0), Window(shape, source_strides))
-    target = Array(Buffer(0, dtype), Window(shape, strides))
-    group = Group(Statement("copy", [source], target, padded, lane_bytes))
-    kernel = LoopWriter(group, {target.buffer}, Arguments()).kernel()
+    result = Array(Buffer(0, dtype), Window(shape, strides))
+    group = Group(Statement("copy", [source], result, padded, lane_bytes))
+    kernel = LoopWriter(nest_of(group, {result.buffer}), Arguments(target)).kernel()
     assert kernel is not None
     return kernel.lines
 
 
 class LoopWriter:
-    def __init__(self, group: Group, needed: Container[Buffer], arguments: Arguments) -> None:
-        self._reduced, self._needed, self._arguments = group.reduced_axes, needed, arguments
-        self._shape, self._lane_bytes = group.statements[0].shape, group.statements[0].lane_bytes
-        self.lanes = host().vector_bytes // self._lane_bytes if self._lane_bytes else 1
+    def __init__(self, nest: Nest, arguments: Arguments) -> None:
+        self._reduced, self._arguments = nest.reduced_axes, arguments
+        self._shape, self._lane_bytes = nest.shape, nest.lane_bytes
+        self.lanes = arguments.target.vector_bytes // self._lane_bytes if self._lane_bytes else 1
         self._mask = type_name(torch.bool, self._lane_bytes)
         self._indices = arguments.indices(len(self._shape))
         length = self._shape[-1] if self._shape else 1
         self._tail = length % self.lanes  # the entries in a row's last vector, if it is not full
         self._tail_start = length - self._tail
-        self._registers: dict[Array, str] = {}
-        self._reads: list[Array] = []
-        self._writes: list[Array] = []
+        self._reads, self._writes = nest.reads, nest.writes
+        self._values: list[str] = []  # of the nest's operations
         self._once: list[str] = []  # before all loops
         self._before: list[str] = []  # before the loops that reduce
         self._body: list[str] = []
         self._flushes: list[str] = []
         self._after: list[str] = []
-        self.work = math.prod(self._shape) * len(group.statements)
-        for statement in group.statements:
-            operands = [self._operand(operand) for operand in statement.operands]
-            (self._reduce if statement.reduced_axes else self._compute)(statement, operands)
+        computations = sum(type(operation) in (Compute, Reduce) for operation in nest.body)
+        self.work = math.prod(self._shape) * computations
+        for operation in nest.body:
+            self._values.append(self._print(operation, nest))
         if self._flushes:
             trips = arguments.temporary()
             self._before.append(f"long {trips} = 0;")
@@ -131,17 +112,34 @@ class LoopWriter:
             lines = c.loop(self._indices[axis], self._shape[axis], lines, step, unroll=unroll)
         return lines
 
-    def _compute(self, statement: Statement, operands: list[str]) -> None:
-        dtype = statement.result.dtype
-        value = self._define(self._body, dtype, self._apply(statement.op, operands, dtype))
-        self._registers[statement.result] = value
-        self._store(self._body, statement, value)
+    def _print(self, operation: Operation, nest: Nest) -> str:
+        """Gives the variable that holds its result."""
+        if isinstance(operation, Load):
+            array = operation.array
+            lines = self._once if self._shape and not any(array.strides) else self._body
+            return self._define(lines, array.dtype, self._load(array))
+        if isinstance(operation, Compute):
+            op, inputs, dtype = operation
+            value = self._apply(op, list(map(self._input, inputs)), dtype)
+            return self._define(self._body, dtype, value)
+        if isinstance(operation, Reduce):
+            return self._reduce(operation)
+        value, array = self._values[operation.value], operation.array
+        if not isinstance(nest.body[operation.value], Reduce):
+            self._store(self._body, operation, value)
+        elif self._reduces_lanes:
+            self._after.append(f"*({self._address(array)}) = {_lane(value, 0, array.dtype)};")
+        else:
+            self._store(self._after, operation, value)
+        return value
 
-    def _reduce(self, statement: Statement, operands: list[str]) -> None:
-        dtype, op = statement.result.dtype, _COMBINE[statement.op]
-        neutral = self._operand(Literal(_neutral(statement.op, dtype), dtype))
-        across_lanes = self.lanes > 1 and statement.result.strides[-1] == 0
-        term = operands[0]
+    @property
+    def _reduces_lanes(self) -> bool:
+        return self.lanes > 1 and len(self._shape) - 1 in self._reduced
+
+    def _reduce(self, reduction: Reduce) -> str:
+        dtype, op, across_lanes = reduction.dtype, COMBINE[reduction.op], self._reduces_lanes
+        neutral, term = self._input(reduction.neutral), self._input(reduction.term)
         if across_lanes and self._tail:
             left = f"({self._mask[:-1]})({self._shape[-1]} - {self._indices[-1]})"
             valid = f"({self._mask})(LANES_{self._mask} < {left})"
@@ -149,24 +147,19 @@ class LoopWriter:
             term = self._define(self._body, dtype, masked)
         total = self._define(self._before, dtype, neutral)
         self._body.append(f"{total} = {self._apply(op, [total, term], dtype)};")
-        count = math.prod(self._shape[axis] for axis in statement.reduced_axes)
+        count = math.prod(self._shape[axis] for axis in self._reduced)
         if op == "add" and count > _BLOCK * (self.lanes if across_lanes else 1):
             flushed = self._define(self._before, dtype, neutral)
             self._flushes.append(f"{flushed} += {total}; {total} = {neutral};")
             self._after.append(f"{total} += {flushed};")
-        if not across_lanes:
-            self._store(self._after, statement, total)
-            return
-        distance = self.lanes
+        distance = self.lanes if across_lanes else 1
         while distance := distance // 2:
             partners = c.lane_list([lane ^ distance for lane in range(self.lanes)])
             other = self._define(
                 self._after, dtype, f"SHUFFLE({self._mask}, {total}, {total}, {partners})"
             )
             self._after.append(f"{total} = {self._apply(op, [total, other], dtype)};")
-        if statement.result.buffer in self._needed:
-            self._writes.append(statement.result)
-            self._after.append(f"*({self._address(statement.result)}) = {_lane(total, 0, dtype)};")
+        return total
 
     def _apply(self, op: str, operands: list[str], dtype: torch.dtype) -> str:
         return expression(op, operands, dtype, self._lane_bytes)
@@ -176,14 +169,11 @@ class LoopWriter:
         lines.append(f"{type_name(dtype, self._lane_bytes)} {name} = {value};")
         return name
 
-    def _operand(self, operand: Array | Literal) -> str:
-        if isinstance(operand, Literal):
-            return f"({self._splat(c.literal(operand), operand.dtype)})"
-        if operand not in self._registers:
-            self._reads.append(operand)
-            lines = self._once if self._shape and not any(operand.strides) else self._body
-            self._registers[operand] = self._define(lines, operand.dtype, self._load(operand))
-        return self._registers[operand]
+    def _input(self, source: Input) -> str:
+        if isinstance(source, Literal):
+            return f"({self._splat(c.literal(source), source.dtype)})"
+        assert isinstance(source, int), "the CPU's templates take the place of addresses"
+        return self._values[source]
 
     def _splat(self, scalar: str, dtype: torch.dtype) -> str:
         if self.lanes == 1:
@@ -212,11 +202,8 @@ class LoopWriter:
             return lane_by_lane(self._tail)
         return f"{self._indices[-1]} < {self._tail_start} ? {full} : {lane_by_lane(self._tail)}"
 
-    def _store(self, lines: list[str], statement: Statement, value: str) -> None:
-        array = statement.result
-        if array.buffer not in self._needed:
-            return
-        self._writes.append(array)
+    def _store(self, lines: list[str], store: Store, value: str) -> None:
+        array = store.array
         at, kind = f"({self._address(array)})", type_name(array.dtype, self._lane_bytes)
         if self.lanes == 1:
             lines.append(f"*{at} = {value};")
@@ -233,7 +220,7 @@ class LoopWriter:
 
         side_by_side = f"STORE{'_MASK' * is_mask}({kind}, {at}, {value});"
         full = part(self.lanes) if stride > 1 else side_by_side
-        if statement.padded or not self._tail:
+        if store.padded or not self._tail:
             lines.append(full)
         elif not self._tail_start:
             lines.append(part(self._tail))
@@ -244,11 +231,3 @@ class LoopWriter:
 
 def _lane(vector: str, lane: int, dtype: torch.dtype) -> str:
     return f"{'-' * (dtype == torch.bool)}{vector}[{lane}]"
-
-
-def _neutral(reduction: str, dtype: torch.dtype) -> float:
-    if reduction not in ("amax", "amin"):
-        return reduction in ("prod", "all")
-    if dtype.is_floating_point:
-        return math.inf if reduction == "amin" else -math.inf
-    return torch.iinfo(dtype).max if reduction == "amin" else torch.iinfo(dtype).min

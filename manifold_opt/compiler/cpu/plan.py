@@ -3,21 +3,21 @@
 import enum
 import itertools
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..ir.program import Program
+from ..loops.allocation import ALIGNMENT, allocate
 from ..loops.arrays import Array, Buffer, round_up, row_major_array
-from ..loops.fuse import Fused, Group, fuse
+from ..loops.fuse import Fused, Group, fuse, loads
 from ..loops.lower import lower
 from ..loops.steps import Bundle, Callback, If, Kernel, Step, While, sequences
+from ..loops.target import Target
 from ..runtime.interface import MAX_STEPS, TorchCall
-from .nests import loads
+from .lowering import CpuSchedule
 from .strip_kernels import strip_kernel, work_of
 from .strips import Strip, join_strips
-
-ALIGNMENT = 64
 
 
 class Code(enum.IntEnum):
@@ -39,18 +39,21 @@ class Instruction:
 
 
 class Plan:
-    def __init__(self, program: Program, *, fixes_rounding: bool = False) -> None:
+    def __init__(self, program: Program, target: Target, *, fixes_rounding: bool = False) -> None:
         """With `fixes_rounding`, the order of a sum does not depend on what is fused with it."""
+        self.target = target
         self.parameter_count = len(program.body.parameters)
         self.instructions: list[Instruction] = []
         self.kernels: dict[tuple[str, ...], int] = {}  # equal code is compiled once
         self.callbacks: list[Callback] = []
         self.torch_calls: list[TorchCall] = []
         self._loops: list[tuple[int, int]] = []
-        steps, self.state, self.is_remembered = lower(program)
+        steps, self.state, self.is_remembered = lower(program, CpuSchedule(target, program.dtype))
         self._state_buffers = {array.buffer for array in self.state}
         self._fused = {
-            id(part): join_strips(fuse(part, self._state_buffers), with_sums=not fixes_rounding)
+            id(part): join_strips(
+                target, fuse(part, self._state_buffers), with_sums=not fixes_rounding
+            )
             for part in sequences(steps)
         }
         self._first_update = sys.maxsize
@@ -84,11 +87,11 @@ class Plan:
     def _add_fused(self, items: Sequence[Fused | Strip], depth: int) -> None:
         for item in items:
             if isinstance(item, Group):
-                self._add_work(work_of(item, self._needed), depth)
+                self._add_work(work_of(self.target, item, self._needed), depth)
                 continue
             if isinstance(item, Strip):
                 private = {b for group in item.groups for b in group.writes if self._users[b] == 1}
-                self._add_work(strip_kernel(item, self._needed, private), depth)
+                self._add_work(strip_kernel(self.target, item, self._needed, private), depth)
                 continue
             test = self._add(Code.JUMP_UNLESS, 0, [item.flag])
             self._add_steps(item.body, depth + (isinstance(item, While) and item.is_inner))
@@ -131,46 +134,12 @@ class Plan:
         for instruction in (self.instructions[head], *self.instructions[self._first_update + 1 :]):
             instruction.may_pause = False
 
-    def _lifetimes(self) -> dict[Buffer, list[int]]:
-        """The first and last instruction during which each buffer must hold its value."""
-        lives: dict[Buffer, list[int]] = {}
-        for position, instruction in enumerate(self.instructions):
-            for array in instruction.arrays:
-                if array.buffer.parameter is None:
-                    lives.setdefault(array.buffer, [position, position])[1] = position
-        for buffer in self._remembered:
-            lives[buffer] = [0, len(self.instructions)]
-        for head, end in self._loops:
-            for life in lives.values():
-                if life[0] < head <= life[1]:
-                    life[1] = max(life[1], end)
-        # These come first, so that the flag and the state are one stretch of the workspace.
-        lasting = {
-            a.buffer: [0, len(self.instructions)] for a in (self.flag, *self.state, self.log)
-        }
-        return lasting | lives | lasting
-
     def _allocate(self) -> tuple[dict[Buffer, int], int]:
-        """A buffer takes over the one most recently freed, which is likely still in cache."""
-        events = sorted(
-            (position, is_end, order, buffer)
-            for order, (buffer, life) in enumerate(self._lifetimes().items())
-            for is_end, position in enumerate(life)
-        )
-        offsets: dict[Buffer, int] = {}
-        # By dtype too: an integer left in a row's padding would be a slow, subnormal float.
-        free: dict[object, list[int]] = defaultdict(list)
-        used = 0
-        for _, is_end, _, buffer in events:
-            alike, size = free[buffer.size, buffer.dtype], buffer.size * buffer.dtype.itemsize
-            if is_end:
-                alike.append(offsets[buffer])
-            elif alike:
-                offsets[buffer] = alike.pop()
-            else:
-                offsets[buffer] = round_up(used, ALIGNMENT if size > 16 else 16)
-                used = offsets[buffer] + size
-        return offsets, round_up(used + ALIGNMENT, ALIGNMENT)  # room to read one vector too many
+        uses = [[array.buffer for array in step.arrays] for step in self.instructions]
+        # The flag and the state come first, so that they are one stretch of the workspace.
+        lasting = [*(a.buffer for a in (self.flag, *self.state, self.log)), *self._remembered]
+        offsets, size = allocate(uses, self._loops, lasting)
+        return offsets, size + ALIGNMENT  # room to read one vector too many
 
 
 def _groups(item: Fused | Strip) -> list[Group]:

@@ -2,12 +2,13 @@
 
 import torch
 
-from ..ir.program import PRIMITIVE_DTYPES, Node
-from ..loops.arrays import Array, vector_axis
-from ..loops.schedule import Schedule
+from ..ir.program import PRIMITIVE_DTYPES
+from ..loops.arrays import Array
 from ..loops.steps import Kernel
 from ..windows import Shape, Window
 from . import c
+from .layout import vector_axis
+from .schedule import VectorSchedule
 
 
 def stacked_axis(shape: Shape) -> int:
@@ -15,22 +16,19 @@ def stacked_axis(shape: Shape) -> int:
     return 1 + vector_axis(shape[1:]) if Window(shape[1:], ()).size > 1 else 0
 
 
-def lower_take(schedule: Schedule, node: Node, stack: Array, index: Array) -> list[Array]:
+def take_row(schedule: VectorSchedule, stack: Array, index: Array) -> Array:
     axis = stacked_axis(stack.shape)
     if axis and stack.strides[axis] > 1 and stack.dtype in PRIMITIVE_DTYPES:
         stack = schedule.contiguous_along(stack, axis)
     row = schedule.allocate(stack.shape[1:], stack.dtype)
     lines = _copy(stack, row, "r + {row}, s + {stack}")
     schedule.add(Kernel(lines, [stack, row, index], [stack, index], [row], row.window.size))
-    return [row]
+    return row
 
 
-def lower_put(
-    schedule: Schedule, node: Node, stack: Array, index: Array, row: Array
-) -> list[Array]:
+def put_row(schedule: VectorSchedule, stack: Array, index: Array, row: Array) -> None:
     lines = _copy(stack, row, "s + {stack}, r + {row}")
     schedule.add(Kernel(lines, [stack, row, index], [stack, row, index], [stack], row.window.size))
-    return [stack]
 
 
 def _copy(stack: Array, row: Array, target_and_source: str) -> list[str]:

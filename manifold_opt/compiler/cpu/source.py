@@ -7,10 +7,10 @@ import functools
 from array import array
 from pathlib import Path
 
+from ..loops.target import Target
 from . import c
 from .families import definitions
 from .plan import Code, Plan
-from .target import host
 from .transpositions import transpose_functions
 
 PAUSED, OUT_OF_FUEL = -1, -2
@@ -20,7 +20,7 @@ _WORK_OF_A_CALL = 20
 
 def c_source(plan: Plan) -> str:
     lines = [
-        _prelude(),
+        _prelude(plan.target),
         *definitions(plan.kernels),
         f"enum {{ {', '.join(f'{code.name} = {code.value}' for code in Code)} }};",
         f"enum {{ PAUSED = {PAUSED}, OUT_OF_FUEL = {OUT_OF_FUEL}, FUEL = {_FUEL} }};",
@@ -46,10 +46,10 @@ def tables(plan: Plan) -> tuple["array[int]", "array[int]"]:
 
 
 @functools.cache
-def _prelude() -> str:
-    lines = [f"#define VECTOR_BYTES {host().vector_bytes}", _header("vectors.h")]
+def _prelude(target: Target) -> str:
+    lines = [f"#define VECTOR_BYTES {target.vector_bytes}", _header("vectors.h")]
     for bits, suffix in ((64, ""), (32, "##f")):
-        lanes = 8 * host().vector_bytes // bits
+        lanes = 8 * target.vector_bytes // bits
         macros = {
             "BITS": bits,
             "S": f"f{bits}",

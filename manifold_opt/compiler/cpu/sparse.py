@@ -5,17 +5,16 @@ from torch import Tensor
 
 from ..ir.program import Node, Value
 from ..loops.arrays import Array, round_up
-from ..loops.schedule import Schedule
 from ..loops.steps import Callback, Kernel
 from . import c
-from .target import host
+from .schedule import VectorSchedule
 
 _MAX_VECTORS = 8
 _GUESSED_ENTRIES_PER_ROW = 64
 
 
 def lower_sparse_matmul(
-    schedule: Schedule, node: Node, matrix: Value, dense: Array
+    schedule: VectorSchedule, node: Node, matrix: Value, dense: Array
 ) -> list[Array] | None:
     if not dense.dtype.is_floating_point or not dense.window.size:
         return None
@@ -25,7 +24,7 @@ def lower_sparse_matmul(
     if columns == 1:
         kind, lanes = scalar, 1
     else:
-        kind, lanes = f"{scalar}v", host().lanes(dense.dtype)
+        kind, lanes = f"{scalar}v", schedule.target.lanes(dense.dtype)
         if dense.strides[1] != 1 or dense.buffer.parameter is not None:
             dense = schedule.contiguous_along(dense, 1)
     vectors = -(-columns // lanes)
@@ -57,7 +56,7 @@ def lower_sparse_matmul(
     return [out]
 
 
-def _addresses(schedule: Schedule, matrix: Value) -> Array:
+def _addresses(schedule: VectorSchedule, matrix: Value) -> Array:
     """Where the matrix's three arrays lie. Their length is no part of the compiled code."""
     home = schedule.home.get(matrix, schedule.top)
     if matrix not in home.derived:

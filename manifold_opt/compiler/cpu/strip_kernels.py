@@ -3,29 +3,32 @@
 from collections.abc import Container, Iterable, Sequence, Set
 from dataclasses import replace
 
-from ..loops.arrays import Array, Buffer, Literal, round_up
+from ..loops.arrays import Array, Buffer, round_up
 from ..loops.fuse import Group
+from ..loops.nests import nest_of
 from ..loops.steps import Bundle, Callback, Kernel, Statement, Transposition
+from ..loops.target import Target
 from ..windows import Window
 from . import c
 from .arguments import LANE, Arguments
 from .nests import LoopWriter, loop_kernel
 from .strips import MAX_ROWS, Strip, is_by_lanes, shape_of
-from .target import host
 from .transpositions import row_lines, transposition_lines
 
 _WIDE = 6  # from here on, summing across a row's lanes is cheaper than transposing it
 
 
-def work_of(group: Group, needed: Container[Buffer]) -> Kernel | Callback | Bundle | None:
+def work_of(
+    target: Target, group: Group, needed: Container[Buffer]
+) -> Kernel | Callback | Bundle | None:
     """None if it writes nothing that is `needed`."""
     if isinstance(group.opaque, Transposition):
-        return strip_kernel(Strip([group]), needed, ())
-    return group.opaque or loop_kernel(group, needed)
+        return strip_kernel(target, Strip([group]), needed, ())
+    return group.opaque or loop_kernel(target, group, needed)
 
 
 def strip_kernel(
-    strip: Strip, needed: Container[Buffer], private: Container[Buffer]
+    target: Target, strip: Strip, needed: Container[Buffer], private: Container[Buffer]
 ) -> Kernel | None:
     """`private` buffers are of use to nothing outside the strip."""
     groups = [group for group in strip.groups if any(buffer in needed for buffer in group.writes)]
@@ -37,20 +40,21 @@ def strip_kernel(
         for group in groups
         for buffer in group.writes
         if buffer in private
-        and buffer.size <= MAX_ROWS * round_up(length, host().lanes(buffer.dtype))
-        and all(is_by_lanes(other, buffer) for other in groups)
+        and buffer.size <= MAX_ROWS * round_up(length, target.lanes(buffer.dtype))
+        and all(is_by_lanes(target, other, buffer) for other in groups)
     }
-    by_rows = _has_wide_rows(groups, local)
-    arguments, work = Arguments(local, by_rows=by_rows), 0
+    by_rows = _has_wide_rows(target, groups, local)
+    arguments, work = Arguments(target, local, by_rows=by_rows), 0
     before: list[str] = []
     body: list[str] = []
     after: list[str] = []
     for group in groups:
         if isinstance(step := group.opaque, Transposition):
             lines = (row_lines if by_rows else transposition_lines)(step, arguments)
-            lanes, work = host().lanes(step.columns.dtype), work + step.columns.window.size
+            lanes, work = target.lanes(step.columns.dtype), work + step.columns.window.size
         else:
-            writer = LoopWriter(_turned(group, local) if by_rows else group, needed, arguments)
+            nest = nest_of(_turned(group, local) if by_rows else group, needed)
+            writer = LoopWriter(nest, arguments)
             first, lines, last = writer.for_one_trip(0 if by_rows else len(shape_of(group)) - 1)
             before, after, work = before + first, after + last, work + writer.work
             lanes = writer.lanes
@@ -64,7 +68,7 @@ def _arrays(accesses: Iterable[dict[Buffer, set[Array]]]) -> list[Array]:
     return [array for access in accesses for arrays in access.values() for array in arrays]
 
 
-def _has_wide_rows(groups: Sequence[Group], local: Set[Buffer]) -> bool:
+def _has_wide_rows(target: Target, groups: Sequence[Group], local: Set[Buffer]) -> bool:
     """Whether to take one index at a time, with the vectors along the rows that it picks."""
     steps = [group.opaque for group in groups if isinstance(group.opaque, Transposition)]
     if not steps or not all(step.index and step.columns.buffer in local for step in steps):
@@ -77,7 +81,7 @@ def _has_wide_rows(groups: Sequence[Group], local: Set[Buffer]) -> bool:
         """Whether it is one number for each index, or all of a local matrix."""
         if array.buffer not in local:
             return len(array.shape) == 1 or 0 in array.strides
-        pitch = round_up(shape[1], host().lanes(array.dtype))
+        pitch = round_up(shape[1], target.lanes(array.dtype))
         is_matrix = array.window == Window(shape, (pitch, 1))
         return array.buffer.size == pitch * (shape[0] if is_matrix else 1)
 
@@ -96,7 +100,7 @@ def _turned(group: Group, local: Set[Buffer]) -> Group:
         return Array(array.buffer, window)
 
     def turned(s: Statement) -> Group:
-        operands = [x if isinstance(x, Literal) else turn(x) for x in s.operands]
+        operands = [turn(x) if isinstance(x, Array) else x for x in s.operands]
         lane_bytes, padded = s.lane_bytes * (len(s.shape) == 2), s.result.buffer in local
         result = turn(s.result)
         return Group(

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from ..loops.arrays import Array, Buffer, round_up
 from ..loops.fuse import Fused, Group
-from ..loops.steps import Bundle, Callback, Transposition
+from ..loops.steps import Transposition, may_raise
+from ..loops.target import Target
 from ..windows import Shape
-from .target import host
 
 _LEAST_LENGTH = 32
 MAX_ROWS = 64  # each is a stream through memory, and a processor follows only so many
@@ -31,23 +31,25 @@ class Strip(NamedTuple):
     groups: list[Group]
 
 
-def join_strips(items: Sequence[Fused], *, with_sums: bool) -> list[Fused | Strip]:
+def join_strips(target: Target, items: Sequence[Fused], *, with_sums: bool) -> list[Fused | Strip]:
     """Nothing moves past a loop, a branch or a call of torch."""
 
     def may_move(item: Fused) -> bool:
-        return isinstance(item, Group) and not isinstance(item.opaque, (Callback, Bundle))
+        return isinstance(item, Group) and not may_raise(item.opaque)
 
     joined: list[Fused | Strip] = []
     for is_stretch, run in itertools.groupby(items, may_move):
         stretch = list(run)
         groups = [item for item in stretch if isinstance(item, Group)]
         joined += (
-            _reordered(groups, with_sums) if is_stretch and len(groups) <= _MAX_STRETCH else stretch
+            _reordered(target, groups, with_sums)
+            if is_stretch and len(groups) <= _MAX_STRETCH
+            else stretch
         )
     return joined
 
 
-def _reordered(groups: list[Group], with_sums: bool) -> Iterator[Group | Strip]:
+def _reordered(target: Target, groups: list[Group], with_sums: bool) -> Iterator[Group | Strip]:
     """The longest axis goes last, by when most of its loops are ready to run together."""
     axes = {group: axis for group in groups if (axis := _axis(group, with_sums))}
     worthwhile = {axis for group, axis in axes.items() if _gains(group, axis)}
@@ -63,7 +65,7 @@ def _reordered(groups: list[Group], with_sums: bool) -> Iterator[Group | Strip]:
             is_alike = group is not first and axes.get(group) == axes[first]
             if is_alike and len(strip) < _MAX_GROUPS:
                 pending = [other for other in earlier if other in waits]
-                if all(other in strip and _in_step(other, group) for other in pending):
+                if all(other in strip and _in_step(target, other, group) for other in pending):
                     strip.append(group)
         for group in strip:
             del waits[group]
@@ -101,10 +103,10 @@ def _conflicts(a: Group, b: Group) -> set[Buffer]:
     return a.writes.keys() & (b.reads.keys() | b.writes) | b.writes.keys() & a.reads
 
 
-def _in_step(a: Group, b: Group) -> bool:
+def _in_step(target: Target, a: Group, b: Group) -> bool:
     """Whether `b` may work on a vector of its axis before `a` has gone on to the next."""
     return all(
-        (is_by_lanes(a, buffer) and is_by_lanes(b, buffer))
+        (is_by_lanes(target, a, buffer) and is_by_lanes(target, b, buffer))
         or (_adds_into(a, buffer) and _adds_into(b, buffer))
         for buffer in _conflicts(a, b)
     )
@@ -115,11 +117,11 @@ def _adds_into(group: Group, buffer: Buffer) -> bool:
     return isinstance(step, Transposition) and step.op == "add" and step.rows.buffer is buffer
 
 
-def is_by_lanes(group: Group, buffer: Buffer) -> bool:
+def is_by_lanes(target: Target, group: Group, buffer: Buffer) -> bool:
     """Whether trip n of the loop touches only entry n of the buffer's rows."""
 
     def is_aligned(array: Array) -> bool:
-        pitch = round_up(array.shape[-1], host().lanes(array.dtype))
+        pitch = round_up(array.shape[-1], target.lanes(array.dtype))
         starts = array.window.offset, *array.strides[:-1]
         return array.strides[-1] == 1 and not any(start % pitch for start in starts)
 

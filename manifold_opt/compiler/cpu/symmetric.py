@@ -1,18 +1,17 @@
 """A symmetric matrix times a vector. Memory is the limit, so it reads only half of the matrix."""
 
 from ..loops.arrays import Array
-from ..loops.schedule import Schedule
 from ..loops.steps import Kernel
 from . import c
-from .target import host
+from .schedule import VectorSchedule
 
 
-def symmetric_product(schedule: Schedule, a: Array, x: Array, out: Array) -> None:
-    kind, lanes, n = f"{c.TYPES[a.dtype]}v", host().lanes(a.dtype), a.shape[0]
+def symmetric_product(schedule: VectorSchedule, a: Array, x: Array, out: Array) -> None:
+    kind, lanes, n = f"{c.TYPES[a.dtype]}v", schedule.target.lanes(a.dtype), a.shape[0]
     a = schedule.contiguous_along(a if a.strides[0] > a.strides[1] else a.transposed(), 1)
     if x.strides[0] != 1 or x.buffer.parameter is not None:
         x = schedule.contiguous_along(x, 0)
-    height = min(lanes, host().registers // 4)
+    height = min(lanes, schedule.target.registers // 4)
 
     def block(count: int) -> list[str]:
         """From row i on: what lies left of the diagonal's vector also counts as columns."""

@@ -1,18 +1,19 @@
 """A tensor laid out for gathers and scatters: what one index picks is a row of whole vectors."""
 
 from ..loops.arrays import Array, Literal, round_up
-from ..loops.schedule import Schedule
 from ..loops.steps import Transposition
 from ..windows import Window, whole
-from .target import host
+from .schedule import VectorSchedule
 
 MAX_WIDTH = 64
 
 
 class Table:
-    def __init__(self, schedule: Schedule, like: Array, axis: int, *, reuse: bool = False) -> None:
+    def __init__(
+        self, schedule: VectorSchedule, like: Array, axis: int, *, reuse: bool = False
+    ) -> None:
         """With `reuse`, it takes the memory of `like`, if that is such a table already."""
-        lanes, count = host().lanes(like.dtype), like.shape[axis]
+        lanes, count = schedule.target.lanes(like.dtype), like.shape[axis]
         width = like.window.size // count
         pitch = 1 if width == 1 else round_up(width, lanes)
         strides = list(whole(like.shape[:axis] + like.shape[axis + 1 :]).strides)
@@ -27,7 +28,7 @@ class Table:
         self._rows = Array(buffer, Window((count, width), (pitch, 1)))
 
     @classmethod
-    def copy_of(cls, schedule: Schedule, source: Array, axis: int) -> "Table":
+    def copy_of(cls, schedule: VectorSchedule, source: Array, axis: int) -> "Table":
         """Made where `source` gets its value, and shared by all who ask for it."""
         home, key = schedule.home.get(source.buffer, schedule.top), (source, axis, cls)
         if key not in home.derived:

@@ -14,7 +14,7 @@ import weakref
 from pathlib import Path
 
 from .. import cache
-from .target import host
+from ..loops.target import Target
 
 # Never -ffast-math: it breaks tests for NaN, and flushes subnormals in the whole process.
 # The kernels are vectorised and unrolled already, so -O1 runs as fast and builds sooner.
@@ -33,9 +33,13 @@ class ToolchainError(Exception):
 class Library:
     """The functions of machine.h, built from `source`. They are unloaded with this object."""
 
-    def __init__(self, source: str, *, rounds_each_op: bool = False) -> None:
+    def __init__(self, source: str, target: Target, *, rounds_each_op: bool = False) -> None:
         """With `rounds_each_op`, no digit of a result depends on which ops share its loop."""
-        self._flags = (*_FLAGS, f"-ffp-contract={'on' if rounds_each_op else 'fast'}")
+        self._flags = (
+            *_FLAGS,
+            f"-ffp-contract={'on' if rounds_each_op else 'fast'}",
+            *target.flags,
+        )
         self.cache_trouble: str | None = None
         self.was_compiled = False
         if os.name != "posix":
@@ -56,7 +60,7 @@ class Library:
 
     def _fetch_or_build(self, source: str) -> ctypes.CDLL:
         cc = shlex.split(os.environ.get("CC", "").strip() or "cc")
-        command = [*cc, *self._flags, *host().flags]
+        command = [*cc, *self._flags]
         # The source holds all that this package and torch contribute, and the flags name the CPU.
         system = platform.system(), platform.machine(), platform.libc_ver()
         program, compiler = repr((system, command[1:], source)), _identity(command[0])

@@ -6,7 +6,6 @@ from ..loops.steps import Transposition
 from ..windows import Window
 from . import c
 from .arguments import LANE, Arguments
-from .target import host
 
 _BEYOND_THE_CACHE = 2**17  # entries
 _AHEAD = 16  # indices, which take about as long as a row does to arrive from memory
@@ -14,7 +13,7 @@ _AHEAD = 16  # indices, which take about as long as a row does to arrive from me
 
 def transposition_lines(step: Transposition, arguments: Arguments) -> list[str]:
     """For the one vector of each column that begins at `LANE`."""
-    lanes, width = host().lanes(step.rows.dtype), step.rows.shape[1]
+    lanes, width = arguments.target.lanes(step.rows.dtype), step.rows.shape[1]
     scalar, first = c.TYPES[step.rows.dtype], arguments.address(step.rows, [])
     lines = [
         f"{scalar} *r{lane} = {first} + {_row(step, lane, arguments)} * {step.rows.strides[0]}L;"
@@ -33,7 +32,7 @@ def transposition_lines(step: Transposition, arguments: Arguments) -> list[str]:
 def row_lines(step: Transposition, arguments: Arguments) -> list[str]:
     """For one index, whose row stays a row: `columns` are local, and need not be transposed."""
     assert step.index is not None
-    kind, lanes = f"{c.TYPES[step.rows.dtype]}v", host().lanes(step.rows.dtype)
+    kind, lanes = f"{c.TYPES[step.rows.dtype]}v", arguments.target.lanes(step.rows.dtype)
     index, first = step.index, arguments.address(step.rows, [])
 
     def row(at: str) -> str:
@@ -57,7 +56,7 @@ def _row(step: Transposition, lane: int, arguments: Arguments) -> str:
     if step.index:
         return f"({arguments.address(step.index, [LANE])})[{lane}]"
     count = step.rows.shape[0]
-    if step.op != "load" or count % host().lanes(step.rows.dtype) == 0:
+    if step.op != "load" or count % arguments.target.lanes(step.rows.dtype) == 0:
         return f"({LANE} + {lane})"
     return f"({LANE} + {lane} < {count} ? {LANE} + {lane} : {count - 1})"
 
@@ -72,7 +71,7 @@ def _column(step: Transposition, k: int, arguments: Arguments) -> str:
 
 def _entries(step: Transposition, arguments: Arguments) -> list[str]:
     """Column `w` alone."""
-    kind, lanes = f"{c.TYPES[step.rows.dtype]}v", range(host().lanes(step.rows.dtype))
+    kind, lanes = f"{c.TYPES[step.rows.dtype]}v", range(arguments.target.lanes(step.rows.dtype))
     at = _column(step, 0, arguments)
     if step.op == "load":
         return [c.store(kind, at, f"(({kind}){{{', '.join(f'r{lane}[w]' for lane in lanes)}}})")]
@@ -81,7 +80,7 @@ def _entries(step: Transposition, arguments: Arguments) -> list[str]:
 
 def _square(step: Transposition, count: int, arguments: Arguments) -> list[str]:
     """Columns `w` to `w + count`. The C compiler drops the shuffles that only others need."""
-    kind, lanes = f"{c.TYPES[step.rows.dtype]}v", host().lanes(step.rows.dtype)
+    kind, lanes = f"{c.TYPES[step.rows.dtype]}v", arguments.target.lanes(step.rows.dtype)
     columns = [_column(step, k, arguments) for k in range(count)]
     rows = [f"r{lane} + w" for lane in range(lanes)]
     sources, targets = (rows, columns) if step.op == "load" else (columns, rows)

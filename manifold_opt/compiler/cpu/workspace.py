@@ -12,8 +12,9 @@ from torch import Tensor
 from ...helpers.trees import leaves
 from ..ir.evaluate import as_parameter
 from ..ir.program import Program, Value
+from ..loops.allocation import ALIGNMENT
 from ..loops.arrays import Array
-from .plan import ALIGNMENT, Plan
+from .plan import Plan
 from .states import field_of
 
 # Positions in `struct machine`.

@@ -8,7 +8,17 @@ import torch
 
 from ..trace.tape import Exact
 from ..windows import Shape, Window, broadcast_shapes, compose, whole
-from .program import COMPARISONS, COMPLEX_DTYPES, Block, Call, Node, Operand, Placement, Value
+from .program import (
+    COMPARISONS,
+    COMPLEX_DTYPES,
+    UNSET,
+    Block,
+    Call,
+    Node,
+    Operand,
+    Placement,
+    Value,
+)
 
 # op: the constant operand that leaves the other one unchanged, and the positions it may have.
 _NEUTRAL = {"add": (0, (0, 1)), "sub": (0, (1,)), "mul": (1, (0, 1)), "div": (1, (1,))}
@@ -197,3 +207,9 @@ def constant_of(value: Value) -> Any:
         value = view.inputs[0]
     node = value.made_by("constant")
     return node.attribute.value if node else None
+
+
+def is_unset(value: Value) -> bool:
+    if view := value.made_by("view"):
+        value = view.inputs[0]
+    return (node := value.made_by("constant")) is not None and node.attribute is UNSET

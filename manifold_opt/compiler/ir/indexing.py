@@ -1,6 +1,8 @@
 """The calls of torch that read or write at integer indices."""
 
-from .program import Node
+from collections import Counter
+
+from .program import Block, Node, Value
 
 GATHERS = "index", "index_select", "gather"
 SCATTERS = (
@@ -14,3 +16,13 @@ def is_accumulation(node: Node) -> bool:
     if node.op != "call" or node.name not in SCATTERS:
         return False
     return "put" not in node.name or node.attribute.args[3:4] == (True,)
+
+
+def scattered_again(body: Block) -> set[Value]:
+    """The results of scatters whose only use is as the base of the next."""
+    chained = set()
+    for block in body.blocks():
+        made = {node.outputs[0]: node for node in block.nodes if node.name in SCATTERS}
+        chained |= made.keys() & {node.inputs[0] for node in made.values()}
+    uses = body.uses() if chained else Counter()
+    return {value for value in chained if uses[value] == 1}

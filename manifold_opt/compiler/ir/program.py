@@ -2,7 +2,7 @@
 
 | op | inputs | attribute |
 |---|---|---|
-| constant | | the `Exact` scalar |
+| constant | | the `Exact` scalar, or `UNSET` |
 | iota | | the length |
 | view | base | a `Window` on the base's row-major flattening |
 | assemble | base, pieces | a `Placement` per piece: a copy of the base, with pieces put in |
@@ -16,12 +16,13 @@
 | call | its tensors | a `Call` of any torch function |
 | check | whether it failed, then its tensors | the `Call` that then raises |
 | invoke | a routine's arguments | the routine: a pure `Block` that uses nothing from outside |
-| loop | the flag to go on, the state | (one block, which gives a new flag and state) |
+| loop | the flag to go on, the state | what it `Evaluates`; one block gives a new flag and state |
 | branch | the condition | (two blocks) |
 
 A block may use any value of the blocks around it.
 """
 
+import enum
 import itertools
 import math
 from collections import Counter
@@ -32,6 +33,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...helpers.trees import Tree
+from ..trace.tape import Exact
 from ..windows import Shape, Window
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
@@ -46,6 +48,8 @@ BITWISE = frozenset({"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_right_
 POINTWISE = COMPARISONS | LOGIC | BITWISE | ARITHMETIC | REAL_FUNCTIONS | {"where"}
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin", "any", "all"})
 SYMMETRIC = "symmetric"
+UNSET = Exact("unset", 0)
+"""A constant that nothing will use, so that it need not be stored."""
 
 PRIMITIVE_DTYPES = frozenset({torch.float64, torch.float32, torch.int64, torch.int32, torch.bool})
 """Arithmetic on any other dtype is a `call`, unless it is complex."""
@@ -71,6 +75,13 @@ class Value:
 
     def made_by(self, op: str) -> "Node | None":
         return self.node if self.node is not None and self.node.op == op else None
+
+
+class Evaluates(enum.IntEnum):
+    """Which of the user's functions a solver's loop calls itself, and not by an inner loop."""
+
+    COST = 1  # or any other that is no product of a derivative
+    PRODUCT = 2
 
 
 class Placement(NamedTuple):
@@ -179,10 +190,15 @@ class Program:
     state: Tree  # all of them
     constants: list[torch.Tensor]  # the values of the last parameters
     baked_numbers: dict[int, str]  # the user's numbers that are not inputs, in hexadecimal
+    shares_products: bool = False  # whether that pass has run
 
     @property
     def device(self) -> torch.device:
         return self.main_loop.outputs[self.log_row].device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.main_loop.outputs[self.log_row].dtype
 
     @property
     def main_loop(self) -> Node:

@@ -58,7 +58,9 @@ class _Product(NamedTuple):
 
 
 def share_products(program: Program) -> None:
-    body = program.body
+    if program.shares_products:
+        return
+    body, program.shares_products = program.body, True
     found = {b: [p for node in b.nodes for p in _as_product(node)] for b in body.blocks()}
     # The test of symmetry pays only for a matrix that all steps use.
     constant = {*body.parameters, *(value for node in body.nodes for value in node.outputs)}
@@ -191,4 +193,4 @@ def _square(builder: Builder, product: _Product, transposed: bool) -> Value:
 
 def _same_entries(a: Tensor, b: Tensor) -> Tensor:
     parts = Tensor.crow_indices, Tensor.col_indices, Tensor.values
-    return torch.tensor(all(torch.equal(part(a), part(b)) for part in parts), device="cpu")
+    return torch.tensor(all(torch.equal(part(a), part(b)) for part in parts), device=a.device)

@@ -21,7 +21,7 @@ from .builder import Builder
 from .frame import Frame, memory_type, value_type
 from .operations import Numbers, Operations
 from .outline import Outliner, Stretch
-from .program import Block, Call, Node, Operand, Program, Value
+from .program import Block, Call, Evaluates, Node, Operand, Program, Value
 from .routines import Routines
 from .rules.term import Term
 
@@ -46,6 +46,7 @@ def numbers_device(device: torch.device) -> torch.device:
 class _Translation:
     def __init__(self, iteration: RecordedIteration, functions: Recorder, outline: bool) -> None:
         self._in_function = False
+        self._evaluates: Evaluates | None = None  # of the loop that is being translated
         self._outliner = Outliner() if outline else None
         inputs = {place.slot: memory_type(place) for place in iteration.tape.inputs}
         main_loop = iteration.tape.entries[-1]
@@ -103,13 +104,16 @@ class _Translation:
                 return self._invoke(entry, inputs)
             op, tapes = "loop", (entry.body,)
         blocks = tuple(Block(list(map(value_type, tape.inputs))) for tape in tapes)
+        outer, self._evaluates = self._evaluates, None
         for block, tape in zip(blocks, tapes, strict=True):
             with self._builder.inside(block):
                 block.results = self._play(tape, frame, block.parameters)
+        evaluates = self._evaluates if op == "loop" else None
+        self._evaluates = outer if op == "loop" else _greater(outer, self._evaluates)
         self._builder.site = None
         effect = any(node.effect for block in blocks for node in block.nodes)
         outputs = list(map(value_type, entry.outputs))
-        return self._builder.add(Node(op, inputs, outputs, blocks=blocks, effect=effect))
+        return self._builder.add(Node(op, inputs, outputs, evaluates, blocks, effect))
 
     def _scan(self, entry: Scan, frame: Frame) -> list[Value]:
         builder, count = self._builder, entry.carried
@@ -134,6 +138,8 @@ class _Translation:
 
     def _invoke(self, entry: Invocation, arguments: list[Value]) -> list[Value]:
         function = entry.function
+        kind = Evaluates.PRODUCT if entry.linear_inputs else Evaluates.COST
+        self._evaluates = _greater(self._evaluates, kind)
         if isinstance(function, PythonCode):
             operands, kept = map(Operand, range(len(arguments))), range(len(entry.outputs))
             name, outputs = function.name, list(map(value_type, entry.outputs))
@@ -147,6 +153,10 @@ class _Translation:
         if entry.linear_inputs:
             _mark_linear(self._builder.block.nodes[first:], arguments[-entry.linear_inputs :])
         return results
+
+
+def _greater(a: Evaluates | None, b: Evaluates | None) -> Evaluates | None:
+    return max(a, b) if a and b else a or b
 
 
 def _mark_linear(nodes: Sequence[Node], sources: Sequence[Value]) -> None:

@@ -1,1 +1,7 @@
-"""A program as loop nests over arrays, which the CPU and the CUDA renderers both print."""
+"""A program as loop nests over arrays, which the CPU's and CUDA's renderers both print.
+
+lower (steps on arrays) -> fuse (groups) -> nests -> a renderer -> allocation (one workspace)
+
+A target takes part through its subclass of `Schedule`, which lays arrays out and adds its own
+templates for products, gathers and factorisations.
+"""

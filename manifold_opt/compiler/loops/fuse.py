@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 from typing import TypeAlias
 
 from .arrays import Array, Buffer
-from .steps import Bundle, Callback, If, Statement, Step, While, Work
+from .steps import If, Statement, Step, While, Work, may_raise
 
 _MAX_STATEMENTS = 64  # the C compiler's time grows faster than the size of a function
 _MAX_DISTANCE = 24  # how far back to look for a group to join, which keeps fusion linear
@@ -20,7 +20,9 @@ class Group:
         self.statements = [step] if isinstance(step, Statement) else []
         self.reduced_axes = step.reduced_axes if isinstance(step, Statement) else ()
         self.loop = (step.shape, step.lane_bytes) if isinstance(step, Statement) else None
-        self.reads = _by_buffer(step.reads)
+        pointers = step.pointers if isinstance(step, Statement) else []
+        self.reads = _by_buffer(step.reads + pointers)
+        self.read_anywhere = {array.buffer for array in pointers}
         self.writes = _by_buffer([step.result] if isinstance(step, Statement) else step.writes)
 
     def can_run_with(self, later: "Group") -> bool:
@@ -30,6 +32,11 @@ class Group:
             return False
         if self.reduced_axes and later.reduced_axes and self.reduced_axes != later.reduced_axes:
             return False
+        if self.read_anywhere or later.read_anywhere:
+            if not self.read_anywhere.isdisjoint(later.writes):
+                return False
+            if not later.read_anywhere.isdisjoint(self.writes):
+                return False
         if not self.loop[0]:
             return True  # no loop: the statements simply run in order
         hazards = self.writes.keys() & later.reads | later.writes.keys() & (
@@ -47,6 +54,7 @@ class Group:
         at = 0 if in_front else len(self.statements)
         self.statements[at:at] = other.statements
         self.reduced_axes = self.reduced_axes or other.reduced_axes
+        self.read_anywhere |= other.read_anywhere
         for mine, theirs in ((self.reads, other.reads), (self.writes, other.writes)):
             for buffer, arrays in theirs.items():
                 mine.setdefault(buffer, set()).update(arrays)
@@ -58,7 +66,7 @@ Fused: TypeAlias = Group | While | If
 def fuse(steps: Sequence[Step], state: Set[Buffer] = frozenset()) -> list[Fused]:
     """Fuse each stretch of steps between two loops or branches.
 
-    No write to `state` moves ahead of a step that may call torch, and so may raise.
+    No write to `state` moves ahead of a step that may raise.
     """
     fused: list[Fused] = []
     stretch: list[Group] = []
@@ -70,6 +78,19 @@ def fuse(steps: Sequence[Step], state: Set[Buffer] = frozenset()) -> list[Fused]
         fused += [step] if step else []
         stretch = []
     return fused
+
+
+def loads(group: Group) -> list[Array]:
+    """What the group reads from memory, and not from its own registers."""
+    if group.opaque:
+        return group.opaque.reads
+    computed: set[Array] = set()
+    loaded = []
+    for statement in group.statements:
+        loaded += [array for array in statement.reads if array not in computed]
+        loaded += statement.pointers
+        computed.add(statement.result)
+    return loaded
 
 
 def _sink_to_first_use(groups: list[Group]) -> list[Group]:
@@ -102,7 +123,7 @@ def _join_earlier_groups(groups: list[Group], state: Set[Buffer]) -> list[Group]
     for group in groups:
         barriers = [last_write[b] for b in group.reads] + [last_use[b] for b in group.writes]
         first = max([0 if state.isdisjoint(group.writes) else last_call, *barriers])
-        if isinstance(group.opaque, (Callback, Bundle)):
+        if may_raise(group.opaque):
             last_call = len(kept)
         nearby = range(max(first + 1, len(kept) - _MAX_DISTANCE), len(kept))
         for index in (*[first] * bool(kept), *nearby) if group.loop else ():

@@ -1,4 +1,4 @@
-"""From the nodes of a program to steps on arrays."""
+"""From the nodes of a program to steps on arrays: the one lowering of loops and branches."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, cast
@@ -6,14 +6,9 @@ from typing import NamedTuple, cast
 import numpy
 import torch
 
-from ..cpu.factorizations import lower_cholesky, lower_eigh, lower_triangular_solve
-from ..cpu.gathers import lower_gather, lower_scatter, scattered_again
-from ..cpu.matmul import lower_matmul
-from ..cpu.nests import lower_iota
-from ..cpu.rows import lower_put, lower_take, stacked_axis
-from ..cpu.sparse import lower_sparse_matmul
+from ..ir.builder import is_unset
 from ..ir.evaluate import evaluator
-from ..ir.indexing import GATHERS, SCATTERS
+from ..ir.indexing import scattered_again
 from ..ir.program import POINTWISE, PRIMITIVE_DTYPES, REDUCTIONS, Block, Node, Program, Value
 from ..ir.reuse import Reuse, find_reuse
 from ..windows import Window, compose, whole
@@ -22,18 +17,6 @@ from .schedule import Schedule, Scope
 from .steps import Callback, If, Step, While
 from .templates import Template, layout_of
 
-KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
-    "iota": lower_iota,
-    "matmul": lower_matmul,
-    "sparse_matmul": lower_sparse_matmul,
-    "linalg_cholesky_ex": lower_cholesky,
-    "linalg_solve_triangular": lower_triangular_solve,
-    "_linalg_eigh": lower_eigh,
-    **dict.fromkeys(GATHERS, lower_gather),
-    **dict.fromkeys(SCATTERS, lower_scatter),
-}
-"""`lower(schedule, node, *inputs)` gives a node's outputs, or None to leave the node to torch."""
-
 
 class Lowered(NamedTuple):
     steps: list[Step]  # the last is the main loop
@@ -41,17 +24,17 @@ class Lowered(NamedTuple):
     is_remembered: Array | None  # to be cleared if the state is changed from outside
 
 
-def lower(program: Program) -> Lowered:
+def lower(program: Program, schedule: Schedule) -> Lowered:
     parameters: dict[Value, Array | Literal] = {
         value: Array(Buffer(value.size, value.dtype, position), whole(value.shape))
         for position, value in enumerate(program.body.parameters)
         if value.layout is torch.strided
     }
-    lowering = _Lowering(Schedule(program.main_loop.outputs[program.log_row].dtype), parameters)
-    lowering.schedule.expendable = scattered_again(program.body)
+    lowering = _Lowering(schedule, parameters)
+    schedule.expendable = scattered_again(program.body)
     lowering.nodes(program.body.nodes[:-1])
     state, is_remembered = lowering.main_loop(program.main_loop)
-    return Lowered(lowering.schedule.top.steps, state, is_remembered)
+    return Lowered(schedule.top.steps, state, is_remembered)
 
 
 def _lower_routine(
@@ -87,13 +70,13 @@ class _Lowering:
             return self._loop(node)
         if node.op == "branch":
             return self._branch(node)
-        if node.op in ("take", "put"):  # these only move bytes, whatever the dtype
-            move = lower_take if node.op == "take" else lower_put
-            return move(self.schedule, node, *map(self.array, node.inputs))
+        if node.op == "take":
+            return [self.schedule.take(*map(self.array, node.inputs))]
+        if node.op == "put":
+            self.schedule.put(*map(self.array, node.inputs))
+            return [self.array(node.inputs[0])]
         if node.op == "check":
-            failed, *_ = operands = self._operands(node)
-            assert isinstance(failed, Array)
-            self.schedule.add(If(failed, [Callback(node, evaluator(node), operands, [])], []))
+            self.schedule.check(node, self.array(node.inputs[0]), self._operands(node)[1:])
             return []
         if not all(v.dtype in PRIMITIVE_DTYPES for v in (*node.inputs, *node.outputs)):
             return self._callback(node)
@@ -104,9 +87,7 @@ class _Lowering:
             shape = node.inputs[0].shape if node.op in REDUCTIONS else None
             self.schedule.compute(node.op, [self._where[v] for v in node.inputs], result, shape)
             return [result]
-        kernel = KERNELS.get(node.name)
-        outputs = kernel(self.schedule, node, *self._operands(node)) if kernel else None
-        return outputs or self._callback(node)
+        return self.schedule.kernel(node, self._operands(node)) or self._callback(node)
 
     def _invoke(self, routine: Block, inputs: list[Array | Literal]) -> list[Array | Literal]:
         key = routine, *(layout_of(self.schedule, operand) for operand in inputs)
@@ -118,11 +99,7 @@ class _Lowering:
         return [self.array(v) if v.layout is torch.strided else v for v in node.inputs]
 
     def _view(self, base: Array | Literal, window: Window) -> Array | Literal:
-        if isinstance(base, Literal):
-            return base
-        if placed := compose(window, base.window):
-            return base.seen_as(placed)
-        return self.schedule.row_major(base).seen_as(window)
+        return base if isinstance(base, Literal) else self.schedule.view(base, window)
 
     def _callback(self, node: Node) -> list[Array]:
         outputs: list[Array | Value] = []
@@ -187,7 +164,7 @@ class _Lowering:
         with schedule.inside(proposal):
             self.nodes(reuse.proposal)
             self._assign(candidate, bases)
-            schedule.keep_gathered()  # since the evaluation may overwrite the tables
+            schedule.seal_results()  # since the evaluation may overwrite what it has read
         self._where.update(zip(bases, candidate, strict=True))
         with schedule.inside(restart):
             targets = [self._view(a, p.window) for a, p in zip(candidate, reuse.parts, strict=True)]
@@ -203,7 +180,7 @@ class _Lowering:
         schedule, body = self.schedule, node.blocks[0]
         stacks = body.stacks()
         carried = self._new_arrays(node.inputs[:1]) + [
-            schedule.allocate(v.shape, v.dtype, stacked_axis(v.shape) if v in stacks else None)
+            (schedule.allocate_stack if v in stacks else schedule.allocate)(v.shape, v.dtype)
             for v in body.parameters
         ]
         self._assign(carried, node.inputs)
@@ -215,7 +192,7 @@ class _Lowering:
             lower_body() if lower_body else self.nodes(body.nodes)
             self._assign(carried, body.results)
         schedule.home.update((array.buffer, schedule.scope) for array in state)
-        schedule.add(While(flag, steps))
+        schedule.add(While(flag, steps, evaluates=node.attribute))
         return state
 
     def _branch(self, node: Node) -> list[Array]:
@@ -248,7 +225,7 @@ class _Lowering:
         moves = []
         for target, value in zip(targets, values, strict=True):
             source = self._where[value]
-            if source == target:
+            if source == target or is_unset(value):
                 continue
             if isinstance(source, Array) and source.buffer in overwritten:
                 saved = self.schedule.allocate(value.shape, value.dtype)

@@ -1,21 +1,21 @@
 """Collects the steps of a program while it is lowered."""
 
+import abc
 import contextlib
 import enum
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ..cpu.target import host
+from ..ir.evaluate import evaluator
 from ..ir.program import PRIMITIVE_DTYPES, Node, Value
 from ..windows import Shape, Window, compose
-from .arrays import Array, Buffer, Literal, new_array, row_major_array, row_order, vector_axis
-from .steps import Callback, If, Statement, Step, Transposition, While
-
-_WORTH_A_COPY = range(2**8, 2**20)  # entries
-_BEYOND_THE_CACHE = 2**15
+from .arrays import Array, Buffer, Literal, row_major_array
+from .fuse import Group
+from .steps import Callback, If, Step, While, Work
+from .target import Target
 
 
 class Layout(enum.Enum):
@@ -33,16 +33,53 @@ class Scope:
     copies: list[tuple[Array | Literal, Layout, Array]] = field(default_factory=list)
 
 
-class Schedule:
-    def __init__(self, main_dtype: torch.dtype) -> None:
-        self.main_dtype = main_dtype
-        self._mask_bytes = max(main_dtype.itemsize, 4)  # so that logic fuses with most arithmetic
+class Schedule(abc.ABC):
+    """A subclass for each kind of target says how arrays lie, and which ops have kernels."""
+
+    def __init__(self, target: Target, main_dtype: torch.dtype) -> None:
+        self.target, self.main_dtype = target, main_dtype
         self.top = self.scope = Scope(0)
         self.home: dict[Any, Scope] = {}  # where each buffer or Python object gets its value
         self.expendable: set[Value] = set()  # what its one user may overwrite
-        # By their results, with the buffer that holds that in each stretch.
-        self._large_gathers: dict[Buffer, tuple[Transposition, dict[object, Buffer]]] = {}
-        self._padded: dict[Buffer, int] = {}  # the length of the axis that is padded
+
+    @abc.abstractmethod
+    def allocate(self, shape: Shape, dtype: torch.dtype, axis: int | None = None) -> Array:
+        """In the target's usual layout, or else contiguous along `axis`."""
+
+    @abc.abstractmethod
+    def allocate_stack(self, shape: Shape, dtype: torch.dtype) -> Array:
+        """For `put` to fill, one index of the first axis at a time."""
+
+    @abc.abstractmethod
+    def compute(
+        self,
+        op: str,
+        operands: Sequence[Array | Literal],
+        result: Array,
+        shape: Shape | None = None,
+    ) -> None:
+        """Add a statement over `shape`, which only for a reduction is not the result's."""
+
+    @abc.abstractmethod
+    def take(self, stack: Array, index: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def put(self, stack: Array, index: Array, row: Array) -> None: ...
+
+    @abc.abstractmethod
+    def kernel(self, node: Node, inputs: Sequence[Array | Value]) -> Sequence[Array] | None:
+        """The outputs of an op that is no statement, or None to leave it to torch."""
+
+    @abc.abstractmethod
+    def printed(self, group: Group, needed: Container[Buffer]) -> Sequence[Work]:
+        """The group as code, which stores only those of its results that are `needed`."""
+
+    def check(self, node: Node, failed: Array, inputs: Sequence[Array | Value]) -> None:
+        """End the solve with the node's error, if `failed`."""
+        self.add(If(failed, [Callback(node, evaluator(node), [failed, *inputs], [])], []))
+
+    def seal_results(self) -> None:  # noqa: B027
+        """The inputs of this scope may be overwritten, so none of its steps can be repeated."""
 
     @contextlib.contextmanager
     def inside(self, scope: Scope) -> Iterator[list[Step]]:
@@ -54,23 +91,6 @@ class Schedule:
         self.scope.steps.append(step)
         if isinstance(step, (While, If, Callback)):
             self.scope.stretch = object()
-
-    def add_gather(self, step: Transposition) -> None:
-        self.add(step)
-        if (result := step.columns.buffer).size > max(_BEYOND_THE_CACHE, 4 * step.rows.buffer.size):
-            self._large_gathers[result] = step, {self.scope.stretch: result}
-
-    def keep_gathered(self) -> None:
-        """What this scope has gathered is read from now on, and not gathered again."""
-        for result in [b for b in self._large_gathers if self.home[b] is self.scope]:
-            del self._large_gathers[result]
-
-    def allocate(self, shape: Shape, dtype: torch.dtype, axis: int | None = None) -> Array:
-        array = new_array(shape, dtype, axis)
-        self.home[array.buffer] = self.scope
-        if 1 in array.strides:
-            self._padded[array.buffer] = shape[array.strides.index(1)]
-        return array
 
     def allocate_row_major(self, shape: Shape, dtype: torch.dtype) -> Array:
         array = row_major_array(shape, dtype)
@@ -86,17 +106,6 @@ class Schedule:
     def is_invariant(self, array: Array) -> bool:
         """Whether `array` stays the same throughout the current loop."""
         return self.home.get(array.buffer, self.top).loop_depth < self.scope.loop_depth
-
-    def contiguous_along(self, array: Array, axis: int) -> Array:
-        """A padded copy of `array`, made outside every loop that does not change it."""
-        axis %= len(array.shape)
-        distinct = array.window.without_repeats().narrow(axis, 0, array.shape[axis])
-        # In a fixed order of axes, so that a matrix and its transpose share their copy.
-        order = sorted(range(len(array.shape)), key=lambda a: (a == axis, -distinct.strides[a]))
-        source = array.seen_as(distinct.permute(order))
-        copy = self.copy_once(source, Layout.PADDED_ROWS)
-        restored = copy.window.permute([order.index(a) for a in range(len(order))])
-        return copy.seen_as(restored.expand(array.shape))
 
     def row_major(self, array: Array) -> Array:
         return self.copy_once(array, Layout.ROW_MAJOR)
@@ -134,70 +143,14 @@ class Schedule:
         else:
             self.add(Callback(Node("copy", [], []), lambda x: [x], [source], [target]))
 
-    def compute(
-        self,
-        op: str,
-        operands: Sequence[Array | Literal],
-        result: Array,
-        shape: Shape | None = None,
-    ) -> None:
-        """Add a statement over `shape`, which only for a reduction is not the result's."""
-        shape = result.shape if shape is None else shape
-        if 0 in shape:
-            return
-        axes = [axis for axis, length in enumerate(shape) if length > 1]
-        if axes:
-            along = self._loop_axis(shape, result)
-            axes.sort(key=lambda axis: axis == along)
+    def view(self, base: Array, window: Window) -> Array:
+        """`window` is on the row-major flattening of `base`, which may take a copy."""
+        placed = compose(window, base.window)
+        return base.seen_as(placed) if placed else self.row_major(base).seen_as(window)
 
-        def in_loop(array: Array) -> Array:
-            return Array(array.buffer, array.window.expand(shape).permute(axes))
-
-        def operand_in_loop(operand: Array | Literal) -> Array | Literal:
-            if isinstance(operand, Literal):
-                return operand
-            array = in_loop(self._gathered_again(operand))
-            if not axes or array.strides[-1] <= 1:
-                return array
-            # A copy by whole vectors is quicker than reading lane by lane.
-            is_final = op != "copy" and array.buffer is not result.buffer
-            distinct = array.seen_as(array.window.without_repeats())
-            pays = is_final and distinct.window.size in _WORTH_A_COPY and row_order(distinct)
-            return self.contiguous_along(array, -1) if pays or self.is_invariant(array) else array
-
-        target, operands = in_loop(result), list(map(operand_in_loop, operands))
-        padded, source = bool(axes) and self._is_padded(target), operands[0]
-        if op == "copy" and padded and isinstance(source, Array) and (order := row_order(source)):
-            width = source.window.size // source.shape[-1]
-            rows = Window((source.shape[-1], width), (source.strides[-1], 1), source.window.offset)
-            columns = target.seen_as(target.window.permute(order))
-            return self.add(Transposition("load", Array(source.buffer, rows), columns))
-        dtypes = {result.dtype, *(operand.dtype for operand in operands)} - {torch.bool}
-        widths = {dtype.itemsize for dtype in dtypes} or {self._mask_bytes}
-        lane_bytes = widths.pop() if axes and len(widths) == 1 else 0
-        self.add(Statement(op, operands, target, padded, lane_bytes))
-
-    def _gathered_again(self, array: Array) -> Array:
-        """Repeating a gather beats storing it for later, since its table stays in cache."""
-        if array.buffer not in self._large_gathers:
-            return array
-        gather, results = self._large_gathers[array.buffer]
-        if self.scope.stretch not in results:
-            buffer = self.allocate_row_major((array.buffer.size,), array.dtype).buffer
-            self.add(replace(gather, columns=Array(buffer, gather.columns.window)))
-            results[self.scope.stretch] = buffer
-        return Array(results[self.scope.stretch], array.window)
-
-    def _is_padded(self, array: Array) -> bool:
-        """Whether the rows of `array` are whole rows of a padded buffer."""
-        whole_rows = self._padded.get(array.buffer) == array.shape[-1]
-        lanes = host().lanes(array.dtype)
-        starts = (array.window.offset, *array.strides[:-1])
-        return whole_rows and array.strides[-1] == 1 and not any(s % lanes for s in starts)
-
-    def _loop_axis(self, shape: Shape, result: Array) -> int:
-        if result.shape == shape and 1 in result.strides:
-            stored_along = result.strides.index(1)
-            if shape[stored_along] >= host().lanes(result.dtype):
-                return stored_along
-        return vector_axis(shape)
+    def multiply_by_sums(self, a: Array, b: Array, out: Array) -> None:
+        """A matrix product as statements, which fuse with their neighbours."""
+        rank = len(out.shape)
+        terms = self.allocate((*out.shape, a.shape[-1]), a.dtype)
+        self.compute("mul", [a.with_axis(rank - 1), b.transposed().with_axis(rank - 2)], terms)
+        self.compute("sum", [terms], out.with_axis(rank), terms.shape)

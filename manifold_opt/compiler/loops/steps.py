@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from ..ir.program import REDUCTIONS, Node, Value
+from ..ir.program import REDUCTIONS, Evaluates, Node, Value
 from ..windows import Shape
-from .arrays import Array, Literal
+from .arrays import Array, Literal, Pointer, Position
+
+Operand: TypeAlias = Array | Literal | Pointer | Position
 
 
 @dataclass(eq=False, slots=True)
@@ -18,10 +20,10 @@ class Statement:
     """
 
     op: str
-    operands: list[Array | Literal]
+    operands: Sequence[Operand]
     result: Array
-    padded: bool  # whether the last vector of a row may be stored whole
-    lane_bytes: int  # the width of its numbers, or 0 if its loop cannot use vectors
+    padded: bool = False  # whether the last vector of a row may be stored whole
+    lane_bytes: int = 0  # the width of its numbers, or 0 if its loop cannot use vectors
 
     @property
     def shape(self) -> Shape:
@@ -30,6 +32,10 @@ class Statement:
     @property
     def reads(self) -> list[Array]:
         return [operand for operand in self.operands if isinstance(operand, Array)]
+
+    @property
+    def pointers(self) -> list[Array]:
+        return [operand.array for operand in self.operands if type(operand) is Pointer]
 
     @property
     def reduced_axes(self) -> tuple[int, ...]:
@@ -62,13 +68,14 @@ class Transposition:
 
 @dataclass(eq=False, slots=True)
 class Kernel:
-    """A C function, whose argument `p` points to the addresses of `arrays`."""
+    """Code that a target has printed, and the `arrays` whose addresses it takes."""
 
     lines: list[str]
     arrays: list[Array]
     reads: list[Array]
     writes: list[Array]
     work: int  # roughly, in cycles
+    may_raise: bool = False
 
     def moved(self, move: Callable[[Array], Array]) -> "Kernel":
         """Inside a bundle, which knows what is read and written."""
@@ -83,6 +90,7 @@ class Callback:
     function: Callable[..., Sequence[Any]]
     inputs: list[Array | Value]
     outputs: list[Array | Value]
+    takes_outputs: bool = False  # whether it gets them after its inputs, and fills them itself
 
     @property
     def reads(self) -> list[Array]:
@@ -93,9 +101,8 @@ class Callback:
         return [array for array in self.outputs if isinstance(array, Array)]
 
     def moved(self, move: Callable[[Array], Array]) -> "Callback":
-        return Callback(
-            self.node, self.function, [*map(move, self.reads)], [*map(move, self.writes)]
-        )
+        inputs, outputs = ([*map(move, arrays)] for arrays in (self.reads, self.writes))
+        return Callback(self.node, self.function, [*inputs], [*outputs], self.takes_outputs)
 
 
 @dataclass(eq=False, slots=True)
@@ -112,6 +119,7 @@ class While:
     flag: Array
     body: list["Step"]
     is_inner: bool = True  # False if it only restarts a step
+    evaluates: Evaluates | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -123,6 +131,10 @@ class If:
 
 Work: TypeAlias = Statement | Transposition | Kernel | Callback | Bundle
 Step: TypeAlias = Work | While | If
+
+
+def may_raise(step: Work | None) -> bool:
+    return isinstance(step, (Callback, Bundle)) or (isinstance(step, Kernel) and step.may_raise)
 
 
 def sequences(steps: list[Step]) -> Iterator[list[Step]]:

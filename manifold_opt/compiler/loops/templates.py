@@ -3,12 +3,10 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
-from ..cpu.nests import loads
-from ..cpu.strip_kernels import work_of
 from ..ir.program import Block
 from ..windows import Window
 from .arrays import Array, Buffer, Literal
-from .fuse import Group, fuse
+from .fuse import Group, fuse, loads
 from .schedule import Schedule, Scope
 from .steps import Bundle, Callback, Kernel
 
@@ -30,7 +28,7 @@ class Template:
     ) -> None:
         # Copies of the inputs land in the two outer scopes, and are left to the caller, which
         # makes each of them once for all invocations.
-        schedule, varying, body = Schedule(caller.main_dtype), Scope(1), Scope(1)
+        schedule, varying, body = type(caller)(caller.target, caller.main_dtype), Scope(1), Scope(1)
         self._inputs: list[Operand] = []
         for operand in inputs:
             if isinstance(operand, Array):
@@ -45,7 +43,7 @@ class Template:
         self._outputs = [b for b in dict.fromkeys(returned) if schedule.home[b] is body]
         groups = [group for group in fuse(body.steps) if isinstance(group, Group)]
         needed = {*returned, *(array.buffer for group in groups for array in loads(group))}
-        steps = (work_of(group, needed) for group in groups)
+        steps = (step for group in groups for step in schedule.printed(group, needed))
         self._steps = [step for step in steps if isinstance(step, (Kernel, Callback))]
 
     def invoke(self, caller: Schedule, inputs: Sequence[Operand]) -> list[Operand]:

@@ -1,0 +1,48 @@
+"""How arrays are laid out for vectors."""
+
+import torch
+
+from ..ir.program import PRIMITIVE_DTYPES
+from ..loops.arrays import Array, Buffer, round_up, row_major_array
+from ..loops.target import Target
+from ..windows import Shape, Window, memory_order, whole
+
+_LONG_ENOUGH = 32  # from here on, padding a row to whole vectors wastes little
+
+
+def vector_axis(shape: Shape) -> int:
+    """The axis that is contiguous in memory, and that loops run along in vectors.
+
+    It is the last, unless that is short. So a 100×7 matrix is kept as seven padded columns, and
+    its kernels fill their vectors whatever the width.
+    """
+    axes = [axis for axis, length in enumerate(shape) if length > 1] or [len(shape) - 1]
+    if len(axes) == 1 or shape[axes[-1]] >= _LONG_ENOUGH:
+        return axes[-1]
+    return max(reversed(axes), key=shape.__getitem__)
+
+
+def new_array(target: Target, shape: Shape, dtype: torch.dtype, axis: int | None = None) -> Array:
+    """An array that is contiguous along `axis`, and padded there to whole vectors."""
+    if whole(shape).size <= 1 or dtype not in PRIMITIVE_DTYPES:
+        return row_major_array(shape, dtype)
+    axis = vector_axis(shape) if axis is None else axis % len(shape)
+    strides = [1] * len(shape)
+    size = round_up(shape[axis], target.lanes(dtype))
+    for other in reversed(range(len(shape))):
+        if other != axis:
+            strides[other], size = size, size * shape[other]
+    return Array(Buffer(size, dtype), Window(shape, tuple(strides)).canonical())
+
+
+def row_order(target: Target, array: Array) -> list[int] | None:
+    """The axes, if each `array[..., n]` is one run of memory to read in vectors, in its order."""
+    lanes, (*shape, length), leading = target.lanes(array.dtype), array.shape, array.strides[:-1]
+    axes = [axis for axis, n in enumerate(shape) if n > 1]
+    run = Window(tuple(shape), leading).permute(axes)
+    if not array.dtype.is_floating_point or length < lanes or array.strides[-1] <= 1:
+        return None
+    if run.size < 3 or (run.size % lanes and array.buffer.parameter is not None):
+        return None
+    order = memory_order(run)
+    return None if order is None else [*(axes[a] for a in order), len(shape)]

@@ -1,0 +1,49 @@
+"""Which of a program's ops have a kernel in C."""
+
+from collections.abc import Callable, Container, Sequence
+
+import torch
+
+from ..ir.indexing import GATHERS, SCATTERS
+from ..ir.program import Node, Value
+from ..loops.arrays import Array, Buffer
+from ..loops.fuse import Group
+from ..loops.steps import Work
+from ..windows import Shape
+from .factorizations import lower_cholesky, lower_eigh, lower_triangular_solve
+from .gathers import lower_gather, lower_scatter
+from .matmul import lower_matmul
+from .nests import lower_iota
+from .rows import put_row, stacked_axis, take_row
+from .schedule import VectorSchedule
+from .sparse import lower_sparse_matmul
+from .strip_kernels import work_of
+
+KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
+    "iota": lower_iota,
+    "matmul": lower_matmul,
+    "sparse_matmul": lower_sparse_matmul,
+    "linalg_cholesky_ex": lower_cholesky,
+    "linalg_solve_triangular": lower_triangular_solve,
+    "_linalg_eigh": lower_eigh,
+    **dict.fromkeys(GATHERS, lower_gather),
+    **dict.fromkeys(SCATTERS, lower_scatter),
+}
+"""`lower(schedule, node, *inputs)` gives a node's outputs, or None to leave the node to torch."""
+
+
+class CpuSchedule(VectorSchedule):
+    def allocate_stack(self, shape: Shape, dtype: torch.dtype) -> Array:
+        return self.allocate(shape, dtype, stacked_axis(shape))
+
+    def take(self, stack: Array, index: Array) -> Array:
+        return take_row(self, stack, index)
+
+    def put(self, stack: Array, index: Array, row: Array) -> None:
+        put_row(self, stack, index, row)
+
+    def kernel(self, node: Node, inputs: Sequence[Array | Value]) -> Sequence[Array] | None:
+        return KERNELS[node.name](self, node, *inputs) if node.name in KERNELS else None
+
+    def printed(self, group: Group, needed: Container[Buffer]) -> Sequence[Work]:
+        return [work] if (work := work_of(self.target, group, needed)) else []
