@@ -8,7 +8,7 @@ above import from this file alone.
 
 from . import cache
 from .cache import cache_info, counters
-from .choose import BACKENDS, back_end, batch_back_end, runs_natively, takes_routines
+from .choose import BACKENDS, back_end, batch_back_end, plan_for_cuda, runs_natively
 from .cpu.target import host
 from .ir.forgiving import forgive_failures
 from .ir.passes import optimize
@@ -74,11 +74,11 @@ __all__ = [
     "layout_of",
     "numbers_device",
     "optimize",
+    "plan_for_cuda",
     "pull_back",
     "record_iteration",
     "runs_natively",
     "scan",
-    "takes_routines",
     "tensor_tables",
     "translate",
 ]

@@ -28,7 +28,7 @@ class CacheInfo(NamedTuple):
     """The counts are of this process."""
 
     compilations: int
-    """Runs of the C compiler."""
+    """Runs of the C compiler or of NVRTC."""
     memory_hits: int
     """Solves that found their program ready."""
     disk_hits: int
@@ -109,6 +109,8 @@ def _private_folder() -> Path:
 
 def _require_private(path: Path) -> None:
     """Whoever can write here can run code as the user."""
+    if os.name != "posix":  # elsewhere a user's cache folder is private by its access lists
+        return
     status, user = path.stat(), os.geteuid()
     has_own_group = status.st_gid == os.getegid() == user
     open_to = stat.S_IWOTH | (0 if has_own_group else stat.S_IWGRP)

@@ -6,62 +6,37 @@ import torch
 from torch import Tensor
 
 from .cpu import Native, NativeBatch, ToolchainError
-from .cuda import card
-from .cuda.ladder import Ladder
+from .ir.copying import copy_program
+from .ir.guards import drop_repeated_checks, guard_indices
+from .ir.passes import optimize
 from .ir.program import Program
 from .ir.vectorize import vectorize, why_not_vectorized
-from .runtime.interface import Executable, Instances, StepDown
+from .runtime.inductor import Inductor
+from .runtime.interface import Executable, Instances, StepDown, Summary
+from .runtime.ladder import Ladder, Rung
 from .runtime.masked import Masked
 from .runtime.replay import Replay
 
-BACKENDS = ("auto", "native", "cuda_graph", "inductor", "replay", "eager")
-
-
-def takes_routines(name: str, device: torch.device) -> bool:
-    """The device back ends cut a program into blocks of plain ops."""
-    return name in ("auto", "native", "replay") and not card.is_cuda(device)
+BACKENDS = ("auto", "native", "cuda_kernel", "cuda_graph", "inductor", "replay", "eager")
+_ON_CUDA = "cuda_kernel", "cuda_graph"
+_ON_REPLAY = "the solve runs on the replay back end"
 
 
 def runs_natively(name: str, device: torch.device) -> bool:
-    return name == "native" or (
-        name == "auto" and device.type == "cpu" and not card.is_cuda(device)
-    )
-
-
-def batch_back_end(
-    name: str, single: Executable, instances: Instances, inputs: Sequence[Tensor], *, fuse: bool
-) -> Executable | str:
-    """`single` is one instance on native or on replay. Gives the reason if it has no batch."""
-    if isinstance(single, Native):
-        return NativeBatch(single, instances)
-    assert isinstance(single, Replay)
-    if reason := why_not_vectorized(single.program, instances):
-        return reason
-    program, name = vectorize(single.program, instances), "replay" if single.step_downs else name
-    return Masked(back_end(name, program, inputs, fuse=fuse), instances, single.program.log_row)
+    return name == "native" or (name == "auto" and device.type == "cpu")
 
 
 def back_end(name: str, program: Program, inputs: Sequence[Tensor], *, fuse: bool) -> Executable:
-    """`inputs` are examples, on which a CUDA graph is warmed up and checked."""
+    """`inputs` are examples, on which generated code for a GPU is checked."""
     values = (*program.body.parameters, *(v for node in program.body.walk() for v in node.outputs))
     foreign = next((value.device for value in values if value.device.type != "cpu"), None)
-    on_cuda = card.is_cuda(program.device)
     if name == "native" and foreign:
         raise ValueError(
             f"The native back end runs on the CPU, but the problem has a tensor on {foreign}. "
             "Leave backend at 'auto'."
         )
-    if name == "cuda_graph" and not on_cuda:
-        raise ValueError(
-            f"The cuda_graph back end needs x0 on a CUDA device, but it is on {program.device}. "
-            "Move x0 and your data with .cuda(), or leave backend at 'auto'."
-        )
-    if name == "replay":
-        return Replay(program)
-    if name == "inductor":
-        return Ladder(program, inputs, graphs=False, fuse=True)
-    if on_cuda and name != "native":
-        return Ladder(program, inputs, graphs=True, fuse=fuse)
+    if name not in ("auto", "native") or program.device.type == "cuda":
+        return _on_a_device(name, program, None, inputs, fuse)
     try:
         if not foreign:
             return Native(program)
@@ -72,4 +47,75 @@ def back_end(name: str, program: Program, inputs: Sequence[Tensor], *, fuse: boo
         )
     except ToolchainError as error:
         cause = str(error)
-    return Replay(program, [StepDown(cause, "the solve runs on the replay back end")])
+    return Replay(program, [StepDown(cause, _ON_REPLAY)])
+
+
+def batch_back_end(
+    name: str,
+    program: Program,
+    single: Executable,
+    instances: Instances,
+    inputs: Sequence[Tensor],
+    *,
+    fuse: bool,
+) -> Executable | str:
+    """`single` runs `program`, on native or on replay. Gives the reason if it has no batch."""
+    if isinstance(single, Native):
+        return NativeBatch(single, instances)
+    if reason := why_not_vectorized(program, instances):
+        return reason
+    if name in ("auto", "native") and program.device.type != "cuda":
+        vectorized = vectorize(program, instances)
+        chosen = back_end("replay" if single.step_downs else name, vectorized, inputs, fuse=fuse)
+        return Masked(chosen, instances, program.log_row)
+    return _on_a_device(name, program, instances, inputs, fuse)
+
+
+def plan_for_cuda(program: Program, instances: Instances | None) -> tuple[str, Summary]:
+    """The back end that 'auto' would choose on a GPU, and its plan. This needs no GPU."""
+    from .cuda.choice import choose  # here, so that a solve on the CPU never waits for it
+
+    if instances and why_not_vectorized(program, instances):
+        return Replay.name, Summary(reason="Its instances must be solved one after another.")
+    choice = choose("auto", program, instances)
+    return choice.plan.name, choice.summary()
+
+
+def _on_a_device(
+    name: str, program: Program, instances: Instances | None, inputs: Sequence[Tensor], fuse: bool
+) -> Executable:
+    if name in _ON_CUDA and program.device.type != "cuda":
+        raise ValueError(
+            f"The {name} back end needs x0 on a CUDA device, but it is on {program.device}. "
+            "Move x0 and your data with .cuda(), or leave backend at 'auto'."
+        )
+
+    def by_host(kind: type[Replay]) -> Executable:
+        if instances is None:
+            return kind(_guarded(program))
+        return Masked(kind(_guarded(vectorize(program, instances))), instances, program.log_row)
+
+    replay = Rung(lambda: by_host(Replay), "Replay", _ON_REPLAY)
+    if name == "replay":
+        return replay.build()
+    if name == "inductor":
+        first = Rung(lambda: by_host(Inductor), "Inductor's code", "")
+        return Ladder([first, replay], _guarded(program), instances, inputs)
+    from .cuda.choice import choose, rungs_of
+
+    choice = choose(name, program, instances)
+    rungs = [*rungs_of(choice.plan, program, instances, fuse=fuse), replay]
+    is_refused = name == "cuda_kernel" != choice.plan.name
+    refusal = StepDown(f"{choice.reason} Leave backend at 'auto'.", rungs[0].consequence)
+    return Ladder(
+        rungs, _guarded(program), instances, inputs, choice.reason, [refusal] * is_refused
+    )
+
+
+def _guarded(program: Program) -> Program:
+    """On a GPU torch does not raise on a bad index, but fails all later work of the process."""
+    if program.device.type == "cpu":
+        return program
+    guard_indices(program := copy_program(program))
+    drop_repeated_checks(optimize(program).body)
+    return program

@@ -111,6 +111,9 @@ class CompiledSolve:
             call.whole.arguments.require_same_shapes(first.whole.arguments)
         return call
 
-    def explain(self) -> Explanation:
-        """Say how the solve runs: its back end, kernels, memory and calls into torch."""
-        return explain(self._latest[1])
+    def explain(self, device: torch.device | str | None = None) -> Explanation:
+        """Say how the solve runs: its back end, kernels, memory and calls into torch.
+
+        With `device="cuda"` it gives the plan for a GPU, and needs none.
+        """
+        return explain(self._latest[1], self._like.device, device)

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from ..compiler import PYTHON, audit
+import torch
+
+from ..compiler import PYTHON, audit, plan_for_cuda
 from .blockers import Blocker, blockers_of, line_of
 from .building.ready import Ready
 
@@ -36,7 +38,7 @@ class Explanation:
     hessian: str
     """Where Hessian products come from."""
     kernels: int
-    """Distinct kernels in C, or blocks that inductor has fused."""
+    """Distinct generated kernels, or blocks that inductor has fused."""
     memory: int
     """Bytes that the back end holds for one solve, besides what torch allocates."""
     callbacks: tuple[TorchCall, ...]
@@ -46,7 +48,12 @@ class Explanation:
     notes: tuple[str, ...]
     """The cause of each `SlowPathWarning`."""
     source: str | None = field(repr=False)
-    """The generated code."""
+    """The generated code: C, or one CUDA C text with every kernel."""
+    launches: int | None = None
+    """On a GPU: the kernels, library calls and copies in one trip of the innermost loop that holds
+    the Hessian product, or else the cost. It is 0 if that loop lies within one kernel."""
+    reason: str | None = None
+    """On a GPU: why this back end was chosen."""
 
     @property
     def device_resident(self) -> bool:
@@ -55,8 +62,12 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [f"back end: {self.backend}", f"Hessian: {self.hessian}"]
+        if self.reason:
+            lines.insert(1, f"reason: {self.reason}")
         if self.backend not in ("eager", "replay"):
             lines += [f"kernels: {self.kernels}", f"memory: {self.memory:,} bytes"]
+            if self.launches is not None:
+                lines.append(f"launches in the innermost loop: {self.launches}")
             lines.append(f"calls into torch: {len(self.callbacks) or 'none'}")
             lines += [f"  {call}" for call in self.callbacks]
         lines.append(f"can stay on a GPU: {'yes' if self.device_resident else 'no'}")
@@ -64,8 +75,17 @@ class Explanation:
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
 
-def explain(ready: Ready) -> Explanation:
-    summary = ready.whole.summary()
+def explain(ready: Ready, here: torch.device, device: torch.device | str | None) -> Explanation:
+    """Of the solve on `device`. It was compiled for `here`."""
+    kind = here.type if device is None else torch.device(device).type
+    if kind not in (here.type, "cuda"):
+        raise ValueError(
+            f"The solve is compiled for {here}, so explain() can give the plan for that device or "
+            f"for 'cuda', but not for {device!r}. Compile it with x0 on that device."
+        )
+    backend, summary = ready.whole.name, ready.whole.summary()
+    if kind != here.type and ready.compiled is not None:
+        backend, summary = plan_for_cuda(ready.compiled.program, ready.instances)
     callbacks = []
     for node, loop_depth in summary.torch_calls:
         shape = node.outputs[0].shape if node.outputs else None
@@ -83,7 +103,7 @@ def explain(ready: Ready) -> Explanation:
         remedy = "See the note." if ready.notes else "Leave backend at 'auto'."
         blockers = [Blocker("Python", "drives each step", remedy, None)]
     return Explanation(
-        backend=ready.whole.name,
+        backend=backend,
         hessian=ready.hessian.value,
         kernels=summary.kernels,
         memory=summary.workspace_bytes,
@@ -91,4 +111,6 @@ def explain(ready: Ready) -> Explanation:
         blockers=tuple(blockers),
         notes=tuple(ready.notes),
         source=summary.source,
+        launches=summary.launches,
+        reason=summary.reason,
     )

@@ -13,14 +13,14 @@ from .control import while_loop
 from .trees import Tree, leaves, unflatten
 
 # SplitMix64 (Steele, Lea and Flood, 2014), with its constants as signed integers.
-_GAMMA = 0x9E3779B97F4A7C15 - 2**64
-_ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)
+GAMMA = 0x9E3779B97F4A7C15 - 2**64
+ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)
 _SHUFFLE_ROUNDS = 16  # an entry sits out all of them once in 65,000 times
 
 
 def hashed(counters: Tensor) -> Tensor:
-    bits = counters * _GAMMA
-    for count, multiplier in _ROUNDS:
+    bits = counters * GAMMA
+    for count, multiplier in ROUNDS:
         bits = (bits ^ top_bits(bits, 64 - count)) * multiplier
     return bits
 

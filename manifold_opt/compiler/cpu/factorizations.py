@@ -2,7 +2,7 @@
 
 import torch
 
-from ...helpers.derivatives import ANY_SIGNS
+from ..ir.factorizations import is_for_jacobi
 from ..ir.program import Node
 from ..loops.arrays import Array, Literal, round_up
 from ..loops.steps import Kernel
@@ -11,7 +11,6 @@ from .expressions import expression, type_name
 from .schedule import VectorSchedule
 
 _SMALL = 64
-_SMALL_FOR_JACOBI = 16
 
 
 def lower_cholesky(schedule: VectorSchedule, node: Node, a: Array) -> list[Array] | None:
@@ -110,9 +109,7 @@ def lower_triangular_solve(
 
 def lower_eigh(schedule: VectorSchedule, node: Node, a: Array) -> list[Array] | None:
     *batch, n, _ = a.shape
-    if node.attribute.args[1:] != (ANY_SIGNS,) or n > _SMALL_FOR_JACOBI or not a.window.size:
-        return None
-    if [value.shape for value in node.outputs] != [a.shape[:-1], a.shape]:
+    if not is_for_jacobi(node):
         return None
     values, vectors = (schedule.allocate(value.shape, a.dtype) for value in node.outputs)
     indices, arguments = [f"n{axis}" for axis in range(len(batch) - 1)], []

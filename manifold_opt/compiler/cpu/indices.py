@@ -5,6 +5,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from ..ir.guards import refuse_index
 from ..loops.arrays import Array, round_up
 from ..loops.steps import Callback, If, Kernel
 from ..windows import whole
@@ -60,6 +61,6 @@ def _check(schedule: VectorSchedule, index: Array, length: int, wraps: bool) -> 
 
     def refuse(indices: Tensor) -> NoReturn:
         wrong = indices[(indices < -length * wraps) | (indices >= length)]
-        raise IndexError(f"index {wrong[0]} is out of bounds for an axis of size {length}")
+        refuse_index(wrong[0], length)
 
     return _Check(kernel, out, failed, Callback(None, refuse, [index], []))

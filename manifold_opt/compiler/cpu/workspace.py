@@ -73,13 +73,7 @@ class Workspace:
         self._objects.clear()
 
     def call(self, number: int) -> None:
-        callback = self._plan.callbacks[number]
-        results = callback.function(*map(self._input, callback.inputs))
-        for output, result in zip(callback.outputs, results, strict=True):
-            if isinstance(output, Array):
-                self._views[output].copy_(result)
-            else:
-                self._objects[output] = result
+        self._plan.callbacks[number].run(self._input, self._objects)
 
     def _input(self, source: Array | Value) -> Any:
         if isinstance(source, Array) and source.buffer.parameter is None:

@@ -1,9 +1,9 @@
 """Optimisations of a program. Each changes it in place."""
 
 from collections import ChainMap
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 
-from .builder import constant_of
+from .builder import Builder, constant_of
 from .folding import fold_coefficients
 from .indexing import is_accumulation
 from .program import Block, Node, Program, Value
@@ -26,6 +26,27 @@ def optimize_routine(routine: Block) -> None:
     merge_assemblies(routine)
     merge_common_subexpressions(routine)
     remove_dead_code(routine)
+
+
+def rewrite(body: Block, rule: Callable[[Builder, Node], Sequence[Value] | None]) -> None:
+    """Offer each node to `rule`, which may add nodes before it, and may give values in its place."""
+    replaced: dict[Value, Value] = {}
+
+    def visit(block: Block) -> None:
+        builder, nodes, block.nodes = Builder(block), block.nodes, []
+        for node in nodes:
+            node.inputs = [replaced.get(value, value) for value in node.inputs]
+            for inner in node.blocks:
+                visit(inner)
+            builder.site = node.site
+            if (results := rule(builder, node)) is None:
+                block.nodes.append(node)
+            else:
+                replaced.update(zip(node.outputs, results, strict=True))
+            node.effect |= any(inner.effect for b in node.blocks for inner in b.nodes)
+        block.results = [replaced.get(value, value) for value in block.results]
+
+    visit(body)
 
 
 def remove_dead_code(block: Block, live: set[Value] | None = None) -> None:

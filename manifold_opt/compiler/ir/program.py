@@ -4,6 +4,7 @@
 |---|---|---|
 | constant | | the `Exact` scalar, or `UNSET` |
 | iota | | the length |
+| counter | its first value | how much it grows each time that this node runs |
 | view | base | a `Window` on the base's row-major flattening |
 | assemble | base, pieces | a `Placement` per piece: a copy of the base, with pieces put in |
 | take | a stack, an index into its first axis | |

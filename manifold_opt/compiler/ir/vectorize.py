@@ -1,22 +1,30 @@
 """The program of one instance as that of a batch, whose loops run under a mask."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from ..runtime.interface import Instances
 from ..windows import Window, whole
 from .builder import Builder
+from .copying import Copier, copy_program
 from .passes import optimize
 from .program import POINTWISE, REDUCTIONS, Block, Node, Program, Value
 
 
+class Instances(NamedTuple):
+    """The shape of a batch. Its runs have a leading axis on each leaf of the state."""
+
+    size: int
+    is_batched: tuple[bool, ...]  # for each input
+    logs: bool  # whether the rows of its log have an entry for each instance, or none at all
+
+
 def why_not_vectorized(program: Program, instances: Instances) -> str | None:
     """What the program does that only a loop over the instances can do."""
-    batched = _batched_values(program, instances)
+    batched = _batched_values(program.body, instances, program.main_loop.inputs[:1])
     for node in program.body.walk():
-        if node.op == "invoke":
-            return "is too long"
         if node.effect and node.op == "call" and node.outputs:
             return "draws random numbers"
         if not (node.blocks or batched.isdisjoint(node.inputs)):
@@ -29,18 +37,30 @@ def why_not_vectorized(program: Program, instances: Instances) -> str | None:
 
 def vectorize(program: Program, instances: Instances) -> Program:
     """Its state is the old one, then which instances are running, and then the row to log."""
-    return optimize(_Vectorizer(program, instances).program)
+    program = copy_program(program, inline_routines=True)
+    batched = _batched_values(program.body, instances, program.main_loop.inputs[:1])
+    return optimize(_Vectorizer(program.body, instances, batched, program.device).whole(program))
 
 
-def _batched_values(program: Program, instances: Instances) -> set[Value]:
+def vectorize_block(
+    block: Block, instances: Instances, device: torch.device
+) -> tuple[Block, list[bool]]:
+    """Also gives which of its results have a leading axis of instances."""
+    block = Copier(inline_routines=True).block(block)
+    batched = _batched_values(block, instances, ())
+    body = _Vectorizer(block, instances, batched, device).block()
+    return body, [value in batched for value in block.results]
+
+
+def _batched_values(body: Block, instances: Instances, also: Sequence[Value]) -> set[Value]:
     """Those that may differ between instances."""
-    pairs = zip(program.body.parameters, instances.is_batched, strict=False)
+    pairs = zip(body.parameters, instances.is_batched, strict=False)
     batched = {value for value, is_batched in pairs if is_batched}
-    batched.add(program.main_loop.inputs[0])
+    batched.update(also)
     size = 0
     while size < len(batched):  # a loop's results flow back to its parameters
         size = len(batched)
-        for node in program.body.walk():
+        for node in body.walk():
             if not node.blocks:
                 batched.update(() if batched.isdisjoint(node.inputs) else node.outputs)
                 continue
@@ -60,19 +80,33 @@ def _batched_values(program: Program, instances: Instances) -> set[Value]:
 class _Vectorizer:
     """The new form of a batched value has a leading axis. That of any other has its old shape."""
 
-    def __init__(self, program: Program, instances: Instances) -> None:
-        self._size, self._batched = instances.size, _batched_values(program, instances)
+    def __init__(
+        self, old: Block, instances: Instances, batched: set[Value], device: torch.device
+    ) -> None:
+        self._old, self._size, self._logs, self._batched = (
+            old,
+            instances.size,
+            instances.logs,
+            batched,
+        )
         self._new: dict[Value, Value] = {}
-        body = Block(self._declare(program.body.parameters))
-        self._builder = Builder(body)
-        everyone = self._builder.full(Value((self._size,), torch.bool, program.device), True)
-        self._nodes(program.body.nodes[:-1], everyone)
-        # A device's check of its first step needs a row, so the log always has one instance.
-        logged = program.log_row, self._size if instances.logs else 1
-        self._masked_loop(program.main_loop, everyone, logged)
+        self._body = Block(self._declare(old.parameters))
+        self._builder = Builder(self._body)
+        self._everyone = self._builder.full(Value((self._size,), torch.bool, device), True)
+
+    def block(self) -> Block:
+        self._nodes(self._old.nodes, self._everyone)
+        self._body.results = [self._new[value] for value in self._old.results]
+        return self._body
+
+    def whole(self, program: Program) -> Program:
+        self._nodes(self._old.nodes[:-1], self._everyone)
+        # Back ends count their steps by the log's rows, so those always have one instance.
+        logged = program.log_row, self._size if self._logs else 1
+        self._masked_loop(program.main_loop, self._everyone, logged)
         count = len(program.main_loop.outputs)
         state = program.state, count, count + 1
-        self.program = Program(body, count + 1, program.outputs, state, program.constants, {})
+        return replace(program, body=self._body, log_row=count + 1, state=state, baked_numbers={})
 
     def _declare(self, values: Sequence[Value]) -> list[Value]:
         for value in values:
@@ -203,7 +237,7 @@ class _Vectorizer:
             results = turned(self._fitting(old.results[1:], old.parameters))
             body.results = [self._new[old.results[0]], *results]
         inputs, outputs = [self._new[node.inputs[0]], *start], [value.like() for value in start]
-        builder.add(Node("loop", inputs, outputs, blocks=(body,), effect=node.effect))
+        builder.add(Node("loop", inputs, outputs, node.attribute, (body,), node.effect))
         self._new.update(zip(node.outputs, turned(outputs), strict=True))
 
     def _masked_loop(
@@ -230,5 +264,5 @@ class _Vectorizer:
             state = [self._choose(mask, self._spread(new), before) for new, before in pairs]
             body.results = carried(state, mask, old.results[0])
         outputs = [value.like() for value in body.parameters]
-        builder.add(Node("loop", inputs, outputs, blocks=(body,), effect=node.effect))
+        builder.add(Node("loop", inputs, outputs, node.attribute, (body,), node.effect))
         self._new.update(zip(node.outputs, outputs, strict=False))

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import enum
+import functools
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -138,8 +139,8 @@ class Schedule(abc.ABC):
         if target.dtype in PRIMITIVE_DTYPES:
             self.compute("copy", [source], target)
         elif isinstance(source, Literal):
-            value = torch.tensor(source.value, dtype=source.dtype)
-            self.add(Callback(Node("fill", [], []), lambda: [value], [], [target]))
+            fill = functools.partial(torch.Tensor.fill_, value=source.value)
+            self.add(Callback(Node("fill", [], []), fill, [], [target], takes_outputs=True))
         else:
             self.add(Callback(Node("copy", [], []), lambda x: [x], [source], [target]))
 

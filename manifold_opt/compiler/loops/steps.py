@@ -87,7 +87,7 @@ class Callback:
     """A call of torch. A `Value` among its inputs or outputs is an object that Python holds."""
 
     node: Node | None  # None if it does nothing but raise
-    function: Callable[..., Sequence[Any]]
+    function: Callable[..., Any]
     inputs: list[Array | Value]
     outputs: list[Array | Value]
     takes_outputs: bool = False  # whether it gets them after its inputs, and fills them itself
@@ -99,6 +99,18 @@ class Callback:
     @property
     def writes(self) -> list[Array]:
         return [array for array in self.outputs if isinstance(array, Array)]
+
+    def run(self, tensor_of: Callable[[Array | Value], Any], objects: dict[Any, Any]) -> None:
+        """Its results go to their arrays, or else into `objects`."""
+        if self.takes_outputs:
+            self.function(*map(tensor_of, self.inputs + self.outputs))
+            return
+        results = self.function(*map(tensor_of, self.inputs))
+        for output, result in zip(self.outputs, results, strict=True):
+            if isinstance(output, Array):
+                tensor_of(output).copy_(result)
+            else:
+                objects[output] = result
 
     def moved(self, move: Callable[[Array], Array]) -> "Callback":
         inputs, outputs = ([*map(move, arrays)] for arrays in (self.reads, self.writes))

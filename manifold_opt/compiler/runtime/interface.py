@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...helpers.trees import Tree
 from ..ir.program import Node
+from ..ir.vectorize import Instances as Instances
 
 MAX_STEPS = 4096
 """The most steps in one advance, which bounds the memory of the log."""
@@ -21,14 +22,6 @@ class Snapshot(Protocol):
 
 class Copied(NamedTuple):
     state: Tree
-
-
-class Instances(NamedTuple):
-    """The shape of a batch. Its runs have a leading axis on each leaf of the state."""
-
-    size: int
-    is_batched: tuple[bool, ...]  # for each input
-    logs: bool  # whether the rows of its log have an entry for each instance, or none at all
 
 
 class Run(Protocol):
@@ -79,6 +72,8 @@ class Summary(NamedTuple):
     workspace_bytes: int = 0
     source: str | None = None
     blockers: Sequence[Hindrance] | None = None  # if the back end knows more than the audit
+    launches: int | None = None  # on a GPU, in a trip of the loop that evaluates most often
+    reason: str | None = None  # why it was chosen
 
 
 class Executable(Protocol):

@@ -1,4 +1,4 @@
-"""A batch as one run of its vectorised program, on any back end but the native one."""
+"""A batch as one run of its vectorised program, for a back end that cannot give each its own pace."""
 
 from collections.abc import Sequence
 
@@ -9,9 +9,6 @@ from .interface import Copied, Executable, Instances, Run, StepDown, Summary
 
 
 class Masked:
-    was_compiled = False
-    held_bytes = 0
-
     def __init__(self, executable: Executable, instances: Instances, log_row: int) -> None:
         """`log_row` is a position in the state of one instance."""
         self._executable, self._instances, self._log_row = executable, instances, log_row
@@ -19,6 +16,14 @@ class Masked:
     @property
     def name(self) -> str:
         return self._executable.name
+
+    @property
+    def was_compiled(self) -> bool:
+        return self._executable.was_compiled
+
+    @property
+    def held_bytes(self) -> int:
+        return self._executable.held_bytes
 
     @property
     def step_downs(self) -> Sequence[StepDown]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from ..cuda import draws
+from ..ir import draws
+from ..ir.factorizations import is_for_jacobi
 from ..ir.program import Node, Operand, Program
 from ..trace.reads import INDEXING
 from ..trace.tape import COLLECTIVE
@@ -49,13 +50,16 @@ _LU = {"linalg_lu_factor_ex", "linalg_lu", "linalg_lu_solve", "_linalg_solve_ex"
 _LU |= {"_linalg_det", "_linalg_slogdet"}
 
 
-def audit(program: Program) -> dict[Node, Hindrance]:
-    """The nodes inside the main loop that cannot stay on the device."""
+def audit(program: Program, *, has_kernels: bool = True) -> dict[Node, Hindrance]:
+    """The nodes inside the main loop that cannot stay on the device.
+
+    Without `has_kernels` every op is torch's own, and none is generated.
+    """
     inside = list(program.main_loop.blocks[0].walk())
     made_inside = {value for node in inside for value in node.outputs}
     found = {}
     for node in inside:
-        if why := next(_reasons(node, program.device), None):
+        if why := next(_reasons(node, has_kernels), None):
             found[node] = Hindrance(node.name, *why, node.site)
         elif node.op == "sparse_matmul" and node.inputs[0] in made_inside:
             why = "multiplies by a sparse matrix that changes", "Use index_add on its values."
@@ -63,25 +67,15 @@ def audit(program: Program) -> dict[Node, Hindrance]:
     return found
 
 
-def needs_host(program: Program) -> set[Node]:
-    """Before the main loop the host may help, since that happens once per solve."""
-    before = [node for node in program.body.walk() if node is not program.main_loop]
-    before = before[: len(before) - sum(1 for _ in program.main_loop.blocks[0].walk())]
-    return set(audit(program)) | {
-        node
-        for node in before
-        if any(_reasons(node, program.device)) or (node.op == "call" and node.effect)
-    }
+def needs_host(program: Program, *, has_kernels: bool = True) -> set[Node]:
+    """Those of the audit, and their like before the main loop, where the host may help."""
+    return {node for node in program.body.walk() if any(_reasons(node, has_kernels))}
 
 
-def _reasons(node: Node, device: torch.device) -> Iterator[tuple[str, str]]:
-    if node.blocks or node.op == "view":
+def _reasons(node: Node, has_kernels: bool) -> Iterator[tuple[str, str]]:
+    if node.op != "call" or (has_kernels and is_for_jacobi(node)):
         return
     values = (*node.inputs, *node.outputs)
-    if other := next((value.device for value in values if value.device != device), None):
-        yield f"uses a tensor on {other}", f"Keep every tensor on {device}."
-    if node.op != "call":
-        return
     name, call = node.name, node.attribute
     if any(value.layout is not torch.strided for value in values):
         yield "works on a sparse tensor", "Use the sparse matrix only in products with dense ones."

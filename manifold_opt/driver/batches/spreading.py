@@ -7,6 +7,7 @@ import torch
 from ...compiler import Instances, batch_back_end
 from ...helpers.slow_path import step_down
 from ...helpers.trees import leaves
+from ..building import programs
 from ..building.ready import Ready
 from ..calls.call import Call, Many
 
@@ -26,11 +27,17 @@ def spread(call: Call, ready: Ready) -> Ready:
         is_batched = tuple(id(tensor) in own for tensor in inputs)
         instances = Instances(many.size, is_batched, options.logs_instances)
         outcome = compiled.batches.get(instances) or batch_back_end(
-            options.backend, compiled.executable, instances, inputs, fuse=options.fuse
+            options.backend,
+            compiled.program,
+            compiled.executable,
+            instances,
+            inputs,
+            fuse=options.fuse,
         )
         if not isinstance(outcome, str):
             compiled.batches = {instances: outcome}  # only the latest, since it holds buffers
-            ready = dataclasses.replace(ready, batched=outcome, _reported=0)
+            programs.weigh_again(compiled)
+            ready = dataclasses.replace(ready, batched=outcome, instances=instances, _reported=0)
             ready.report_step_downs(options.strict)
             return ready
         obstacle = f"The solve {outcome}, which only the native back end can do in a batch."

@@ -17,7 +17,6 @@ from ...compiler import (
     optimize,
     record_iteration,
     runs_natively,
-    takes_routines,
     translate,
 )
 from ...helpers.collection import without_collection
@@ -220,11 +219,11 @@ class _Builder:
         if objection := recorded.recorder.objection:
             return objection
         name, device = task.options.backend, self._call.like.device
-        outline = (runs_natively if task.options.is_batch else takes_routines)(name, device)
-        program = translate(recorded, oracle.recorder, outline=outline)
+        program = translate(recorded, oracle.recorder, outline=True)
         if task.options.is_batch:
             forgive_failures(program.body)
-            name = name if outline else "replay"  # only the vectorised program is worth compiling
+            if not runs_natively(name, device):
+                name = "replay"  # only the program of the whole batch is worth compiling
         program = optimize(program)
         examples = [*leaves(self._call.inputs), *captures.inputs(self._call.arguments)]
         with bound_to(live_oracle(task, self._call, concessions), self._start):

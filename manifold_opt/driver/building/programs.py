@@ -33,7 +33,8 @@ class Compiled:
         return all(float(numbers[position]).hex() == baked[position] for position in baked)
 
     def share_of_cache(self) -> float:
-        return max(1 / MAX_PROGRAMS, self.executable.held_bytes / MAX_BYTES)
+        held = sum(each.held_bytes for each in (self.executable, *self.batches.values()))
+        return max(1 / MAX_PROGRAMS, held / MAX_BYTES)
 
 
 @dataclass
@@ -46,6 +47,12 @@ class _History:
 compiled: Recent[Compiled] = Recent(1, Compiled.share_of_cache)
 shortcuts: Recent[Any] = Recent(2 * MAX_PROGRAMS)
 _histories: Recent[_History] = Recent(MAX_PROGRAMS)
+
+
+def weigh_again(program: Compiled) -> None:
+    """After it has come to hold more memory, which may push others out."""
+    if compiled.get(program.key) is program:
+        compiled.put(program.key, program)
 
 
 def forget_programs() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from ...compiler import Executable, Objection, Run
+from ...compiler import Executable, Instances, Objection, Run
 from ...helpers.frames import Line
 from ...helpers.slow_path import step_down
 from ...helpers.trees import leaves
@@ -38,6 +38,7 @@ class Ready:
     # With a DataLoader: the programs that take one step, by the layout of the batch.
     steps: dict[Hashable, tuple[Arguments, "Ready"]] = field(default_factory=dict)
     batched: Executable | None = None
+    instances: Instances | None = None  # of `batched`
     _reported: int = 0
 
     @property

@@ -1,7 +1,6 @@
-"""Capturing CUDA graphs through torch."""
+"""Captures calls of torch as CUDA graphs."""
 
 import contextlib
-import ctypes
 import warnings
 import weakref
 from collections import defaultdict
@@ -10,13 +9,11 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ...helpers.collection import without_collection
+from ..runtime.ladder import Unusable
 from ..torch_private import abandon_pool
+from .driver import Api
 
 _idle_streams: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
-
-
-def is_cuda(device: torch.device) -> bool:
-    return device.type == "cuda"
 
 
 def new_stream(device: torch.device) -> torch.cuda.Stream:
@@ -25,12 +22,16 @@ def new_stream(device: torch.device) -> torch.cuda.Stream:
     A stream has one cuBLAS workspace, which its graphs keep using, and which torch may free when
     any graph of that stream is destroyed.
     """
-    handle = ctypes.c_void_p()
-    torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
-    return torch.cuda.ExternalStream(handle.value or 0, device)
+    try:
+        cuda = Api("driver")
+    except Unusable:  # then one from the ring must do
+        return torch.cuda.Stream(device)
+    # With a blocking stream, any use of torch's default stream would spoil a capture.
+    handle = cuda.cuStreamCreate(cuda.types.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+    return torch.cuda.ExternalStream(int(handle), device)
 
 
-class Card:
+class Capturer:
     """A private stream to capture on, and a pool of memory. It must outlive its graphs' use."""
 
     def __init__(self, device: torch.device) -> None:
@@ -40,11 +41,18 @@ class Card:
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []  # the pool lasts as long as they do
 
-    def capture(self, function: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        """Runs `function` twice first. Raises RuntimeError if it syncs or cannot be captured."""
+    def capture(
+        self, function: Callable[[], None], prepare: Callable[[], None]
+    ) -> torch.cuda.CUDAGraph:
+        """Raises RuntimeError if `function` syncs or cannot be captured.
+
+        It runs twice first, each time after `prepare`, which must make its inputs safe.
+        """
         with self._on_private_stream(), warnings.catch_warnings(action="ignore"):
+            prepare()
             function()  # libraries set themselves up on first use, which no capture allows
             # A sync is found more safely here than by spoiling a capture.
+            prepare()
             with _forbid_syncs():
                 function()
             torch.cuda.empty_cache()  # a capture cannot reclaim what those runs have cached

@@ -1,0 +1,121 @@
+"""Which CUDA back end suits a program, and what to step down to if that fails."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..ir.indexing import SCATTERS
+from ..ir.program import REDUCTIONS, Block, Node, Program
+from ..runtime.interface import Executable, Instances, Summary
+from ..runtime.ladder import Rung, Unusable
+from ..runtime.masked import Masked
+from .graph_plan import GraphPlan
+from .graph_run import Graphs, graph_plan, masked_plan
+from .kernel_plan import KernelPlan
+from .kernel_run import OneKernel
+from .passes import prepared
+
+# One block gets through an op of this size in about the time that a graph spends on a launch.
+_MAX_WORK = 2**14
+_INSTANCES_TO_FILL_A_CARD = 64
+_MAX_OPS = 8000  # NVRTC's time grows faster than the length of a kernel
+_MULTIPLY_ADDS_PER_ENTRY = 16  # which take about as long as an entry of a pointwise op does
+# The threads of an instance, by its largest op. A batch needs fewer, as it has many instances.
+_TEAMS = {64: 32, 512: 128, 4096: 256, math.inf: 512}
+_TEAMS_IN_A_BATCH = {16: 1, 512: 32, 4096: 128, math.inf: 256}
+
+
+class Choice(NamedTuple):
+    plan: KernelPlan | GraphPlan
+    reason: str
+
+    def summary(self) -> Summary:
+        return self.plan.summary()._replace(reason=self.reason)
+
+
+def choose(name: str, program: Program, instances: Instances | None) -> Choice:
+    """It needs no GPU. `name` is 'auto', or the back end that was asked for."""
+    single, reason = prepared(program), "It was asked for."
+    try:
+        if name != "cuda_graph":
+            if name == "auto":
+                reason = _require_small(single, instances)
+            teams, width = _TEAMS_IN_A_BATCH if instances else _TEAMS, _width(single)
+            threads = next(threads for most, threads in teams.items() if width <= most)
+            return Choice(KernelPlan(single, instances, threads), reason)
+    except Unusable as error:
+        reason = f"The solve cannot be one kernel, since {error}."
+    return Choice(graph_plan(prepared(program, instances) if instances else single), reason)
+
+
+def rungs_of(
+    first: KernelPlan | GraphPlan, program: Program, instances: Instances | None, *, fuse: bool
+) -> list[Rung]:
+    """From the chosen plan down."""
+
+    def graphs(plan: GraphPlan) -> Executable:
+        return Masked(Graphs(plan), instances, program.log_row) if instances else Graphs(plan)
+
+    def generated() -> Executable:
+        if isinstance(first, GraphPlan):
+            return graphs(first)
+        return graphs(graph_plan(prepared(program, instances)))
+
+    def masked(fuse: bool) -> Executable:
+        return graphs(masked_plan(prepared(program, instances), fuse=fuse))
+
+    by_host = "the host launches plain graphs of torch's ops"
+    rungs = [Rung(generated, "A CUDA graph of generated kernels", "the solve runs as a CUDA graph")]
+    rungs += [Rung(lambda: masked(True), "Inductor's code", by_host)] * fuse
+    rungs.append(Rung(lambda: masked(False), "A CUDA graph of torch's ops", by_host))
+    if isinstance(first, KernelPlan):
+        rungs.insert(0, Rung(lambda: OneKernel(first), "One kernel for the whole solve", ""))
+    return rungs
+
+
+def _require_small(program: Program, instances: Instances | None) -> str:
+    """Gives the reason to choose one kernel."""
+    routines = {node.attribute for node in program.body.walk() if node.op == "invoke"}
+    blocks = program.body, *routines
+    ops = sum(len(node.inputs) if node.op == "invoke" else 1 for b in blocks for node in b.walk())
+    if ops > _MAX_OPS:
+        raise Unusable(f"its {ops:,} ops would take too long to compile as one")
+    # What runs once per launch weighs less than what runs on each step.
+    once = max(map(_work, _ops(program.body))) // _MULTIPLY_ADDS_PER_ENTRY
+    work = max(once, *map(_work, _ops(program.main_loop.blocks[0])), 0)
+    limit = _MAX_WORK * min(instances.size if instances else 1, _INSTANCES_TO_FILL_A_CARD)
+    if work > limit:
+        raise Unusable(
+            f"its largest op has the work of {work:,} entries, and the limit is {limit:,}"
+        )
+    return f"Its largest op has the work of {work:,} entries, within the {limit:,} that suit one kernel."
+
+
+def _width(program: Program) -> int:
+    """The most entries that a step works on at once, or keeps in a stack."""
+    nodes = list(_ops(program.main_loop.blocks[0]))
+    stacks = [
+        node.outputs[0].size // _MULTIPLY_ADDS_PER_ENTRY for node in nodes if node.op == "put"
+    ]
+    return max([*map(_work, nodes), *stacks], default=1)
+
+
+def _ops(block: Block) -> Iterator[Node]:
+    routines = {node.attribute for node in block.walk() if node.op == "invoke"}
+    for body in (block, *routines):
+        yield from (node for node in body.walk() if not node.blocks and node.op != "view")
+
+
+def _work(node: Node) -> int:
+    if node.op in ("take", "put", "invoke"):  # of which only a row, or the routine's ops, count
+        return (
+            node.inputs[2].size if node.op == "put" else node.outputs[0].size * (node.op == "take")
+        )
+    size = max((value.size for value in node.outputs), default=0)
+    if node.op == "matmul" or "linalg" in node.name:
+        inner = (node.inputs[0].shape or (1,))[-1] if node.inputs else 1
+        return max(size, size * inner // _MULTIPLY_ADDS_PER_ENTRY)
+    is_scatter = node.name in SCATTERS
+    return max(
+        [size, *(value.size for value in node.inputs if node.op in REDUCTIONS or is_scatter)]
+    )

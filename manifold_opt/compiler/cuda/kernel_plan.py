@@ -1,0 +1,250 @@
+"""The whole solve as one kernel. Each team of threads takes instances until none is left.
+
+Between launches an instance is only its saved state. So a launch first runs `init` again, which
+restores all that was hoisted out of the main loop.
+"""
+
+import enum
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+
+import torch
+
+from ..ir.program import Program
+from ..loops.allocation import ALIGNMENT, allocate
+from ..loops.arrays import Array, Buffer, Literal, round_up
+from ..loops.lower import lower
+from ..loops.schedule import Scope
+from ..loops.steps import Callback, If, Step, While
+from ..loops.target import Target
+from ..loops.text import TYPES, indent
+from ..runtime.interface import Instances, Summary, TorchCall
+from ..runtime.ladder import Unusable
+from ..runtime.residency import audit
+from .lowering import CudaSchedule, budgeted, printed, remembered
+from .phases import VISIBLE, buffers_of, is_uniform, steps_inside
+from .prologue import Prologue
+from .schedule import visible
+from .teams import TeamPrinter, prelude
+
+CODE_BITS = 20
+"""`HALT` holds the code of a failure in that many bits, and its instance above them."""
+_THREADS_OF_SMALL_TEAMS = 128  # in a block
+_SHARED_BYTES = 46 * 2**10  # every card has 48 KiB, and reductions take a little
+_MAX_PARAMETERS = 480  # a kernel's arguments must fit in 4 KiB
+
+
+class Status(enum.IntEnum):
+    """Positions in the integers that the host zeroes before a launch, and reads after it."""
+
+    ROWS = 0  # the most rows that an instance has logged, that of its old state included
+    RUNNING = enum.auto()
+    HALT = enum.auto()
+    NEXT_INSTANCE = enum.auto()
+
+
+class KernelPlan:
+    """Raises Unusable if the program cannot be one kernel."""
+
+    name = "cuda_kernel"
+
+    def __init__(self, program: Program, instances: Instances | None, threads: int) -> None:
+        self.instances, self.target = instances, Target(threads=threads)
+        self.teams_per_block = max(1, _THREADS_OF_SMALL_TEAMS // threads) if instances else 1
+        self.logs = instances is None or instances.logs
+        schedule = CudaSchedule(self.target, program.dtype)
+        lowered = lower(program, schedule)
+        _refuse_calls(lowered.steps[-1:], "on each step")
+        calls = {call.node for call in _calls(lowered.steps)}
+        self.prologue = Prologue(program, calls, instances)
+        if self.prologue.block.nodes:
+            schedule = CudaSchedule(self.target, program.dtype)
+            lowered = lower(self.prologue.program, schedule)
+        if any(node.op == "counter" for node in self.prologue.block.walk()):
+            raise Unusable("it hands random numbers to an op of torch's")
+        self.program, self.checks = self.prologue.program, schedule.checks
+        *start, main = lowered.steps
+        assert isinstance(main, While)
+        # These find the arrays of sparse matrices, and so need nothing that the kernel computes.
+        self.bindings = [step for step in start if isinstance(step, Callback) and not step.reads]
+        for array in (array for call in self.bindings for array in call.writes):
+            array.buffer.parameter = VISIBLE
+        start = [step for step in start if step not in self.bindings]
+        _refuse_calls([*start, main], "for a dtype that only torch computes with")
+        self._parts = self._pausable(schedule, start, main, lowered.state)
+        self._place_arrays([main.flag, *lowered.state])
+        self.source = self._source()
+
+    def summary(self) -> Summary:
+        calls = [TorchCall(node, 0) for node in self.prologue.block.walk() if node.op == "call"]
+        saved = sum(size * dtype.itemsize for dtype, size in self.saved_sizes.items())
+        size = (self.instances.size if self.instances else 1) * saved + self.workspace_bytes
+        return Summary(calls, 1, size, self.source, list(audit(self.program).values()), launches=0)
+
+    def _pausable(
+        self, schedule: CudaSchedule, start: list[Step], main: While, state: list[Array]
+    ) -> list[list[Step]]:
+        """What restores an instance, what steps it, and what saves it."""
+        kept, row = [main.flag, *state, *schedule.counters], state[self.program.log_row]
+        saved = [visible(array.shape, array.dtype) for array in kept]
+        self.running, self.state = saved[0], saved[1 : 1 + len(state)]
+        self.taken, self._budget = (visible((), torch.int64) for _ in range(2))
+        self._has_begun, self._log = visible((), torch.bool), visible((2, *row.shape), row.dtype)
+        with schedule.inside(Scope(0)) as restoring:
+            for source, array in zip(saved, kept, strict=True):
+                schedule.copy(source, array)
+        taken = schedule.allocate((), torch.int64)
+        loop = budgeted(schedule, main, row, self._log if self.logs else None, taken, self._budget)
+        with schedule.inside(Scope(0)) as saving:
+            for array, target in zip([*kept, taken], [*saved, self.taken], strict=True):
+                schedule.copy(array, target)
+            schedule.copy(Literal(True, torch.bool), self._has_begun)
+        buffers = {array.buffer for array in kept}
+        parts = [[*start, If(self._has_begun, restoring, [])], loop, saving]
+        return printed(schedule, parts, buffers, buffers)
+
+    def _place_arrays(self, state: list[Array]) -> None:
+        steps = [step for part in self._parts for step in part]
+        uses: list[list[Buffer]] = []
+        loops: list[tuple[int, int]] = []
+        heat: Counter[Buffer] = Counter()
+
+        def visit(step: Step, depth: int) -> None:
+            head = len(uses)
+            uses.append([step.flag.buffer] if isinstance(step, (While, If)) else buffers_of([step]))
+            heat.update(dict.fromkeys(uses[-1], 8**depth))
+            for inner in steps_inside(step) if isinstance(step, (While, If)) else ():
+                visit(inner, depth + isinstance(step, While))
+            if isinstance(step, While):
+                loops.append((head, len(uses) - 1))
+
+        for step in steps:
+            visit(step, 0)
+        lasting = [array.buffer for array in state] + remembered(steps)
+        self._slots, _ = allocate(uses, loops, [buffer for buffer in lasting if buffer.size])
+        self._declare_slots(heat)
+        self._place_outside([*heat, *(array.buffer for array in self.state)])
+
+    def _declare_slots(self, heat: Counter[Buffer]) -> None:
+        """What is used most often for its size lies in shared memory, and the rest in global."""
+        slots = {slot: buffer for buffer, slot in self._slots.items()}
+        uses: Counter[int] = Counter()
+        for buffer, slot in self._slots.items():
+            uses[slot] += heat[buffer]
+        self._declarations: list[str] = []
+        self._slot_pointers: dict[int, str] = {}
+        room, self.workspace_bytes = _SHARED_BYTES // self.teams_per_block, 0
+        for slot in sorted(slots, key=lambda slot: -uses[slot] / slots[slot].size):
+            buffer, name = slots[slot], f"m{len(self._slot_pointers)}"
+            kind, size = TYPES[buffer.dtype], round_up(buffer.size * buffer.dtype.itemsize, 8)
+            if is_uniform(buffer, self.target) or self.target.threads == 1:
+                self._declarations.append(
+                    f"{kind} {name}[{buffer.size}]{' = {}' * (buffer.size == 1)};"
+                )
+            elif size <= room:
+                room -= size
+                shape = f"[{self.teams_per_block}][{buffer.size}]"
+                self._declarations.append(f"__shared__ {kind} {name}{shape};")
+                name += "[team]"
+            else:
+                name = f"({kind} *)(workspace + {self.workspace_bytes})"
+                self.workspace_bytes += round_up(size, ALIGNMENT)
+            self._slot_pointers[slot] = name
+
+    def _place_outside(self, buffers: Sequence[Buffer]) -> None:
+        """Of what the host can see, each instance has a row in one tensor for each dtype."""
+        self.saved_sizes: Counter[torch.dtype] = Counter()
+        self.saved_offsets: dict[Buffer, int] = {}
+        self._pointers = {self._log.buffer: "log", self._budget.buffer: "&budget"}
+        self.parameters: list[int] = []
+        for buffer in dict.fromkeys(buffers):
+            if buffer.parameter is None or buffer in self._pointers:
+                continue
+            if buffer.parameter == VISIBLE:
+                self.saved_offsets[buffer] = offset = self.saved_sizes[buffer.dtype]
+                self.saved_sizes[buffer.dtype] += buffer.size
+                self._pointers[buffer] = f"saved_{TYPES[buffer.dtype]} + {offset}"
+                continue
+            self.parameters.append(position := buffer.parameter)
+            stride = f" + instance * {buffer.size}" * self.prologue.is_batched[position]
+            self._pointers[buffer] = f"input{position}{stride}"
+        if len(self.parameters) > _MAX_PARAMETERS:
+            raise Unusable(
+                f"it reads over {_MAX_PARAMETERS} tensors, more than a kernel can be given"
+            )
+
+    def _pointer(self, array: Array) -> str:
+        buffer, offset = array.buffer, array.window.offset
+        first = self._pointers.get(buffer) or self._slot_pointers[self._slots[buffer]]
+        return f"{first} + {offset}" if offset else first
+
+    def _memory(self, buffer: Buffer) -> Hashable | None:
+        is_input = buffer.parameter not in (None, VISIBLE) or buffer is self._budget.buffer
+        return (
+            None if is_input or is_uniform(buffer, self.target) else self._slots.get(buffer, buffer)
+        )
+
+    def _source(self) -> str:
+        threads, inputs = self.target.threads, self.program.body.parameters
+        printer = TeamPrinter(threads, self._pointer, self._memory)
+        restore, advance = (printer.lines(part) for part in self._parts[:2])
+        settle, save = printer.barrier(), printer.lines(self._parts[2])
+        running, taken = (f"*({self._pointer(array)})" for array in (self.running, self.taken))
+        report = [
+            f"atomicMax(status + {Status.ROWS:d}, {taken} + 1);",
+            f"if ({running}) atomicMax(status + {Status.RUNNING:d}, 1LL);",
+        ]
+        instance = [
+            *(
+                f"{TYPES[dtype]} *saved_{TYPES[dtype]} = all_{TYPES[dtype]} + instance * {size};"
+                for dtype, size in self.saved_sizes.items()
+            ),
+            f"if (*({self._pointer(self._has_begun)}) && !{running}) continue;",
+            f"{TYPES[self._log.dtype]} *log = logs + instance * log_stride;",
+            "int stop = 0;",
+            "bool has_state = false;",
+            *restore,
+            "has_state = true;",
+            *advance,
+            "stopped:",
+            *settle,
+            f"if (stop && rank == 0) atomicMax(status + {Status.HALT:d}, instance << {CODE_BITS} | stop);",
+            "if (!has_state) continue;",
+            *save,
+            *("if (rank == 0) {", *indent(report), "}"),
+            *printer.barrier(),
+        ]
+        parameters = [
+            "i64 budget, i64 instances, i64 log_stride, i64 *status, char *workspace",
+            f"{TYPES[self._log.dtype]} *logs",
+            *(f"{TYPES[dtype]} *all_{TYPES[dtype]}" for dtype in self.saved_sizes),
+            *(f"{TYPES[inputs[at].dtype]} *input{at}" for at in self.parameters),
+        ]
+        take = f"next_instance<{threads}>(status + {Status.NEXT_INSTANCE:d}, rank)"
+        body = [
+            f"const u32 rank = threadIdx.x % {threads}, team = threadIdx.x / {threads};",
+            f"workspace += ((i64)blockIdx.x * {self.teams_per_block} + team) * {self.workspace_bytes};",
+            *self._declarations,
+            f"for (i64 instance; (instance = {take}) < instances;) {{",
+            *indent(instance),
+            "}",
+        ]
+        routines = [
+            "\n".join([f"OUTLINE void {name}({signature}) {{", *indent(lines), "}"])
+            for (signature, *lines), name in printer.routines.items()
+        ]
+        bounds = f"__launch_bounds__({threads * self.teams_per_block})"
+        header = f'extern "C" __global__ void {bounds} solve({", ".join(parameters)}) {{'
+        return "\n".join([prelude(), *routines, header, *indent(body), "}\n"])
+
+
+def _calls(steps: Sequence[Step]) -> Iterator[Callback]:
+    for step in steps:
+        if isinstance(step, Callback):
+            yield step
+        yield from _calls(steps_inside(step))
+
+
+def _refuse_calls(steps: Sequence[Step], when: str) -> None:
+    if names := dict.fromkeys(call.node.name for call in _calls(steps) if call.node):
+        raise Unusable(f"it calls torch {when} ({', '.join(names)})")

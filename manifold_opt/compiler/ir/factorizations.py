@@ -1,0 +1,16 @@
+"""The eigenproblems that our own kernels may take from LAPACK and cuSOLVER."""
+
+from ...helpers.derivatives import ANY_SIGNS
+from .program import PRIMITIVE_DTYPES, Node
+
+_SMALL_FOR_JACOBI = 16
+
+
+def is_for_jacobi(node: Node) -> bool:
+    """Whether it is a small real `eigh`, of whose eigenvectors the signs do not matter."""
+    if node.op != "call" or node.name != "_linalg_eigh" or node.attribute.args[1:] != (ANY_SIGNS,):
+        return False
+    (a,) = node.inputs
+    is_whole = [value.shape for value in node.outputs] == [a.shape[:-1], a.shape]
+    is_real = a.dtype in PRIMITIVE_DTYPES
+    return is_whole and is_real and a.size > 0 and a.shape[-1] <= _SMALL_FOR_JACOBI
