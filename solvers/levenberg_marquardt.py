@@ -65,7 +65,10 @@ class LevenbergMarquardt(NamedTuple):
         smaller = torch.fmin(model.radius, 2 * model.length) / 4
         radius = torch.where(shrink, smaller, torch.where(rho > 3 / 4, larger, model.radius))
 
-        is_near = self._is_solved(current, model)
+        # Where a retraction or the residuals lose more than the last digit, steps hop about the
+        # solution. The slopes accept them, so the radius never runs out, but they gain nothing.
+        is_futile = accept & (actual <= 0) & (candidate.gradient_norm > current.gradient_norm / 2)
+        is_near = self._is_solved(current, model, is_futile | state.is_near)
         # Towards a solution at the origin the test above has nothing to be relative to.
         has_vanished = (current.cost <= state.no_cost) & (
             M._magnitude(current.point) <= state.no_size
@@ -82,16 +85,20 @@ class LevenbergMarquardt(NamedTuple):
             evaluations=state.evaluations.plus(1, model.products),
         )
 
-    def _is_solved(self, at: Iterate, model: ModelStep) -> Tensor:
+    def _is_solved(self, at: Iterate, model: ModelStep, is_futile: Tensor) -> Tensor:
         eps = torch.finfo(at.cost.dtype).eps
         roundoff = eps * _magnitude(at, model)
         # The undamped step says how far the solution is, which a damped one would understate.
         is_short = model.full_length <= self.step_tolerance * model.extent
         # One large parameter makes every step look short, even one that would gain much.
         gains_little = model.full_decrease <= 100 * self.step_tolerance * at.cost
-        is_noise = (2 * model.full_decrease).sqrt() <= roundoff
+        removable = (2 * model.full_decrease).sqrt()  # what that step takes off the residuals
+        may_be_noise = removable <= 2 * relative_noise(at.cost.dtype) * _magnitude(at, model)
+        is_noise = (removable <= roundoff) | (may_be_noise & is_short & is_futile)
         # With large residuals JᵀJ may be singular at the solution, where that step stays long.
         is_stationary = model.slope <= 10 * eps**0.5 * _residual_norm(at)
+        # CG gives no undamped step once the radius is small, so there the slope must tell.
+        is_stationary = is_stationary | (model.slope <= 16 * roundoff)
         is_exhausted = model.radius <= 16 * roundoff
         return (is_short & gains_little) | is_noise | (is_exhausted & (is_short | is_stationary))
 

@@ -233,3 +233,41 @@ def test_a_wrong_jacobian_is_named():
 def test_a_gradient_tolerance_replaces_the_relative_test():
     solve = mo.compile(mo.levenberg_marquardt, PLANE, decay, None, START, step_tolerance=0.1)
     assert solve().gradient_norm > 1e-10 > solve(min_gradient_norm=1e-10).gradient_norm
+
+
+class Coarse(mo.Euclidean):
+    """Its retraction loses digits, as one through a matrix function does, but alike on any CPU."""
+
+    def retraction(self, point, tangent_vector):
+        moved, eps = point + tangent_vector, torch.finfo(point.dtype).eps
+        return moved * (1 + 8 * eps * torch.sin(moved / eps))
+
+
+@either_form
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.parametrize("misfit", [0, 50])
+def test_steps_that_hop_about_the_solution_have_converged(misfit, dtype, dense):
+    eps = torch.finfo(dtype).eps
+    for seed in range(5):
+        answer = normal(8, seed=seed).to(dtype)
+        result = mo.levenberg_marquardt(
+            Coarse(8),
+            lambda x, answer: [torch.sinh(x - answer), x - answer + misfit * eps],
+            x0=answer + 0.5,
+            args=(answer,),
+            dense=dense,
+            backend="eager",
+        )
+        assert result.converged, result.message
+        assert result.iterations < 30
+        assert_near(result.point, answer, 100 * eps)
+
+
+@either_form
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+def test_futile_steps_far_from_a_solution_have_not_converged(dtype, dense):
+    options = {"x0": START.to(dtype), "dense": dense, "backend": "replay", "check": False}
+    wrong = mo.levenberg_marquardt(PLANE, decay, jacobian=lambda b: -decay_jacobian(b), **options)
+    kinked = mo.levenberg_marquardt(PLANE, lambda x: x.where(x > 0.3, 0.6 - x), **options)
+    assert not wrong.converged
+    assert not kinked.converged
