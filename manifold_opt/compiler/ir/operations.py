@@ -1,5 +1,6 @@
 """One recorded op as primitives, or else as a call of torch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -73,7 +74,7 @@ class Operations:
         rule = RULES.get(name)
         if any(place.dtype in COMPLEX_DTYPES for place in sources + targets):
             rule = COMPLEX_RULES.get(name, rule)
-        if rule is None or not _accepts(rule.accepts, sources, targets):
+        if rule is None or not targets or not _accepts(rule.accepts, sources, targets):
             return None
 
         def decode(arg: Any) -> Any:
@@ -87,9 +88,11 @@ class Operations:
         results = rule.function(
             outs[0], *map(decode, entry.args), **{k: decode(v) for k, v in kwargs.items()}
         )
-        if results is None:
+        terms = [] if results is None else leaves(results)
+        # A device's kernel may give other results than the CPU's, which the rules follow.
+        if len(terms) != len(outs) or not all(map(_fits, terms, outs)):
             return None
-        return [_fitted(term, out) for term, out in zip(leaves(results), outs, strict=True)]
+        return list(map(_fitted, terms, outs))
 
     def _by_call(
         self, entry: Operation, kwargs: dict[str, Any], written: list[Place], frame: Frame
@@ -140,7 +143,17 @@ def _accepts(accepts: str, sources: list[Place], targets: list[Place]) -> bool:
     return accepts == "numbers" or targets[0].dtype.is_floating_point
 
 
+def _fits(term: Term | Scalar | float, out: Term) -> bool:
+    shape = term.shape if isinstance(term, Term) else ()  # or it is a number
+    if out.value.size in (0, math.prod(shape)):
+        return True
+    pairs = zip(reversed(shape), reversed(out.shape), strict=False)
+    return len(shape) <= len(out.shape) and all(n in (1, wanted) for n, wanted in pairs)
+
+
 def _fitted(term: Term, out: Term) -> Value:
+    if out.value.size == 0:  # as the second result of log_sigmoid_forward is on CUDA
+        return out.builder.full(out.value, 0)
     term = out.coerce(term)
     same_size = term.value.size == out.value.size
     return (term.reshape(*out.shape) if same_size else term.expand(out.shape)).value

@@ -21,7 +21,8 @@ from .progress import OPS_PER_UPDATE, RecordingProgress
 from .reads import INDEXING, SHAPE_ONLY, ReadWatcher, tensors_that_decide_shapes
 from .tape import Entry, Exact, Number, Operation, Place, Tape
 
-_METADATA_QUERIES = {"dense_dim", "sparse_dim", "is_same_size", "is_pinned", "_fused_sdp_choice"}
+_METADATA_QUERIES = {"dense_dim", "sparse_dim", "is_same_size", "is_pinned"}
+_METADATA_QUERIES |= {"_fused_sdp_choice", "_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"}
 _MOVES_MEMORY = {"set_", "resize_", "resize_as_"}
 
 

@@ -74,6 +74,19 @@ def _unfused(attention: Callable[..., Any]) -> Callable[..., Any]:
     return substitute
 
 
+def _without_cudnn(function: Callable[..., Any]) -> Callable[..., Any]:
+    """cuDNN's ops give scratch space as a result, and its size follows their inputs' strides."""
+
+    def substitute(*args: Any, **kwargs: Any) -> Any:
+        was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+        try:
+            return function(*args, **kwargs)
+        finally:
+            torch.backends.cudnn.enabled = was_enabled
+
+    return substitute
+
+
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     # torch's own reads the labels on the host, to check them. The scatter checks them too.
     if num_classes < 1 or tensor.dtype != torch.int64:
@@ -94,4 +107,6 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **{f: _with_second_derivative(f) for f in (torch.det, Tensor.det, torch.linalg.det)},
     **{f: _with_masked_derivative(f) for f in (torch.max, Tensor.max, torch.min, Tensor.min)},
     **{f: _unfused(f) for f in (F.scaled_dot_product_attention, F.multi_head_attention_forward)},
+    **{f: _without_cudnn(f) for f in (F.batch_norm, F.instance_norm, F.ctc_loss)},
+    **{f: _without_cudnn(f) for f in (torch.batch_norm, torch.instance_norm, torch.ctc_loss)},
 }

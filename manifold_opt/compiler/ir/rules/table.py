@@ -14,7 +14,8 @@ class Rule(NamedTuple):
     """`function(out, *args, **kwargs)` gives the operator's results, or None to decline.
 
     `out` has the type of the first result, and no value. Results are cast, and reshaped or
-    broadcast, to the recorded types, so a rule can ignore `dtype` and `keepdim`.
+    broadcast, to the recorded types, so a rule can ignore `dtype` and `keepdim`. If they do not fit
+    those types, the operator stays a call of torch.
     """
 
     function: Callable[..., Any]
