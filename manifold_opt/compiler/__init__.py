@@ -29,6 +29,7 @@ from .trace.fingerprint import Fingerprint, fingerprint, layout_of
 from .trace.iteration import RecordedFunction, record_iteration
 from .trace.reads import ReadWatcher
 from .trace.recorder import Objection, Recorder, RecordingTooLong, active_recorder, as_when_recorded
+from .trace.recurrences import PlainRecurrences
 from .trace.scan import ABRIDGED_LENGTH, abridged_scans, scan
 from .trace.tape import COLLECTIVE, PYTHON, Operation, PythonCode, Tape
 
@@ -46,6 +47,7 @@ __all__ = [
     "Instances",
     "Objection",
     "Operation",
+    "PlainRecurrences",
     "Program",
     "PythonCode",
     "ReadWatcher",

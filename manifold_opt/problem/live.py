@@ -5,11 +5,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..compiler import has_custom_backward, pull_back
+from ..compiler import PlainRecurrences, has_custom_backward, pull_back
 from ..helpers.conversion import as_tensor
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten, variable
 from ..manifolds import Manifold
-from .functions import CURVATURE, EVALUATE, PULL, PUSH, Functions, Hessian, Operator, Riemannian
+from .functions import (
+    CURVATURE,
+    EVALUATE,
+    PULL,
+    PUSH,
+    Function,
+    Functions,
+    Hessian,
+    Operator,
+    Riemannian,
+)
 from .minibatches import take_samples
 from .needs import Needs
 from .vector_functions import Differenced, VectorFunction, WithJacobian
@@ -51,7 +61,7 @@ class LiveOracle:
         with torch.enable_grad():  # the cost may take derivatives itself
             if Needs.RESIDUALS in self._needs:
                 return self.vector_function.differentiable_value(point).square().sum() / 2
-            returned = self._functions.cost(_copy(point), *self._args)
+            returned = _run(self._functions.cost, _copy(point), *self._args)
         if (value := as_tensor(float(returned) if type(returned) is int else returned)) is None:
             raise TypeError(
                 f"cost must return a real scalar, but returned {type(returned).__name__}. "
@@ -159,7 +169,7 @@ class LiveOracle:
 
     def _call(self, name: str, point: Tree, *vectors: Tree) -> Tree:
         with torch.enable_grad():
-            result = getattr(self._functions, name)(*_copy((point, *vectors)), *self._args)
+            result = _run(getattr(self._functions, name), *_copy((point, *vectors)), *self._args)
         M = self._manifold
         conform = M._conform if name in ("grad", "hess") else M._conform_tangent
         result = conform(result, f"The result of {name}")
@@ -189,12 +199,19 @@ def _vector_function(
 ) -> VectorFunction:
     def bound(name: str) -> Any:
         function = getattr(functions, name)
-        return None if function is None else lambda point: function(point, *args)
+        return None if function is None else lambda point: _run(function, point, *args)
 
     if functions.jacobian is not None:
         return WithJacobian(bound("cost"), bound("jacobian"))
     names = ["cost"] if Needs.RESIDUALS in needs else ["equality", "inequality"]
     return (Differenced if differenced else VectorFunction)({name: bound(name) for name in names})
+
+
+def _run(function: Function, point: Tree, *others: Any) -> Any:
+    if not leaves(point)[0].is_cuda:
+        return function(point, *others)
+    with PlainRecurrences():
+        return function(point, *others)
 
 
 def _derivative(gradient: Tree, x: Tree) -> Operator:

@@ -11,6 +11,7 @@ from ...helpers.derivatives import frozen
 from ...helpers.frames import is_inside
 from ...helpers.trees import leaves
 from ..torch_private import Operator, running_autograd_node
+from .recurrences import plain_recurrence
 from .substitutes import SUBSTITUTES
 
 SHAPE_ONLY = frozenset(
@@ -63,6 +64,8 @@ class ReadWatcher(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if plain := plain_recurrence(func, args):
+            return plain(*args, **kwargs)
         if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
             self._moved()
         if name == "__get__":
