@@ -39,7 +39,8 @@ def first_call(task: Task, x0: Tree | None) -> tuple[Task, Call]:
             task, manifold=real_view(M), functions=functions, takes_numpy=takes_numpy
         )
     if task.options.group is not None:
-        task = dataclasses.replace(task, share=_share(task, call, Ranks(task.options.group)))
+        ranks = Ranks(task.options.group, call.like.device)
+        task = dataclasses.replace(task, share=_share(task, call, ranks))
     return task, at_sound_instance(task, call)
 
 
@@ -55,7 +56,7 @@ def new_call(
     if new_args and (options.is_batch or options.data is not None):
         options = dataclasses.replace(options, args=new_args)
     M, gives_numpy, like = task.manifold, is_numpy(x0), first.like if first else None
-    saved = saved_for(task, options)
+    saved = saved_for(task, options, x0 if like is None else like)
     if saved and x0 is None:
         x0 = saved_start(M, saved, options.device if like is None else like.device)
     args = BatchedArgs.of(options) if options.is_batch else None
@@ -73,7 +74,8 @@ def new_call(
         if saved:
             limits = limits._replace(seed=int(saved.tensors["seed"]))
         if options.group is not None:
-            start, limits = _as_on_first_rank(task, start, limits, Ranks(options.group))
+            ranks = Ranks(options.group, like.device)
+            start, limits = _as_on_first_rank(task, start, limits, ranks)
         settings = pack((limits, task.method), like)
     inputs, stream = Inputs(start, settings, (), given), None
     if options.data is not None:

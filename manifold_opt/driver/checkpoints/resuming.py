@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...compiler import Run, Snapshot
 from ...helpers.precision import relative_noise
-from ...helpers.trees import Tree, map_leaves
+from ...helpers.trees import Tree, leaves, map_leaves
 from ...manifolds import Manifold
 from ...manifolds.real_view import RealView, joined, split
 from ...problem import Needs
@@ -74,7 +74,7 @@ def _saved(facts: Tree, snapshot: Snapshot, history: History, parts: dict[str, T
     return Saved(description, {name: torch.as_tensor(x) for name, x in tensors.items()})
 
 
-def saved_for(task: Task, options: Options) -> Saved | None:
+def saved_for(task: Task, options: Options, x0: Tree | None) -> Saved | None:
     """What `resume=` names. In a group only the first rank needs to have it."""
     if options.group is None:
         return _opened(task, options)
@@ -83,7 +83,10 @@ def saved_for(task: Task, options: Options) -> Saved | None:
         saved = _opened(task, options)
         return saved and saved._replace(tensors=map_leaves(Tensor.cpu, saved.tensors))
 
-    return Ranks(options.group).from_first(on_cpu)
+    # The start is not made yet, since it may be the saved one.
+    devices = [leaf.device for leaf in leaves(x0) if isinstance(leaf, Tensor)]
+    device = devices[0] if devices else torch.device(options.device or torch.get_default_device())
+    return Ranks(options.group, device).from_first(on_cpu)
 
 
 def _opened(task: Task, options: Options) -> Saved | None:
@@ -130,7 +133,7 @@ def resume(task: Task, call: Call, run: Run, has_drawn: Callable[[], bool]) -> T
             if call.options.group is None:
                 check()
             else:  # only the first rank's count
-                Ranks(call.options.group).from_first(check)
+                Ranks(call.options.group, device).from_first(check)
     buffers = saved.read_as("buffers", list(task.buffers))
     if saved.description.get("settings", settings := _settings(task.method)) != settings:
         progress = _without_verdicts(progress)

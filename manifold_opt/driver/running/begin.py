@@ -30,7 +30,7 @@ def start_run(
         require_on_manifold(task.manifold, call.inputs.start)
     if (group := call.options.group) is not None:
         ready.start(call.inputs, call.arguments).close()  # so that no rank warms up in company
-        Ranks(group).require_same(_what_decides_roundoff(task, call, ready))
+        Ranks(group, call.like.device).require_same(_what_decides_roundoff(task, call, ready))
         stack.enter_context(summing_over(group))
     before = random_state(call.like.device) if call.saved else {}
     run: Run

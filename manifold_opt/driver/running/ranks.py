@@ -1,5 +1,6 @@
 """How the processes of a group come to the same decisions."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,8 +16,14 @@ T = TypeVar("T")
 class Ranks:
     """Every rank must call the same methods in the same order."""
 
-    def __init__(self, group: distributed.ProcessGroup) -> None:
-        self._group, self.rank = group, group.rank()
+    def __init__(self, group: distributed.ProcessGroup, device: torch.device) -> None:
+        """`device` is that of x0."""
+        self._group, self.rank, self._device = group, group.rank(), device
+
+    def _on_own_device(self) -> contextlib.AbstractContextManager[object]:
+        """NCCL sends objects by the current device, which is GPU 0 on all ranks by default."""
+        is_cuda = self._device.type == "cuda"
+        return torch.cuda.device(self._device) if is_cuda else contextlib.nullcontext()
 
     def from_first(self, function: Callable[[], T]) -> T:
         """What `function` gives on rank 0. What it raises there, all raise."""
@@ -26,14 +33,16 @@ class Ranks:
                 message[0] = function()
             except (OSError, ValueError, TypeError) as error:
                 message[1] = error
-        distributed.broadcast_object_list(message, group=self._group, group_src=0)
+        with self._on_own_device():
+            distributed.broadcast_object_list(message, group=self._group, group_src=0)
         if message[1] is not None:
             raise message[1]
         return message[0]
 
     def gathered(self, value: T) -> list[T]:
         values: list[Any] = [None] * self._group.size()
-        distributed.all_gather_object(values, value, self._group)
+        with self._on_own_device():
+            distributed.all_gather_object(values, value, self._group)
         return values
 
     def require_same(self, facts: dict[str, Any]) -> None:

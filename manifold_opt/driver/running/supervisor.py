@@ -69,7 +69,7 @@ class Supervisor:
         self._iteration = sum(map(len, self._rows)) - 1
         if options.group is None:
             return self._begin_output(rows)
-        self._ranks = Ranks(options.group)
+        self._ranks = Ranks(options.group, self._reporter.call.like.device)
         self._ranks.from_first(lambda: self._begin_output(rows))
 
     def _begin_output(self, rows: Tensor) -> None:
