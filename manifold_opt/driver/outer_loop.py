@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..helpers.matmul_precision import in_full_precision
 from ..helpers.precision import huge
 from ..helpers.trees import Tree
 from ..problem import Evaluations, Needs, Problem
@@ -69,6 +70,7 @@ class OuterLoop:
         self._problem, self._structure, self._like = problem, (limits, method), like
         self._needs = method.needs
 
+    @in_full_precision
     def init(self, inputs: Inputs) -> Progress:
         problem, limits, method = self._unpack(inputs)
         if inputs.resumed:
@@ -84,6 +86,7 @@ class OuterLoop:
         progress = Progress(state, zero, records, no_change, zero, row, row.clone())
         return _judged(progress, limits, self._needs, tests)
 
+    @in_full_precision
     def step(self, inputs: Inputs, progress: Progress) -> Progress:
         problem, limits, method = self._unpack(inputs)
         state = method.step(problem, progress.state)

@@ -1,18 +1,24 @@
 """The geometry that solvers rely on."""
 
 import functools
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..helpers.conversion import as_tensor
+from ..helpers.matmul_precision import in_full_precision
 from ..helpers.trees import Tree, largest_entry, leaves, map_leaves, scale, to_vector
 from .matrices import or_one, safe_sqrt
 
 Device = torch.device | str | None
+
+# The other methods that multiply matrices, and are called from outside a manifold.
+_PRIVATE_GEOMETRY = {"__init__", "_invariants", "_random_points", "_second_order_step", "_velocity"}
 
 
 class Manifold(ABC):
@@ -37,6 +43,14 @@ class Manifold(ABC):
     _is_complex = False
     _has_units = True
     """Whether lengths grow with a point's entries."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Geometry keeps full precision under TF32, whoever has written it and whoever calls it."""
+        super().__init_subclass__(**options)
+        for name, method in list(vars(cls).items()):
+            is_entry = not name.startswith("_") or name in _PRIVATE_GEOMETRY
+            if is_entry and inspect.isfunction(method):
+                setattr(cls, name, in_full_precision(method))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

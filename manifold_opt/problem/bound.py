@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..helpers.matmul_precision import in_users_precision
 from ..helpers.trees import Tree, leaves, unflatten
 from .functions import Operator, Oracle
 
@@ -33,18 +34,22 @@ def bound_to(oracle: Oracle, like: Tree) -> Iterator[None]:
 
 
 class BoundOracle:
+    @in_users_precision
     def call(self, name: str, *arguments: Tree) -> Tree:
         return _binding.get().oracle.call(name, *arguments)
 
+    @in_users_precision
     def hessian_at(self, point: Tree) -> Operator:
-        return _binding.get().oracle.hessian_at(point)
+        return in_users_precision(_binding.get().oracle.hessian_at(point))
 
 
 # The same on flat lists of tensors, as nodes of a program.
+@in_users_precision
 def call(name: str, structure: Tree, *arguments: Tensor) -> list[Tensor]:
     return leaves(_binding.get().oracle.call(name, *unflatten(structure, arguments)))
 
 
+@in_users_precision
 def linearize(*point: Tensor) -> list[Tensor]:
     """Gives a token. It depends only on the point, so this call is hoisted out of CG's loop."""
     binding = _binding.get()
@@ -52,6 +57,7 @@ def linearize(*point: Tensor) -> list[Tensor]:
     return [point[0].new_zeros(())]
 
 
+@in_users_precision
 def hessian_product(structure: Tree, _token: Tensor, *vector: Tensor) -> list[Tensor]:
     binding = _binding.get()
     assert binding.hessian is not None

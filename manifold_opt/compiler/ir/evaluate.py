@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ...helpers.matmul_precision import in_full_precision
 from ...helpers.trees import leaves
 from ..torch_private import without_sign_flags
 from ..trace.tape import Exact
@@ -17,7 +18,24 @@ Evaluator: TypeAlias = Callable[..., Any]
 
 
 def evaluator(node: Node) -> Evaluator:
-    """A function from the node's inputs to its output. For a call, to the list of its outputs."""
+    """A function from the node's inputs to its output. For a call, to the list of its outputs.
+
+    That of a matmul also takes `out=`. Under TF32, only the user's own nodes round their factors.
+    """
+    function = _torch_function(node)
+    return in_full_precision(function) if needs_full_precision(node) else function
+
+
+def needs_full_precision(node: Node) -> bool:
+    """Whether it is the solver's own, and torch's mode for float32 products could round it."""
+    return (
+        node.site is None
+        and node.op in ("matmul", "sparse_matmul", "call")
+        and any(value.dtype in (torch.float32, torch.complex64) for value in node.inputs)
+    )
+
+
+def _torch_function(node: Node) -> Evaluator:
     op, attribute = node.op, node.attribute
     if op in POINTWISE:
         return getattr(torch, op)

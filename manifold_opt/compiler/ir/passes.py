@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Hashable
 
 from .builder import constant_of
+from .evaluate import needs_full_precision
 from .folding import fold_coefficients
 from .indexing import is_accumulation
 from .program import Block, Node, Program, Value
@@ -79,6 +80,8 @@ def merge_common_subexpressions(body: Block) -> None:
                 kept.append(node)
             else:
                 replacement.update(zip(node.outputs, twin.outputs, strict=True))
+                if needs_full_precision(node):  # the twin may be the user's, and so be rounded
+                    twin.site = None
         block.nodes = kept
         block.results = [replacement.get(value, value) for value in block.results]
 

@@ -21,6 +21,7 @@ from ...compiler import (
     translate,
 )
 from ...helpers.collection import without_collection
+from ...helpers.matmul_precision import users_mode
 from ...helpers.recent import Key
 from ...helpers.slow_path import step_down
 from ...helpers.trees import leaves, map_leaves
@@ -174,7 +175,8 @@ class _Builder:
         captures = Captures.of(oracle.recorder, self._call.arguments, self._call.like.device)
         compiled = None
         if not self._is_eager:
-            key = Key(task.choices, oracle.structure, hessian, bool(self._call.inputs.resumed))
+            is_resumed = bool(self._call.inputs.resumed)
+            key = Key(task.choices, oracle.structure, hessian, is_resumed, users_mode())
             outcome = self._compiled(key, hessian, captures, concessions)
             if isinstance(outcome, Objection):
                 cause = f"A method of {task.manifold} {outcome.deed}{at(outcome.line)}."

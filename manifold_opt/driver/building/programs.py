@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...compiler import Executable, Instances, Operation, Program, Tape, cache
+from ...helpers.matmul_precision import users_mode
 from ...helpers.recent import Recent
 from ...helpers.slow_path import RecompileWarning, warn_user
 from ...problem.recorded import RecordedOracle
@@ -66,6 +67,7 @@ def note_compilation(task: Task, oracle: RecordedOracle, dtype: object) -> None:
         "the solver": type(task.method).__name__,
         "the solver's choices": repr(structure((task.method, task.options.stop))),
         "the dtype": str(dtype),
+        "the precision of float32 products": str(users_mode()),
         "the Hessian": task.hessian.value,
         "the back end": task.options.backend,
     }

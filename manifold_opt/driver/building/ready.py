@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ...compiler import Executable, Objection, Run
 from ...helpers.frames import Line
+from ...helpers.matmul_precision import Mode, users_mode
 from ...helpers.slow_path import step_down
 from ...helpers.trees import leaves
 from ...problem.functions import Hessian
@@ -38,6 +39,7 @@ class Ready:
     # With a DataLoader: the programs that take one step, by the layout of the batch.
     steps: dict[Hashable, tuple[Arguments, "Ready"]] = field(default_factory=dict)
     batched: Executable | None = None
+    mode: Mode = field(default_factory=users_mode)  # which a captured graph keeps
     _reported: int = 0
 
     @property
@@ -47,7 +49,8 @@ class Ready:
 
     def suits(self, arguments: Arguments, recorded_for: Arguments) -> bool:
         return self.captures is None or (
-            arguments.differs_only_in_tensors_from(recorded_for)
+            self.mode == users_mode()
+            and arguments.differs_only_in_tensors_from(recorded_for)
             and self.captures.still_hold(arguments)
         )
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...compiler import Fingerprint, counters, fingerprint
+from ...helpers.matmul_precision import users_mode
 from ...helpers.recent import Key
 from ...helpers.trees import Tree, leaves, map_leaves
 from ...problem.functions import ARITY, Hessian
@@ -38,7 +39,7 @@ def build_or_reuse(task: Task, call: Call) -> Ready:
     # A first call, and code that had no shortcut the last time, spare the extra run.
     site = task.cost_code, task.choices
     mark = _fingerprint(task, call) if programs.shortcuts.get(site) else None
-    key = Key(site, mark.key) if mark else None
+    key = Key(site, mark.key, users_mode()) if mark else None
     if mark and (ready := _reuse(programs.shortcuts.get(key), mark)):
         return spread(call, ready)
     ready = build(task, call)

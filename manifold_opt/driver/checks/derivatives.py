@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...compiler import ReadWatcher
+from ...helpers.matmul_precision import in_full_precision
 from ...helpers.trees import Tree, add_scaled, scale
 from ...manifolds import Manifold
 from ...manifolds.foreign import as_manifold
@@ -35,6 +36,7 @@ from .procedure import (
 from .taylor import Samples
 
 
+@in_full_precision
 def check_gradient(
     M: Manifold,
     cost: Function,
@@ -61,6 +63,7 @@ def check_gradient(
         return first_failure(checker.check_gradient, directions)
 
 
+@in_full_precision
 def check_hessian(
     M: Manifold,
     cost: Function,

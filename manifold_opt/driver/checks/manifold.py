@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...helpers.matmul_precision import in_full_precision
 from ...helpers.trees import Tree, add_scaled, from_vector, leaves, map_leaves, scale, to_vector
 from ...manifolds import Manifold
 from ...manifolds.foreign import as_manifold
@@ -45,6 +46,7 @@ class ManifoldReport:
         return "\n".join(["Passed." if self.passed else "Failed.", *lines])
 
 
+@in_full_precision
 def check_manifold(
     M: Manifold, cost: Function | None = None, *, generator: torch.Generator | None = None
 ) -> ManifoldReport:

@@ -5,6 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from ...helpers.matmul_precision import in_full_precision
 from ...helpers.trees import Tree, add_scaled, leaves, scale
 from ...manifolds import Manifold
 from ...manifolds.foreign import as_manifold
@@ -23,6 +24,7 @@ from .procedure import (
 )
 
 
+@in_full_precision
 def check_retraction(
     M: Manifold,
     x: Tree | None = None,

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...helpers.matmul_precision import in_full_precision, is_reduced
 from ...helpers.slow_path import step_down, warn_user
 from ...helpers.trees import Tree, dot, leaves, map_leaves, unflatten, variable
 from ...manifolds.manifold import spread_over
@@ -107,7 +108,13 @@ def _finite_part(solved: Solved) -> Solved:
 
 def _require_unchanged(solved: Solved, costs: Tensor) -> None:
     allowed = _SAME_COST[costs.dtype] * solved.cost.abs().clamp(min=1)
-    if solved.task.options.check and ((costs - solved.cost).abs() > allowed).any():
+    error = (costs - solved.cost).abs()
+    if not solved.task.options.check or not (error > allowed).any():
+        return
+    if is_reduced():  # the solve may have rounded fewer of the products than eager torch does
+        exact = in_full_precision(solved.costs)(solved.point).detach()
+        allowed = allowed + 10 * (exact - costs).abs().amax()
+    if (error > allowed).any():
         raise RuntimeError(
             "The cost is no longer what it was in the solve, so its derivatives would be wrong. "
             "Call backward before changing what the cost captures, or pass that in args."

@@ -8,6 +8,7 @@ import time
 import torch
 
 from ...compiler import Run
+from ...helpers.matmul_precision import in_either_precision
 from ...helpers.slow_path import warn_user
 from ...problem.bound import bound_to
 from ...problem.minibatches import take_samples
@@ -106,10 +107,10 @@ def _has_changed(task: Task, call: Call, ready: Ready, result: Result) -> bool:
     if (batch := first_minibatch(task, call)) is not None:
         live = live.on_batch(batch)
     with bound_to(live, start), ready.undoing_writes:
-        before, now = result.history.cost[0], live.cost(start)
-        if same_value(before, now, ready.magnitude):
+        before = result.history.cost[0]
+        if in_either_precision(lambda: same_value(before, live.cost(start), ready.magnitude)):
             return False
-        return same_value(now, live.cost(start), 0)  # or else it is random
+        return same_value(live.cost(start), live.cost(start), 0)  # or else it is random
 
 
 def _report_step(task: Task, call: Call, run: Run) -> None:

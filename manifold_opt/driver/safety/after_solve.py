@@ -4,6 +4,7 @@ import dataclasses
 
 import torch
 
+from ...helpers.matmul_precision import in_either_precision
 from ...helpers.trees import largest_entry
 from ...problem import Needs
 from ...problem.functions import Hessian
@@ -44,7 +45,8 @@ def second_look(
             if not nets.agrees(end, magnitude, result.cost):
                 return dataclasses.replace(conceded, in_python=True)
     is_recorded = is_plain_call and ready.compiled and not conceded.in_python
-    if is_recorded and result.violation is not None and not _is_as_feasible(result, live):
+    has_violation = is_recorded and result.violation is not None
+    if has_violation and not in_either_precision(lambda: _is_as_feasible(result, live)):
         return dataclasses.replace(conceded, in_python=True)
     if ready.doubts_gradient and not result.converged:
         return _blaming_the_gradient(result, live)

@@ -1,12 +1,14 @@
 """Safety nets: comparisons of what was recorded or derived with the user's own functions."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ...compiler import as_when_recorded
+from ...helpers.matmul_precision import in_full_precision, is_reduced
 from ...helpers.precision import cost_noise
 from ...helpers.trees import Tree, add_scaled, largest_entry, leaves, scale
 from ...manifolds import Manifold
@@ -14,6 +16,8 @@ from ...problem import Iterate, Problem
 from ...problem.differences import gradient_is_wrong, hessian_is_wrong
 from ...problem.functions import Hessian
 from ...problem.live import LiveOracle
+
+T = TypeVar("T")
 
 # A frozen branch or value is a gross fault, while a cost may well be float32 inside.
 _SAME_VALUE = {torch.float64: 1e-5, torch.float32: 1e-3}
@@ -70,6 +74,8 @@ class Nets:
         # A chaotic cost, such as that of a long recurrence, amplifies its last digits.
         nudge = 16 * torch.finfo(cost.dtype).eps
         nudged = [values(self.evaluate(scale(1 + sign * nudge, at.point))) for sign in (1, -1)]
+        if is_reduced():  # a program rounds the factors of only those products that torch runs
+            nudged.append(values(in_full_precision(self.evaluate)(at.point)))
         return all(
             same_value(a, b, magnitude) or any(10 * abs(c - b) >= abs(a - b) for c in others)
             for a, b, *others in zip(found, values(at), *nudged, strict=True)
@@ -80,6 +86,18 @@ class Nets:
         return bool(is_flat and self._live.cost(start) == at.cost)
 
     def gradient_is_wrong(self, at: Iterate, tolerance: float = 0) -> bool:
+        return self._confirmed(lambda at: self._gradient_is_wrong(at, tolerance), at)
+
+    def hessian_fault(self, at: Iterate, *, compare: bool) -> str | None:
+        return self._confirmed(lambda at: self._hessian_fault(at, compare), at)
+
+    def _confirmed(self, find_fault: Callable[[Iterate], T], at: Iterate) -> T:
+        """A fault that is gone in full precision was only the rounding of TF32."""
+        if (fault := find_fault(at)) and is_reduced():
+            return in_full_precision(lambda: find_fault(self.evaluate(at.point)))()
+        return fault
+
+    def _gradient_is_wrong(self, at: Iterate, tolerance: float) -> bool:
         def cost(point: Tree) -> Tensor:
             return self._live.cost(point).detach()
 
@@ -87,7 +105,7 @@ class Nets:
             self._problem, cost, at, self._direction(at), tolerance
         )
 
-    def hessian_fault(self, at: Iterate, *, compare: bool) -> str | None:
+    def _hessian_fault(self, at: Iterate, compare: bool) -> str | None:
         if not (self.hessian.is_exact and at.is_finite):
             return None
         direction = self._direction(at)
