@@ -1,4 +1,4 @@
-"""Builds the emulator's C++ with g++. Source text comes in, and a cached library's path goes out."""
+"""Builds the emulator's C++ with g++. Source comes in, and a cached library's path goes out."""
 
 import fcntl
 import functools

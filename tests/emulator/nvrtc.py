@@ -4,9 +4,11 @@
 """
 
 import ctypes
+import functools
 import os
+from pathlib import Path
 
-from .state import card, require
+from .state import SANITIZER, card, require
 
 MAGIC = b"emulated cubin\n"
 SKIPS_REAL = os.environ.get("EMULATOR_SKIP_NVRTC", "0") != "0"
@@ -29,6 +31,15 @@ def install(module):
             setattr(module, name, getattr(emulated, name))
 
 
+@functools.cache
+def _load_builtins():
+    """A sanitizer's dlopen forgets its caller's search path, so NVRTC would not find these."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    for folder in {Path(line.split(maxsplit=5)[5]).parent for line in lines if "libnvrtc" in line}:
+        for library in folder.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(library)
+
+
 class _Nvrtc:
     def __init__(self, module):
         self._real, self._results = dict(vars(module)), module.nvrtcResult
@@ -49,6 +60,8 @@ class _Nvrtc:
         if card.nvrtc_fails:
             return (self._results.NVRTC_ERROR_COMPILATION,)
         if not SKIPS_REAL:
+            if SANITIZER:
+                _load_builtins()
             (status,) = self._real["nvrtcCompileProgram"](program, count, options)
             if status != self._ok:
                 return (status,)
