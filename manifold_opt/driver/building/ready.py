@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ...compiler import Executable, Instances, Objection, Run
 from ...helpers.frames import Line
+from ...helpers.matmul_precision import Mode, users_mode
 from ...helpers.slow_path import step_down
 from ...helpers.trees import leaves
 from ...problem.functions import Hessian
@@ -39,6 +40,7 @@ class Ready:
     steps: dict[Hashable, tuple[Arguments, "Ready"]] = field(default_factory=dict)
     batched: Executable | None = None
     instances: Instances | None = None  # of `batched`
+    mode: Mode = field(default_factory=users_mode)  # which a captured graph keeps
     _reported: int = 0
 
     @property
@@ -48,7 +50,8 @@ class Ready:
 
     def suits(self, arguments: Arguments, recorded_for: Arguments) -> bool:
         return self.captures is None or (
-            arguments.differs_only_in_tensors_from(recorded_for)
+            self.mode == users_mode()
+            and arguments.differs_only_in_tensors_from(recorded_for)
             and self.captures.still_hold(arguments)
         )
 
