@@ -27,8 +27,9 @@ WEAK void __tsan_acquire(void *clock);
 WEAK void __tsan_release(void *clock);
 WEAK void __asan_unpoison_memory_region(void *address, size_t bytes);
 
-// swapcontext would make a system call for the signal mask each time.
-__attribute__((visibility("hidden"))) void switch_stack(void **save, void *resume);
+// swapcontext would make a system call for the signal mask each time. The resumed thread gets
+// `result`. It is reached by a jump: the processor would predict a return to the wrong place.
+__attribute__((visibility("hidden"))) u64 switch_stack(void **save, void *resume, u64 result);
 asm(R"(
   .text
 switch_stack:
@@ -36,7 +37,9 @@ switch_stack:
   mov %rsp, (%rdi)
   mov %rsi, %rsp
   pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
-  ret
+  mov %rdx, %rax
+  pop %rcx
+  jmp *%rcx
 )");
 }
 
@@ -44,7 +47,8 @@ namespace {
 
 constexpr int WARP = 32, MAX_THREADS = 1024, MAX_SLOTS = 4, MAX_CONDITIONS = 256;
 constexpr size_t MAX_SHARED_BYTES = 48 << 10;
-constexpr size_t STACK_BYTES = 1 << 20, GUARD_BYTES = 1 << 20;  // a card allows 512 KiB
+// A card allows 512 KiB. Stacks lie an odd number of pages apart, to spread over the TLB's sets.
+constexpr size_t STACK_BYTES = 1 << 20, GUARD_BYTES = 33 << 12;
 constexpr u64 GARBAGE = 0x7ff8dead7ff8dead;  // NaN as one double and as two floats
 
 // What a thread waits for: one of these, plus KINDS times the line of the source.
@@ -60,6 +64,7 @@ struct Thread {
   void *stack_pointer;
   Thread *next;  // runs after this one
   Warp *warp;
+  const u64 *shuffled;  // where the result of its last shuffle lies
   unsigned index, wait;
   void *fiber;
   char *stack;
@@ -114,17 +119,17 @@ struct Order {
   }
 };
 
-inline void switch_to(Thread *next) {
+inline u64 switch_to(Thread *next) {
   Thread *previous = thread;
   thread = next;
   threadIdx.x = next->index;
   if (TSAN) __tsan_switch_to_fiber(next->fiber, /* without ordering memory */ 1);
-  switch_stack(&previous->stack_pointer, next->stack_pointer);
+  return switch_stack(&previous->stack_pointer, next->stack_pointer, *next->shuffled);
 }
 
-inline void wait_for(unsigned kind, unsigned line = 0) {
+inline u64 wait_for(unsigned kind, unsigned line = 0) {
   thread->wait = kind + KINDS * line;
-  switch_to(thread->next);
+  return switch_to(thread->next);
 }
 
 // Ends the launch. A thread that calls this is never resumed.
@@ -152,12 +157,13 @@ void prepare_fiber(Thread &fresh) {
     if (region == MAP_FAILED) return fail("there is no memory for a thread's stack");
     mprotect(region, GUARD_BYTES, PROT_NONE);
     fresh.stack = static_cast<char *>(region) + GUARD_BYTES;
+    fresh.shuffled = &GARBAGE;
     if (TSAN) fresh.fiber = __tsan_create_fiber(0);
   } else if (__asan_unpoison_memory_region) {
     __asan_unpoison_memory_region(fresh.stack, STACK_BYTES);  // a failed launch left frames
   }
   // Stacks are staggered, or their tops would all compete for the same sets of the cache.
-  auto **top = reinterpret_cast<void **>(fresh.stack + STACK_BYTES - fresh.index * 320 % 65536);
+  auto **top = reinterpret_cast<void **>(fresh.stack + STACK_BYTES - fresh.index * 320 % 4096);
   top[-1] = nullptr;
   top[-2] = reinterpret_cast<void *>(thread_main);
   fresh.stack_pointer = top - 8;  // beneath the six registers that switch_stack pops
@@ -299,9 +305,8 @@ u64 emulator_shuffle(unsigned mask, u64 bits, unsigned lane, int line) {
   require_full(mask);
   u64 *values = thread->warp->values[thread->warp->rounds & 1];
   values[thread->index % WARP] = bits;
-  const u64 *wanted = values + lane;
-  wait_for(SHUFFLE, line);
-  return *wanted;
+  thread->shuffled = values + lane;
+  return wait_for(SHUFFLE, line);
 }
 
 // A fence before an atomic publishes this thread's past, and one after it takes in others'.
@@ -341,7 +346,7 @@ int emulator_launch(void (**entries)(const char *), unsigned slot_count, unsigne
                     unsigned threads, const char *buffer) {
   gridDim = {blocks, 1, 1}, blockDim = {threads, 1, 1};
   parameters = buffer, conditions = 0, outcome.error[0] = 0;
-  thread = &scheduler;
+  thread = &scheduler, scheduler.shuffled = &GARBAGE;
   if (TSAN) scheduler.fiber = __tsan_get_current_fiber();
   acquire(&card_clock);  // the last launch may have come from another thread of the host
   for (unsigned i = 0; i < slot_count; i++) {
