@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 from . import state
-from .build import sanitizer_library, why_unavailable
+from .build import why_unavailable
 from .state import RuleBroken
 
-__all__ = ["EMULATE", "RuleBroken", "bindings_12", "card", "sanitizer_library", "why_unavailable"]
+__all__ = ["EMULATE", "RuleBroken", "bindings_12", "card", "why_unavailable"]
 
 EMULATE = Path(__file__).parents[2] / "scripts" / "emulate"
 

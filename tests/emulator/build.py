@@ -16,7 +16,7 @@ from .state import RuleBroken
 NATIVE = Path(__file__).with_name("native")
 
 
-def why_unavailable():
+def why_unavailable(sanitizer=None):
     """Why the emulator cannot run with this interpreter, or None if it can."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         return "the emulated card needs Linux on x86-64"
@@ -24,8 +24,10 @@ def why_unavailable():
         return "the emulated card needs g++"
     if importlib.util.find_spec("torch") is None:
         return "the emulated card needs torch"
-    if any((_torch_folder() / "lib").glob("libtorch_[ch][ui][dp]*")):  # cuda or hip
+    if any((_torch_folder() / f"lib/libtorch_{gpu}.so").exists() for gpu in ("cuda", "hip")):
         return "the emulated card needs a CPU build of torch, and this one is built for GPUs"
+    if sanitizer and sanitizer_library(sanitizer) is None:
+        return f"g++ lacks the library for -fsanitize={sanitizer}"
     return None
 
 

@@ -6,7 +6,7 @@ import weakref
 
 import torch
 
-from . import build
+from . import build, fused_cells
 from .state import RuleBroken, card
 from .streams import streams
 
@@ -30,11 +30,14 @@ for _name, _result, _arguments in [
     _function.restype, _function.argtypes = _result, _arguments
 
 _library = torch.library.Library("emulator", "FRAGMENT")
+_aten = torch.library.Library("aten", "IMPL")
 
 
 def install():
     _library.define("report(str event, str text, int number) -> bool")
     _library.impl("report", _report, "CompositeExplicitAutograd")
+    for name, kernel in fused_cells.KERNELS.items():
+        _aten.impl(name, kernel, "CPU")
     card.memory = native.emulator_install().contents
     card.memory_limit = card.memory_limit
 

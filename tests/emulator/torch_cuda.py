@@ -210,6 +210,16 @@ def _new_storage(cls, *args, device=None, **kwargs):
         return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
 
 
+def _profile_only_the_host():
+    """With no CUPTI the profiler would time ops by CUDA events, and fail slowly at each."""
+    real = torch.autograd.profiler.profile.__init__
+
+    def init(self, *args, use_device=None, **kwargs):
+        real(self, *args, **kwargs)
+
+    torch.autograd.profiler.profile.__init__ = init
+
+
 _REPLACEMENTS = {
     "Stream": Stream,
     "ExternalStream": ExternalStream,
@@ -258,10 +268,15 @@ def install(_):
     torch_backend.install()
     for name, replacement in _REPLACEMENTS.items():
         require(hasattr(torch.cuda, name), f"torch.cuda has no {name}")
-        setattr(torch.cuda, name, replacement)
+        real = getattr(torch.cuda, name)
+        for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):  # they import by name
+            if getattr(module, name, None) is real:
+                setattr(module, name, replacement)
     for name, binding in _BINDINGS.items():
         setattr(torch._C, name, binding)
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
+    torch.backends.cudnn.is_acceptable = lambda tensor: False  # the real one would warn
+    _profile_only_the_host()
     generator = torch.Generator(DEVICE)
     torch.ops.emulator.set_default_generator(generator)
     torch.cuda.default_generators = (generator,)

@@ -32,6 +32,7 @@ WEAK void __asan_unpoison_memory_region(void *address, size_t bytes);
 __attribute__((visibility("hidden"))) u64 switch_stack(void **save, void *resume, u64 result);
 asm(R"(
   .text
+  .type switch_stack, @function
 switch_stack:
   push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
   mov %rsp, (%rdi)

@@ -91,8 +91,10 @@ Stack host_arguments(const Op &op, const Stack &arguments, const Convert &conver
 }
 
 Stack call_on_host(const Op &op, Stack stack) {
+  // The CPU's log_sigmoid keeps a buffer for its derivative, and CUDA's does not.
+  if (op.schema().name() == "aten::log_sigmoid_backward")
+    stack[2] = stack[1].toTensor().abs().neg().exp();
   op.callBoxed(stack);
-  // The CPU's kernel keeps a buffer for the derivative, and CUDA's does not.
   if (op.schema().name() == "aten::log_sigmoid_forward" && op.schema().overload_name().empty())
     stack[1] = stack[1].toTensor().new_empty({0});
   return stack;
