@@ -7,73 +7,34 @@ from typing import NamedTuple
 
 import torch
 
+from manifold_opt.compiler import CompiledFunction
 from manifold_opt.compiler.cpu import Native
-from manifold_opt.compiler.ir.passes import optimize
-from manifold_opt.compiler.ir.translate import translate
 from manifold_opt.compiler.runtime.replay import Replay
 from manifold_opt.compiler.torch_private import pull_back
-from manifold_opt.compiler.trace.iteration import RecordedFunction, record_iteration
-from manifold_opt.compiler.trace.recorder import Recorder
 from manifold_opt.helpers import control
-from manifold_opt.helpers.trees import leaves, unflatten
+from manifold_opt.helpers.trees import leaves, map_leaves, unflatten
 
-BACKENDS = {"native": Native, "replay": Replay}
+# tests/cuda puts its own in their place, and so runs the same cases on a card.
+DEVICE = torch.device("cpu")
+BACKENDS = {"replay": Replay, "native": Native}
 FLOATS = torch.float64, torch.float32
 INTEGERS = torch.int64, torch.int32
 
 
-class _Once:
-    """An iteration that takes no step, and whose first state holds a function's results."""
-
-    def __init__(self, function):
-        self._function = function
-
-    def init(self, inputs):
-        return self._function(*inputs), torch.zeros(1, dtype=torch.float64)
-
-    def step(self, inputs, state):
-        return state
-
-    def running(self, state):
-        return torch.zeros((), dtype=torch.bool)
-
-    def log_row(self, state):
-        return state[1]
-
-    def outputs(self, state):
-        return state[0]
-
-
-class Compiled:
-    """`function` is recorded as a cost is. If `inline`, it is recorded as a solver is, so that it
-    may loop and branch, and its Python numbers are literals."""
+class Compiled(CompiledFunction):
+    """One recording, for any of `BACKENDS` to run."""
 
     def __init__(self, function, inputs, *, inline=False):
-        self._recorder = recorder = Recorder()
-        if not inline:
-            with recorder.recording():
-                copies, places = recorder.fresh(inputs)
-                result = function(*copies)
-                function = RecordedFunction(recorder.tape(places, leaves(result)), result)
-        iteration = record_iteration(_Once(function), list(inputs))
-        assert (recorder.objection, iteration.recorder.objection) == (None, None)
-        self.numbers = recorder.numbers
-        self.program = optimize(translate(iteration, recorder, outline=True))
-        self.executable = functools.cache(lambda backend: BACKENDS[backend](self.program))
+        super().__init__(function, inputs, inline=inline, device=DEVICE)
+        self.built = functools.cache(lambda backend: BACKENDS[backend](self.program))
 
-    def run(self, backend, inputs, numbers=None):
-        executable = self.executable(backend)
-        assert executable.name == backend
-        numbers = torch.tensor(self.numbers if numbers is None else numbers, dtype=torch.float64)
-        run = executable.start([*inputs, numbers, *self._recorder.memory.captured])
-        run.advance(1)
-        assert not run.running()
-        outputs = run.outputs()
-        run.close()
-        return outputs
+    def run_on(self, backend, inputs, numbers=None):
+        executable = self.built(backend)
+        assert executable.name == backend.split()[0]
+        return map_leaves(torch.Tensor.cpu, self.run(executable, list(inputs), numbers))
 
     def callbacks(self):
-        return {call.node.name for call in self.executable("native").summary().torch_calls}
+        return {call.node.name for call in self.built("native").summary().torch_calls}
 
 
 def exactly(actual, expected):
@@ -133,14 +94,15 @@ def check(cases, *, callbacks=(), inline=False):
     expected = [(case.reference or case.function)(*case.args) for case in cases]
     compiled = Compiled(every_case, [*inputs.values()], inline=inline)
     faults = []
-    # The second native run finds the workspace as the first has left it.
-    for backend in ("replay", "native", "native"):
-        results = compiled.run(backend, inputs.values())
+    # The last back end runs again, and finds the workspace as it has left it.
+    for backend in [*BACKENDS, [*BACKENDS][-1]]:
+        results = compiled.run_on(backend, inputs.values())
         for case, result, wanted in zip(cases, results, expected, strict=True):
             faults += [f"{backend}, {fault}" for fault in _faults(case, result, wanted)]
     faults = list(dict.fromkeys(faults))
     assert not faults, "\n".join([f"{len(faults)} results differ", *faults[:40]])
-    assert compiled.callbacks() == set(callbacks), compiled.callbacks()
+    if "native" in BACKENDS:
+        assert compiled.callbacks() == set(callbacks), compiled.callbacks()
     assert all(exactly(dense[key], original).all() for key, original in originals.items())
     return compiled
 

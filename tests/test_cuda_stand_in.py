@@ -8,10 +8,10 @@ from functools import partial
 
 import pytest
 import torch
+from manifold_opt.compiler.cuda.ladder import Ladder
 
 import manifold_opt as mo
 from manifold_opt.compiler.cuda import conditional, executable, functions, memory
-from manifold_opt.compiler.cuda.ladder import Ladder
 from manifold_opt.compiler.ir.passes import optimize
 from manifold_opt.compiler.ir.translate import translate
 from manifold_opt.compiler.trace.iteration import record_iteration

@@ -72,7 +72,7 @@ def test_a_pass_over_the_edges_is_one_kernel(dtype, rank, count):
         )
 
     compiled = check([Case(rank, cost_and_gradient, [u, v])])
-    assert compiled.executable("native").summary().source.count(f"n < {count};") == 1
+    assert compiled.built("native").summary().source.count(f"n < {count};") == 1
 
 
 def test_an_index_out_of_range_is_refused():

@@ -427,7 +427,7 @@ def test_jacobi_gives_lapacks_svd(n, dtype):
     u, _, vt = torch.linalg.svd(normal(n, n))
     graded, rank_one = u * torch.logspace(0, -6, n) @ vt, torch.outer(u[0], vt[0])
     stack = torch.stack([normal(n, n), 1e25 * graded, u, rank_one, 0 * u]).to(dtype)
-    u, s, v = Compiled(jacobi.svd, [stack], inline=True).run("native", [stack])
+    u, s, v = Compiled(jacobi.svd, [stack], inline=True).run_on("native", [stack])
     size, tolerance = (
         stack.abs().amax((1, 2)).clamp(min=1)[:, None],
         40 * n * torch.finfo(dtype).eps,

@@ -310,8 +310,8 @@ def test_a_checked_cholesky_raises_only_when_it_fails(backend):
     compiled = Compiled(torch.linalg.cholesky, [a])
     for bad in (-a, a * math.nan):
         with pytest.raises(torch.linalg.LinAlgError, match="order 1 is not positive-definite"):
-            compiled.run(backend, [bad])
-    assert closely(compiled.run(backend, [a]), torch.linalg.cholesky(a)).all()
+            compiled.run_on(backend, [bad])
+    assert closely(compiled.run_on(backend, [a]), torch.linalg.cholesky(a)).all()
 
 
 @floats
@@ -346,7 +346,7 @@ def test_small_eigenproblems(dtype):
         lambda *ms: [torch.linalg.eigh(m, ANY_SIGNS) for m in ms],
         [torch.ones_like(m) for m in matrices],
     )
-    *results, (values, _) = compiled.run("native", matrices)
+    *results, (values, _) = compiled.run_on("native", matrices)
     assert compiled.callbacks() == set()
     assert values.isnan().all(-1).tolist() == [False, True, True]
     for matrix, (values, vectors) in zip(matrices, results, strict=False):

@@ -182,7 +182,7 @@ def test_expressions_that_only_look_equal_are_kept_apart():
 @backends
 def test_numbers_that_were_equal_when_recorded_may_differ_later(backend):
     x = torch.ones(3)
-    first, second = Compiled(lambda x: (x * 2.0, x * 2.0), [x]).run(backend, [x], [3.0, 4.0])
+    first, second = Compiled(lambda x: (x * 2.0, x * 2.0), [x]).run_on(backend, [x], [3.0, 4.0])
     assert (first.tolist(), second.tolist()) == ([3] * 3, [4] * 3)
 
 
@@ -205,9 +205,9 @@ def test_an_arm_that_is_not_taken_does_not_run(backend):
 
     x, index = torch.arange(3.0), torch.tensor([2])
     compiled = Compiled(function, [torch.tensor(True), x, index], inline=True)
-    assert compiled.run(backend, [torch.tensor(False), x, index + 5]).tolist() == [0]
+    assert compiled.run_on(backend, [torch.tensor(False), x, index + 5]).tolist() == [0]
     with pytest.raises(IndexError):
-        compiled.run(backend, [torch.tensor(True), x, index + 5])
+        compiled.run_on(backend, [torch.tensor(True), x, index + 5])
 
 
 @backends
@@ -222,7 +222,7 @@ def test_random_draws_are_neither_merged_nor_hoisted_nor_dropped(backend):
         torch.manual_seed(0)
         expected = function(n)
         torch.manual_seed(0)
-        assert torch.equal(compiled.run(backend, [n]), expected)
+        assert torch.equal(compiled.run_on(backend, [n]), expected)
 
 
 @backends
@@ -232,9 +232,9 @@ def test_a_check_stays_in_its_loop_though_its_result_is_unused(backend):
 
     a = torch.eye(2)
     compiled = Compiled(function, [torch.tensor(1), a], inline=True)
-    assert torch.equal(compiled.run(backend, [torch.tensor(0), -a]), -a)
+    assert torch.equal(compiled.run_on(backend, [torch.tensor(0), -a]), -a)
     with pytest.raises(torch.linalg.LinAlgError):
-        compiled.run(backend, [torch.tensor(1), -a])
+        compiled.run_on(backend, [torch.tensor(1), -a])
 
 
 def test_the_gradients_of_many_slices_are_put_in_place_together():

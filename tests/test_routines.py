@@ -73,7 +73,7 @@ def test_a_python_loop_has_eager_torchs_derivatives(step):
     inputs = [normal(5, 6, seed=5), normal(5, 6, seed=6)]
     tolerance = 1e-5 if step is masks else 1e-9
     for backend in ("native", "replay"):
-        actual = compiled.run(backend, inputs)
+        actual = compiled.run_on(backend, inputs)
         torch.testing.assert_close(actual, derivatives(*inputs), rtol=tolerance, atol=1e-12)
 
 

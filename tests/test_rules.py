@@ -343,7 +343,7 @@ def test_python_numbers_are_inputs(backend):
     compiled = Compiled(lambda x: function(x, 3.5), [x])
     assert not compiled.program.baked_numbers
     for p in (4.0, 2.0, 1.0, 0.0, -1.0, inf, -inf):
-        results = compiled.run(backend, [x], [p] * len(compiled.numbers))
+        results = compiled.run_on(backend, [x], [p] * len(compiled.numbers))
         for result, expected in zip(results, function(x, p), strict=True):
             assert closely(result, expected).all(), p
 

@@ -10,6 +10,7 @@ from . import cache
 from .cache import cache_info, counters
 from .choose import BACKENDS, back_end, batch_back_end, plan_for_cuda, runs_natively
 from .cpu.target import host
+from .function import CompiledFunction
 from .ir.forgiving import forgive_failures
 from .ir.passes import optimize
 from .ir.program import Program
@@ -39,6 +40,7 @@ __all__ = [
     "COLLECTIVE",
     "MAX_STEPS",
     "PYTHON",
+    "CompiledFunction",
     "Copied",
     "Eager",
     "Executable",

@@ -88,7 +88,7 @@ def _require_small(program: Program, instances: Instances | None) -> str:
         raise Unusable(
             f"its largest op has the work of {work:,} entries, and the limit is {limit:,}"
         )
-    return f"Its largest op has the work of {work:,} entries, within the {limit:,} that suit one kernel."
+    return f"Its largest op has the work of {work:,} entries, and up to {limit:,} suit one kernel."
 
 
 def _width(program: Program) -> int:

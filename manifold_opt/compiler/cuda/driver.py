@@ -64,7 +64,7 @@ def compile_source(source: str, options: Sequence[str]) -> tuple[bytes, str]:
 
 
 class Module:
-    """The kernels of `source`, built or taken from the cache. They are unloaded with this object."""
+    """The kernels of `source`, built or taken from the cache, and unloaded with this object."""
 
     def __init__(self, source: str, device: torch.device, *, rounds_each_op: bool) -> None:
         """With `rounds_each_op`, no digit of a result depends on which ops share its loop."""

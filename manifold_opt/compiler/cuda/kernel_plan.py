@@ -55,7 +55,7 @@ class KernelPlan:
         schedule = CudaSchedule(self.target, program.dtype)
         lowered = lower(program, schedule)
         _refuse_calls(lowered.steps[-1:], "on each step")
-        calls = {call.node for call in _calls(lowered.steps)}
+        calls = {call.node for call in _calls(lowered.steps) if call.node}
         self.prologue = Prologue(program, calls, instances)
         if self.prologue.block.nodes:
             schedule = CudaSchedule(self.target, program.dtype)
@@ -208,7 +208,8 @@ class KernelPlan:
             *advance,
             "stopped:",
             *settle,
-            f"if (stop && rank == 0) atomicMax(status + {Status.HALT:d}, instance << {CODE_BITS} | stop);",
+            "if (stop && rank == 0)",
+            f"  atomicMax(status + {Status.HALT:d}, instance << {CODE_BITS} | stop);",
             "if (!has_state) continue;",
             *save,
             *("if (rank == 0) {", *indent(report), "}"),
@@ -223,7 +224,7 @@ class KernelPlan:
         take = f"next_instance<{threads}>(status + {Status.NEXT_INSTANCE:d}, rank)"
         body = [
             f"const u32 rank = threadIdx.x % {threads}, team = threadIdx.x / {threads};",
-            f"workspace += ((i64)blockIdx.x * {self.teams_per_block} + team) * {self.workspace_bytes};",
+            f"workspace += (blockIdx.x * {self.teams_per_block} + team) * {self.workspace_bytes}LL;",
             *self._declarations,
             f"for (i64 instance; (instance = {take}) < instances;) {{",
             *indent(instance),

@@ -68,34 +68,31 @@ def is_small(step: Step) -> bool:
 
 def packed(steps: Sequence[Step], state: Container[Buffer]) -> list[Launch | Step]:
     """Kernels, between the calls and the large loops and branches, which keep their order."""
-    order, items = _Order(steps, state), list[Launch | Step]()
-    small = set(filter(is_small, steps))
-
-    def is_spread(step: Step) -> bool:
-        return isinstance(step, Phase) and step not in small
-
-    def is_apart(step: Step) -> bool:
-        return not isinstance(step, Phase) and step not in small
-
+    order, small = _Order(steps, state), set(filter(is_small, steps))
+    items: list[Launch | Step] = []
     while order.ready:
-        if apart := order.take(is_apart, limit=1):
-            items += apart
-            continue
-        items.append(launch := Launch())
-        head = order.take(lambda step: _can_lead(step) and launch.take(step, launch.tail))
-        in_use = {array.buffer for phase in head for array in phase.reads}  # until the tail is done
-        order.take(
-            lambda step: (
-                is_spread(step)
-                and in_use.isdisjoint(array.buffer for array in step.writes)
-                and launch.take(step, launch.spread)
-            )
-        )
-        wanted = {array.buffer for phase in launch.spread for array in phase.reads}
-        launch.head = [p for p in head if any(array.buffer in wanted for array in p.writes)]
-        while order.take(lambda step: step in small and launch.take(step, launch.tail)):
-            pass
+        apart = order.take(lambda step: not isinstance(step, Phase) and step not in small, limit=1)
+        items += apart or [_next_launch(order, small)]
     return items
+
+
+def _next_launch(order: "_Order", small: Container[Step]) -> Launch:
+    launch = Launch()
+    leading = order.take(lambda step: _can_lead(step) and launch.take(step, launch.tail))
+    head = [step for step in leading if isinstance(step, Phase)]
+    in_use = {array.buffer for phase in head for array in phase.reads}  # until the tail is done
+
+    def may_spread(step: Step) -> bool:
+        if not isinstance(step, Phase) or step in small:
+            return False
+        return in_use.isdisjoint(array.buffer for array in step.writes)
+
+    order.take(lambda step: may_spread(step) and launch.take(step, launch.spread))
+    wanted = {array.buffer for phase in launch.spread for array in phase.reads}
+    launch.head = [p for p in head if any(array.buffer in wanted for array in p.writes)]
+    while order.take(lambda step: step in small and launch.take(step, launch.tail)):
+        pass
+    return launch
 
 
 def _can_lead(step: Step) -> bool:
@@ -137,7 +134,7 @@ class _Order:
 
     def take(self, accept: Callable[[Step], bool], limit: int | None = None) -> list[Step]:
         """Those of the steps that are ready now which `accept` takes."""
-        taken, left = [], []
+        taken, left = list[Step](), list[Step]()
         for step in self.ready:
             (taken if len(taken) != limit and accept(step) else left).append(step)
         for later in (later for step in taken for later in self._later[step]):

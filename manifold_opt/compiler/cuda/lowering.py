@@ -1,4 +1,4 @@
-"""A program as phases and calls of torch, between loops and branches, with a loop that can pause."""
+"""A program as phases and calls of torch, inside loops and branches, of which one can pause."""
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
@@ -115,7 +115,7 @@ class TorchSchedule(CudaSchedule):
             if op not in ("copy", "cast"):
                 getattr(torch, op)(*inputs, *numbers, out=out)
             else:
-                out.copy_(*inputs) if inputs else out.fill_(*numbers)
+                out.copy_(inputs[0]) if inputs else out.fill_(*numbers)
 
         arrays = [operand for operand in operands if isinstance(operand, Array)]
         self.add(Callback(Node(op, [], []), call, [*arrays], [result], takes_outputs=True))

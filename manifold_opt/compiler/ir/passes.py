@@ -30,7 +30,7 @@ def optimize_routine(routine: Block) -> None:
 
 
 def rewrite(body: Block, rule: Callable[[Builder, Node], Sequence[Value] | None]) -> None:
-    """Offer each node to `rule`, which may add nodes before it, and may give values in its place."""
+    """Offer each node to `rule`, which may add nodes before it, or give values in its place."""
     replaced: dict[Value, Value] = {}
 
     def visit(block: Block) -> None:

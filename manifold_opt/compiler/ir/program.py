@@ -191,6 +191,7 @@ class Program:
     state: Tree  # all of them
     constants: list[torch.Tensor]  # the values of the last parameters
     baked_numbers: dict[int, str]  # the user's numbers that are not inputs, in hexadecimal
+    is_function: bool = False  # then it takes no step, and its first state is its result
     shares_products: bool = False  # whether that pass has run
 
     @property

@@ -26,16 +26,14 @@ from .routines import Routines
 from .rules.term import Term
 
 
-def translate(
-    iteration: RecordedIteration, functions: Recorder, *, outline: bool = False
-) -> Program:
+def translate(iteration: RecordedIteration, functions: Recorder) -> Program:
     """`functions` recorded the tapes that the iteration calls.
 
     The program's parameters are the iteration's inputs, those functions' numbers as one vector,
     their captured tensors, and the iteration's own. A tensor enters as the memory that it spans.
-    With `outline`, what repeats in a long tape becomes a routine.
+    What repeats in a long tape becomes a routine.
     """
-    return _Translation(iteration, functions, outline).program
+    return _Translation(iteration, functions).program
 
 
 def numbers_device(device: torch.device) -> torch.device:
@@ -44,10 +42,10 @@ def numbers_device(device: torch.device) -> torch.device:
 
 
 class _Translation:
-    def __init__(self, iteration: RecordedIteration, functions: Recorder, outline: bool) -> None:
+    def __init__(self, iteration: RecordedIteration, functions: Recorder) -> None:
         self._in_function = False
         self._evaluates: Evaluates | None = None  # of the loop that is being translated
-        self._outliner = Outliner() if outline else None
+        self._outliner = Outliner()
         inputs = {place.slot: memory_type(place) for place in iteration.tape.inputs}
         main_loop = iteration.tape.entries[-1]
         assert isinstance(main_loop, Loop)
@@ -76,8 +74,7 @@ class _Translation:
     def _play(self, tape: Tape, frame: Frame, arguments: Sequence[Value] = ()) -> list[Value]:
         for place, value in zip(tape.inputs, arguments, strict=False):
             frame.define(place, value)
-        outliner = self._outliner if self._in_function else None
-        self._entries(outliner(tape) if outliner else tape.entries, frame)
+        self._entries(self._outliner(tape) if self._in_function else tape.entries, frame)
         return [frame.read(place) for place in tape.outputs]
 
     def _entries(self, entries: Sequence[Entry | Stretch], frame: Frame) -> None:

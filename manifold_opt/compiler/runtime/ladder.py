@@ -38,7 +38,7 @@ class Ladder:
         reason: str | None = None,
         step_downs: Sequence[StepDown] = (),
     ) -> None:
-        """`reference` is the program of one instance. `reason` is why the first rung comes first."""
+        """`reference` is the program of one instance. `reason` is why the first rung is first."""
         self._rungs, self._reference, self._instances = list(rungs), reference, instances
         self._built: Executable | None = None
         self._trusted, self._reason, self.step_downs = False, reason, list(step_downs)
@@ -89,37 +89,44 @@ class Ladder:
         self.step_downs += [s for s in self.executable.step_downs if s not in self.step_downs]
 
     def _check_first_step(self, executable: Executable, inputs: Sequence[Tensor]) -> bool:
-        """Whether there was a step to compare with torch's. Raises if they differ."""
-        found, has_stepped = self._first_rows(executable, inputs)
+        """Whether there was anything to compare with torch's. Raises if they differ."""
+        found, is_telling = self._figures(executable, inputs)
         nodes = self._reference.body.walk()
         if any(node.effect and node.outputs and node.op == "call" for node in nodes):
             return True  # neither random numbers nor other ranks would repeat themselves
         if self._instances is None:
             self._compare(found, inputs)
-            return has_stepped
+            return is_telling
         for index in {0, self._instances.size - 1}:
             pairs = zip(inputs, self._instances.is_batched, strict=True)
-            self._compare(found[:, index], [x[index] if is_own else x for x, is_own in pairs])
-        return has_stepped
+            own = [x[index] if is_own else x for x, is_own in pairs]
+            self._compare([rows[:, index] for rows in found], own)
+        return is_telling
 
-    def _compare(self, found: Tensor, inputs: Sequence[Tensor]) -> None:
-        expected, _ = self._first_rows(Replay(self._reference), inputs)
-        # Roundoff grows along an inner loop, while a fault in generated code is gross.
-        tolerance = (
-            torch.finfo(expected.dtype).eps ** 0.25 * expected.nan_to_num(0, 0, 0).abs().max()
-        )
-        if not torch.allclose(found, expected, rtol=0, atol=tolerance.item(), equal_nan=True):
-            raise Unusable(f"its first step gave {found.tolist()}, not {expected.tolist()}")
+    def _compare(self, figures: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        references, _ = self._figures(Replay(self._reference), inputs)
+        for found, expected in zip(figures, references, strict=True):
+            # Roundoff grows along an inner loop, while a fault in generated code is gross.
+            scale = expected.nan_to_num(0, 0, 0).abs().max().item()
+            tolerance = torch.finfo(expected.dtype).eps ** 0.25 * scale
+            if not torch.allclose(found, expected, rtol=0, atol=tolerance, equal_nan=True):
+                ours, theirs = (x.flatten()[:6].tolist() for x in (found, expected))
+                raise Unusable(f"its first step gave {ours}, not {theirs}")
 
-    def _first_rows(self, executable: Executable, inputs: Sequence[Tensor]) -> tuple[Tensor, bool]:
-        """The log's rows before and after one step, and whether there was a step to take."""
-        position = self._reference.log_row
+    def _figures(
+        self, executable: Executable, inputs: Sequence[Tensor]
+    ) -> tuple[list[Tensor], bool]:
+        """The log's rows around one step, or a plain function's results, and whether they tell."""
+        program = self._reference
         with contextlib.closing(executable.start(inputs)) as run:
             run.advance(0)
-            before, is_running = leaves(run.snapshot().state)[position], run.running()
+            if program.is_function:
+                results = leaves(run.outputs())
+                return [x.cpu() for x in results if x.is_floating_point() and x.numel()], True
+            before, is_running = leaves(run.snapshot().state)[program.log_row], run.running()
             run.advance(1)
-            after = leaves(run.snapshot().state)[position]
-        return torch.stack([before, after]).cpu(), is_running
+            after = leaves(run.snapshot().state)[program.log_row]
+        return [torch.stack([before, after]).cpu()], is_running
 
 
 def summarised(error: Exception) -> str:

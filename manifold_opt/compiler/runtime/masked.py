@@ -1,4 +1,4 @@
-"""A batch as one run of its vectorised program, for a back end that cannot give each its own pace."""
+"""A batch as one run of its vectorised program, whose loops run until all have ended."""
 
 from collections.abc import Sequence
 

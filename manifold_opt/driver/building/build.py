@@ -221,7 +221,7 @@ class _Builder:
         if objection := recorded.recorder.objection:
             return objection
         name, device = task.options.backend, self._call.like.device
-        program = translate(recorded, oracle.recorder, outline=True)
+        program = translate(recorded, oracle.recorder)
         if task.options.is_batch:
             forgive_failures(program.body)
             if not runs_natively(name, device):

@@ -1,0 +1,98 @@
+"""Compiles a plain function of tensors, as an iteration that takes no step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..helpers.trees import Tree, leaves
+from .choose import back_end
+from .ir.passes import optimize
+from .ir.translate import numbers_device, translate
+from .runtime.interface import Executable
+from .trace.iteration import RecordedFunction, record_iteration
+from .trace.recorder import Recorder
+
+
+class CompiledFunction:
+    """Call it as the function, with contiguous tensors of the examples' shapes and dtypes."""
+
+    def __init__(
+        self,
+        function: Callable[..., Tree],
+        examples: Sequence[Tensor],
+        *,
+        backend: str = "auto",
+        device: torch.device | None = None,
+        inline: bool = False,
+    ) -> None:
+        """`function` is recorded as a cost is, so that its Python numbers stay inputs.
+
+        With `inline` it is recorded as a solver is: it may loop and branch through
+        helpers/control.py, and its numbers are fixed. It runs on `device`, or where its inputs are.
+        """
+        self._recorder = recorder = Recorder()
+        self._backend = backend
+        self._executable: Executable | None = None
+        device = device or next((x.device for x in examples), torch.device("cpu"))
+        if not inline:
+            with recorder.recording():
+                copies, places = recorder.fresh(examples)
+                result = function(*copies)
+                function = RecordedFunction(recorder.tape(places, leaves(result)), result)
+        iteration = record_iteration(_Once(function, device), list(examples))
+        if objection := recorder.objection or iteration.recorder.objection:
+            raise ValueError(f"The function {objection.deed}. {objection.remedy}")
+        self.numbers = recorder.numbers
+        self.program = optimize(translate(iteration, recorder))
+        self.program.is_function = True
+
+    def __call__(self, *inputs: Tensor, numbers: Sequence[float] | None = None) -> Tree:
+        return self.run(self.executable(inputs), inputs, numbers)
+
+    def executable(self, inputs: Sequence[Tensor]) -> Executable:
+        """It is built at the first call, whose inputs a GPU's code is checked on."""
+        if self._executable is None:
+            parameters = self._parameters(inputs, None)
+            self._executable = back_end(self._backend, self.program, parameters, fuse=False)
+        return self._executable
+
+    def run(
+        self, executable: Executable, inputs: Sequence[Tensor], numbers: Sequence[float] | None
+    ) -> Tree:
+        run = executable.start(self._parameters(inputs, numbers))
+        try:
+            run.advance(0)
+            return run.outputs()
+        finally:
+            run.close()
+
+    def _parameters(
+        self, inputs: Sequence[Tensor], numbers: Sequence[float] | None
+    ) -> list[Tensor]:
+        values, device = self.numbers if numbers is None else numbers, self.program.device
+        vector = torch.tensor(values, dtype=torch.float64, device=numbers_device(device))
+        return [*inputs, vector, *self._recorder.memory.captured]
+
+
+class _Once:
+    """Its first state holds the function's results."""
+
+    def __init__(self, function: Callable[..., Tree], device: torch.device) -> None:
+        self._function, self._device = function, device
+
+    def init(self, inputs: Tree) -> tuple[Tree, Tensor]:
+        return self._function(*inputs), torch.zeros(1, dtype=torch.float64, device=self._device)
+
+    def step(self, inputs: Tree, state: Any) -> Any:
+        return state
+
+    def running(self, state: Any) -> Tensor:
+        return torch.zeros((), dtype=torch.bool, device=self._device)
+
+    def log_row(self, state: Any) -> Tensor:
+        return state[1]
+
+    def outputs(self, state: Any) -> Tree:
+        return state[0]
