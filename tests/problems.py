@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parent.parent
+EXHAUSTIVE = "MANIFOLD_OPT_EXHAUSTIVE" in os.environ
 
 
 def tensor(*entries):

@@ -295,7 +295,7 @@ class RandomCost:
         return all(t.isfinite().all() for t in self.derivatives(self.point, self.direction))
 
 
-def differences(costs, *, in_loop=False):
+def differences(costs, *, in_loop=False, backend="native"):
     """Record at one point, and compare at another. A loop lets the compiler hoist, as in CG."""
 
     def every_cost(*inputs):
@@ -306,8 +306,8 @@ def differences(costs, *, in_loop=False):
     starts, points = [cost.start for cost in costs], [cost.point for cost in costs]
     function = in_a_loop(every_cost, range(len(costs), 2 * len(costs))) if in_loop else every_cost
     compiled = Compiled(function, starts + directions, inline=in_loop)
-    compiled.run_on("native", starts + starts)  # leaves other numbers in the workspace
-    results = compiled.run_on("native", points + directions)
+    compiled.run_on(backend, starts + starts)  # leaves other numbers in the workspace
+    results = compiled.run_on(backend, points + directions)
     return [fault for pair in zip(costs, results, strict=True) for fault in _faults(*pair)]
 
 

@@ -1,7 +1,5 @@
 """Every solver on every kind of manifold: a known answer, and the same steps on each back end."""
 
-import os
-
 import pytest
 import torch
 
@@ -9,9 +7,9 @@ import manifold_opt as mo
 from manifold_opt.helpers.trees import scale
 
 from .manifold_examples import DTYPES, EXAMPLES, KINDS, assert_near, flatten, seeded
+from .problems import EXHAUSTIVE
 from .solver_examples import ALL, DIRECT, cost_for, name_of, options_for
 
-EXHAUSTIVE = "MANIFOLD_OPT_EXHAUSTIVE" in os.environ
 COMPILED = [example for example in EXAMPLES if example.compiled]
 # A step moves Y, and the cost reads YYᵀ, so its curvature is far above 1.
 OF_FACTORS = mo.BuresWasserstein, mo.PSDFixedRank, mo.Elliptope

@@ -9,7 +9,7 @@ template <class T> struct Matrix {
 template <int LANES, class T>
 OUTLINE void cholesky(int lane, int n, Matrix<T> a, Matrix<T> low, Matrix<i32> info) {
   for (int e = lane; e < n * n; e += LANES) low(e / n, e % n) = 0;
-  barrier<LANES>();
+  BARRIER(LANES);
   int j = 0;
   for (; j < n; j++) {
     T pivot = a(j, j);
@@ -21,7 +21,7 @@ OUTLINE void cholesky(int lane, int n, Matrix<T> a, Matrix<T> low, Matrix<i32> i
       for (int k = 0; k < j; k++) rest -= low(i, k) * low(j, k);
       low(i, j) = i == j ? root : rest / root;
     }
-    barrier<LANES>();
+    BARRIER(LANES);
   }
   if (lane == 0) info(0, 0) = j < n ? j + 1 : 0;
 }
@@ -31,13 +31,13 @@ template <int LANES, class T>
 OUTLINE void substitute(
     int lane, int n, bool upper, bool has_unit_diagonal, Matrix<T> t, Matrix<T> b, Matrix<T> x) {
   for (int i = lane; i < n; i += LANES) x(i, 0) = b(i, 0);
-  barrier<LANES>();
+  BARRIER(LANES);
   for (int done = 0; done < n; done++) {
     int k = upper ? n - 1 - done : done;
     T known = has_unit_diagonal ? x(k, 0) : x(k, 0) / t(k, k);
     for (int i = (upper ? 0 : k + 1) + lane; i < (upper ? k : n); i += LANES)
       x(i, 0) -= t(i, k) * known;
-    barrier<LANES>();
+    BARRIER(LANES);
   }
   if (!has_unit_diagonal)
     for (int i = lane; i < n; i += LANES) x(i, 0) /= t(i, i);
@@ -48,7 +48,7 @@ template <int LANES, class T> INLINE void rotate(int lane, int n, Matrix<T> a, M
   T off = a(p, q), gap = a(q, q) - a(p, p);
   T t = 2 * off / (gap + copysign(sqrt(gap * gap + 4 * off * off), gap));
   T c = 1 / sqrt(1 + t * t), s = t * c;
-  barrier<LANES>();
+  BARRIER(LANES);
   for (int k = lane; k < n; k += LANES) {
     T x = v(k, p), y = v(k, q);
     v(k, p) = c * x - s * y, v(k, q) = s * x + c * y;
@@ -57,7 +57,7 @@ template <int LANES, class T> INLINE void rotate(int lane, int n, Matrix<T> a, M
     x = a(k, p), y = a(k, q);
     a(k, p) = a(p, k) = c * x - s * y, a(k, q) = a(q, k) = s * x + c * y;
   }
-  barrier<LANES>();
+  BARRIER(LANES);
 }
 
 // Of the lower triangle of `from`, in rising order, and NaN unless it is finite. `a` and `v` are
@@ -76,7 +76,7 @@ OUTLINE void eigh(int lane, int n, Matrix<T> from, Matrix<T> a, Matrix<T> v, Mat
     int i = e / n, j = e % n;
     a(i, j) = (i > j ? from(i, j) : from(j, i)) / largest + poison, v(i, j) = i == j;
   }
-  barrier<LANES>();
+  BARRIER(LANES);
   for (int sweep = 0; sweep < 40; sweep++) {
     bool is_far = false;
     for (int q = 1; q < n; q++)

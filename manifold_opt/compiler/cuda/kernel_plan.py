@@ -224,7 +224,8 @@ class KernelPlan:
         take = f"next_instance<{threads}>(status + {Status.NEXT_INSTANCE:d}, rank)"
         body = [
             f"const u32 rank = threadIdx.x % {threads}, team = threadIdx.x / {threads};",
-            f"workspace += (blockIdx.x * {self.teams_per_block} + team) * {self.workspace_bytes}LL;",
+            f"const i64 team_in_grid = blockIdx.x * {self.teams_per_block} + team;",
+            f"workspace += team_in_grid * {self.workspace_bytes};",
             *self._declarations,
             f"for (i64 instance; (instance = {take}) < instances;) {{",
             *indent(instance),

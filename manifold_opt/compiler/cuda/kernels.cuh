@@ -23,10 +23,8 @@ UNARY(erfc) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
 UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
 BINARY(pow) BINARY(atan2) BINARY(hypot) BINARY(fmod)
 
-template <int THREADS> INLINE void barrier() {
-  if constexpr (THREADS > 32) __syncthreads();
-  else if constexpr (THREADS > 1) __syncwarp();
-}
+// A macro, so that a tool which finds divergent barriers can tell their lines apart.
+#define BARRIER(THREADS) (THREADS > 32 ? __syncthreads() : THREADS > 1 ? __syncwarp() : (void)0)
 
 template <class T> INLINE T exchange(T x, int distance) {
   return (T)__shfl_xor_sync(WHOLE_WARP, +x, distance);
@@ -138,6 +136,6 @@ template <int THREADS> OUTLINE void sort(u32 rank, i64 *keys, u32 count) {
           keys[i] = keys[j], keys[j] = key;
         }
       }
-      barrier<THREADS>();
+      BARRIER(THREADS);
     }
 }

@@ -195,7 +195,7 @@ class _Printer:
         """Every thread computes them, so none may store what another has yet to load."""
         shared = {a.buffer for a in self._nest.writes if not is_uniform(a.buffer, self._target)}
         must_wait = any(array.buffer in shared for array in self._nest.reads)
-        barrier = [f"barrier<{self._threads}>();"] * must_wait
+        barrier = [f"BARRIER({self._threads});"] * must_wait
         return [*self._body, *barrier, *self._stored_once()]
 
     def _stored_once(self) -> list[str]:

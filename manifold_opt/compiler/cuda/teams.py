@@ -67,7 +67,7 @@ class TeamPrinter:
 
     def barrier(self) -> list[str]:
         self._pending = {}
-        return [f"barrier<{self._threads}>();"] * (self._threads > 1)
+        return [f"BARRIER({self._threads});"] * (self._threads > 1)
 
     def _step(self, step: Step) -> Iterator[str]:
         if isinstance(step, While):

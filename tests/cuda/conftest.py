@@ -1,0 +1,41 @@
+import math
+
+import pytest
+import torch
+
+from manifold_opt.compiler.cuda import nests, runs
+from manifold_opt.driver.building import programs
+
+from .. import emulator
+
+
+@pytest.fixture(autouse=True)
+def _on_cuda(monkeypatch):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU, or scripts/emulate")
+    monkeypatch.setattr(runs, "SECONDS_PER_LAUNCH", math.inf)  # so that no count depends on a clock
+    programs.forget_programs()
+    yield
+    programs.forget_programs()
+    if emulator.card:
+        emulator.card.reset()
+
+
+@pytest.fixture
+def card():
+    """The emulated card's counts, and the faults that it can be given."""
+    if not emulator.card:
+        pytest.skip("needs scripts/emulate")
+    emulator.card.reset()
+    return emulator.card
+
+
+@pytest.fixture
+def spread(monkeypatch):
+    """A graph treats a small problem as a large one: with many kernels, and loops as its nodes."""
+    monkeypatch.setattr(nests, "SMALL", 1)
+
+
+@pytest.fixture(params=["cuda_kernel", "cuda_graph"])
+def backend(request, spread):
+    return request.param

@@ -1,0 +1,101 @@
+"""Every solver, every manifold and many costs, on both CUDA back ends and on the CPU.
+
+A plain run takes a seeded sample of the costs, and with MANIFOLD_OPT_EXHAUSTIVE set it takes all.
+"""
+
+import random
+import runpy
+import warnings
+
+import pytest
+import torch
+
+import manifold_opt as mo
+
+from .. import corpus, random_costs
+from ..manifold_examples import EXAMPLES, KINDS, VARIANTS, seeded
+from ..problems import EXHAUSTIVE
+from ..solver_examples import ALL, STOCHASTIC, cost_for, name_of
+from .forms import FORMS, running_as
+from .solving import assert_as_native, compiled, on
+
+ONE_OF_EACH = [*{type(e.manifold): e.manifold for e in EXAMPLES if e.compiled}.values(), *KINDS]
+MANIFOLDS = ONE_OF_EACH + (VARIANTS + [example.manifold for example in EXAMPLES]) * EXHAUSTIVE
+COSTS = [name for name, entry in corpus.CORPUS.items() if entry.says is None]
+
+
+@pytest.mark.parametrize("solver", ALL, ids=name_of)
+def test_every_solver(backend, solver):
+    options = {"max_iterations": 8, "cost": cost_for(solver, lambda x, A: A @ x), "solver": solver}
+    if solver in STOCHASTIC:
+        options["batch_size"] = 4
+    if solver is mo.augmented_lagrangian:
+        options |= {"inequality": lambda x, A: -x, "max_iterations": 2}
+    solve = compiled(backend, **options, strict=True)
+    assert solve.explain().callbacks == ()
+    assert_as_native(solve(generator=seeded()), backend, **options)
+
+
+def test_every_manifold_class_is_tried():
+    abstract = {"Manifold", "EmbeddedManifold"}
+    assert {type(M).__name__ for M in ONE_OF_EACH} == set(mo.manifolds.__all__) - abstract
+
+
+@pytest.mark.parametrize("M", MANIFOLDS, ids=lambda M: repr(M).replace(" ", "")[:50])
+def test_every_manifold(backend, M):
+    x0, target = (M.random_point(generator=seeded(seed)) for seed in range(2))
+    problem = {"M": M, "x0": x0, "args": (M._invariants(target),), "max_iterations": 2}
+    problem["cost"] = lambda x, wanted: (M._invariants(x) - wanted).square().sum()
+    solve = compiled(backend, **problem, strict=True, check=False)
+    assert solve.explain().device_resident
+    assert_as_native(solve(), backend, **problem, check=False)
+
+
+@pytest.fixture(scope="module")
+def corpus_on_cuda():
+    """A second copy of the corpus, whose tensors and modules are on the card."""
+    entries = runpy.run_module(corpus.__name__)["CORPUS"]
+    names = next(iter(entries.values())).cost.__globals__
+    for name, value in list(names.items()):
+        if isinstance(value, (torch.Tensor, torch.nn.Module)):
+            names[name] = value.cuda()
+    return entries
+
+
+@pytest.mark.parametrize("name", COSTS if EXHAUSTIVE else random.Random(0).sample(COSTS, 8))
+def test_cost_of_the_corpus(backend, name, corpus_on_cuda):
+    """A cost that calls torch on each step cannot be one kernel, and must say so."""
+    M, here, there = mo.Euclidean(6), corpus.CORPUS[name], corpus_on_cuda[name]
+    reference = mo.trust_regions(M, here.cost, x0=corpus.START, backend="native", **here.options)
+    options = there.options | {"args": on("cuda", there.options.get("args", ()))}
+    with torch.device("cuda"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", mo.SlowPathWarning)
+        solve = mo.compile(
+            mo.trust_regions, M, there.cost, x0=corpus.START.cuda(), backend=backend, **options
+        )
+        result, explanation = solve(), solve.explain()
+    is_refused = backend == "cuda_kernel" and "calls torch" in (explanation.reason or "")
+    expected = (
+        "cuda_graph_split" if explanation.blockers else "cuda_graph" if is_refused else backend
+    )
+    assert (result.backend, result.converged) == (expected, True)
+    assert any(w.category is mo.SlowPathWarning for w in caught) == (expected != backend)
+    torch.testing.assert_close(result.point.cpu(), reference.point, atol=1e-5, rtol=0)
+    torch.testing.assert_close(result.history.cost[:3].cpu(), reference.history.cost[:3])
+
+
+@pytest.mark.filterwarnings("ignore:.*(0-D tensors|degrees of freedom):UserWarning")
+@pytest.mark.parametrize("first", range(0, 1000 if EXHAUSTIVE else 30, 5))
+def test_random_costs(first):
+    """Each meets one form of each back end."""
+    costs, turn, forms = (
+        [*map(random_costs.RandomCost, range(first, first + 5))],
+        first // 5,
+        [*FORMS],
+    )
+    for form in (forms[turn % 3], forms[3 + turn // 3 % 2]):
+        # In one kernel, a single call of torch would take the whole loop to torch.
+        in_loop = "graph" in form and turn % 2 == 1
+        with running_as(form):
+            faults = random_costs.differences(costs, in_loop=in_loop, backend=form)
+        assert not faults, "\n".join([form, *faults])
