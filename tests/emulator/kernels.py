@@ -20,6 +20,7 @@ _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _KERNEL = re.compile(
     r'extern\s+"C"\s+__global__\s+void\s+(?:__launch_bounds__\s*\((.*?)\)\s*)?(\w+)\s*\('
 )
+_VARIABLE = re.compile(r"^[^\n;{}(#]*\b__device__\b[^;{}()=]*[;=]", re.MULTILINE)
 _SHARED = re.compile(r"(?:\bstatic\s+)?\b__shared__\s+(?:static\s+)?([^;]*);")
 
 
@@ -130,6 +131,9 @@ def _flags():
 def _as_cpp(source):
     """Lines keep their numbers, for the messages of the scheduler and the sanitizers."""
     source = _COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), source)
+    for variable in _VARIABLE.findall(source):  # each slot would have its own
+        is_harmless = re.search(r"\b(const|constexpr|operator|__shared__)\b", variable)
+        require(is_harmless, f"variables on the device are not emulated: {variable}")
     descriptions = [
         f'extern "C" __attribute__((visibility("default"))) const emulator::Kernel '
         f"emulator_kernel_{name} = emulator::Entry<{name}>::describe({bounds or MAX_THREADS});"

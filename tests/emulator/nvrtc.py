@@ -8,6 +8,8 @@ import functools
 import os
 from pathlib import Path
 
+import cuda.bindings
+
 from .state import SANITIZER, card, require
 
 MAGIC = b"emulated cubin\n"
@@ -25,6 +27,10 @@ def source_of(image):
 
 
 def install(module):
+    # cuda-bindings 12 in a folder of its own would overlook the NVRTC beside it, and use 13.
+    for library in Path(module.__file__).parents[2].glob("nvidia/cuda_nvrtc/lib/libnvrtc.so.12"):
+        if cuda.bindings.__version__.startswith("12"):
+            ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
     emulated = _Nvrtc(module)
     for name in dir(emulated):
         if name.startswith("nvrtc"):

@@ -5,7 +5,7 @@ import os
 import cuda.bindings
 import pytest
 import torch
-from cuda.bindings import driver
+from cuda.bindings import driver, nvrtc
 
 from .. import RuleBroken, card
 from .launching import Module, call, parameters
@@ -60,6 +60,7 @@ def repeat(module, child, kind="WHILE", sets_again=True):
 
 def test_the_intended_bindings_are_in_use():
     assert cuda.bindings.__version__.startswith(os.environ.get("EXPECTED_BINDINGS", "1"))
+    assert call(nvrtc.nvrtcVersion)[0] == (12 if IS_12 else 13)
 
 
 @pytest.mark.parametrize(("kind", "trips"), [("WHILE", 3), ("IF", 1)])

@@ -133,6 +133,12 @@ def test_real_nvrtc_judges_the_source():
         image_of("")
 
 
+def test_variable_on_the_device_is_refused():
+    Module("__device__ const int table[] = {1, 2};")
+    with pytest.raises(RuleBroken, match="not emulated: __device__ int counter"):
+        Module("__device__ int counter;")
+
+
 def test_emulated_and_real_images_stay_apart():
     assert call(nvrtc.nvrtcVersion)[1] >= 1000
     with pytest.raises(RuleBroken, match="does not come from"):

@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(256) total(
   __syncthreads();
   if (!is_last) return;
   sum = block_sum(strided_sum(partials, threadIdx.x, gridDim.x, blockDim.x), fault);
-  if (threadIdx.x == 0) *result = sum;
+  if (threadIdx.x == 0) *result = sum, *arrivals = 0;
 }
 
 extern "C" __global__ void shuffles(f64 *out) {

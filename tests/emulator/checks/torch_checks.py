@@ -110,6 +110,11 @@ def test_derivatives_are_the_cpus(name):
     torch.testing.assert_close(derivatives(A.cuda()), derivatives(A.clone()), check_device=False)
 
 
+def test_integers_have_no_matrix_product():
+    with pytest.raises(NotImplementedError):
+        ones(2, 2).long() @ ones(2, 2).long()
+
+
 def test_log_sigmoid_keeps_no_buffer():
     assert torch.ops.aten.log_sigmoid_forward(ones(2, 2))[1].shape == (0,)
 

@@ -81,14 +81,15 @@ EMULATOR_INLINE T __ldg(const T *address) { return *address; }
 
 // Threads take turns, so nothing comes between the load and the store. They are atomic so that
 // TSan tells them from plain accesses.
-#define EMULATOR_ATOMIC(name, T, parameters, update) \
-  static inline T name parameters {                  \
-    emulator_before_atomic(address);                 \
-    T old;                                           \
-    __atomic_load(address, &old, __ATOMIC_RELAXED);  \
-    T next = update;                                 \
+#define EMULATOR_ATOMIC(name, T, parameters, update)  \
+  static inline T name parameters {                   \
+    emulator_before_atomic();                         \
+    T old;                                            \
+    __atomic_load(address, &old, __ATOMIC_RELAXED);   \
+    T next = update;                                  \
     __atomic_store(address, &next, __ATOMIC_RELAXED); \
-    return old;                                      \
+    emulator_after_atomic(address);                   \
+    return old;                                       \
   }
 #define EMULATOR_UPDATE(name, T, update) EMULATOR_ATOMIC(name, T, (T * address, T value), update)
 #define EMULATOR_EXTREMES(T)                               \
@@ -119,11 +120,11 @@ EMULATOR_CAST(__uint_as_float, float, unsigned)
 EMULATOR_CAST(__float_as_uint, unsigned, float)
 
 // Each function comes for double, for float, with the suffix f, and for integers or mixed types.
-#define EMULATOR_UNARY(name)                                               \
-  EMULATOR_INLINE double name(double x) { return __builtin_##name(x); }    \
-  EMULATOR_INLINE float name(float x) { return __builtin_##name##f(x); }   \
+#define EMULATOR_UNARY(name)                                                \
+  EMULATOR_INLINE double name(double x) { return __builtin_##name(x); }     \
+  EMULATOR_INLINE float name(float x) { return __builtin_##name##f(x); }    \
   EMULATOR_INLINE float name##f(float x) { return __builtin_##name##f(x); } \
-  template <class T>                                                       \
+  template <class T>                                                        \
   EMULATOR_INLINE double name(T x) { return __builtin_##name(x); }
 #define EMULATOR_BINARY(name)                                                           \
   EMULATOR_INLINE double name(double x, double y) { return __builtin_##name(x, y); }    \
@@ -145,19 +146,19 @@ EMULATOR_BINARY(pow) EMULATOR_BINARY(hypot) EMULATOR_BINARY(atan2) EMULATOR_BINA
 EMULATOR_BINARY(fmod) EMULATOR_BINARY(remainder) EMULATOR_BINARY(nextafter)
 EMULATOR_BINARY(fmin) EMULATOR_BINARY(fmax) EMULATOR_BINARY(fdim)
 
-#define EMULATOR_REAL(T, suffix)                                                              \
-  EMULATOR_INLINE T rsqrt(T x) { return 1 / sqrt(x); }                                        \
-  EMULATOR_INLINE T abs(T x) { return fabs(x); }                                              \
-  EMULATOR_INLINE T min(T x, T y) { return fmin(x, y); }                                      \
-  EMULATOR_INLINE T max(T x, T y) { return fmax(x, y); }                                      \
-  EMULATOR_INLINE T fma(T x, T y, T z) { return __builtin_fma##suffix(x, y, z); }             \
-  EMULATOR_INLINE T ldexp(T x, int power) { return __builtin_ldexp##suffix(x, power); }       \
-  EMULATOR_INLINE T scalbn(T x, int power) { return __builtin_scalbn##suffix(x, power); }     \
-  EMULATOR_INLINE T frexp(T x, int *power) { return __builtin_frexp##suffix(x, power); }      \
-  EMULATOR_INLINE int ilogb(T x) { return __builtin_ilogb##suffix(x); }                       \
-  EMULATOR_INLINE bool isnan(T x) { return __builtin_isnan(x); }                              \
-  EMULATOR_INLINE bool isinf(T x) { return __builtin_isinf(x); }                              \
-  EMULATOR_INLINE bool isfinite(T x) { return __builtin_isfinite(x); }                        \
+#define EMULATOR_REAL(T, suffix)                                                          \
+  EMULATOR_INLINE T rsqrt(T x) { return 1 / sqrt(x); }                                    \
+  EMULATOR_INLINE T abs(T x) { return fabs(x); }                                          \
+  EMULATOR_INLINE T min(T x, T y) { return fmin(x, y); }                                  \
+  EMULATOR_INLINE T max(T x, T y) { return fmax(x, y); }                                  \
+  EMULATOR_INLINE T fma(T x, T y, T z) { return __builtin_fma##suffix(x, y, z); }         \
+  EMULATOR_INLINE T ldexp(T x, int power) { return __builtin_ldexp##suffix(x, power); }   \
+  EMULATOR_INLINE T scalbn(T x, int power) { return __builtin_scalbn##suffix(x, power); } \
+  EMULATOR_INLINE T frexp(T x, int *power) { return __builtin_frexp##suffix(x, power); }  \
+  EMULATOR_INLINE int ilogb(T x) { return __builtin_ilogb##suffix(x); }                   \
+  EMULATOR_INLINE bool isnan(T x) { return __builtin_isnan(x); }                          \
+  EMULATOR_INLINE bool isinf(T x) { return __builtin_isinf(x); }                          \
+  EMULATOR_INLINE bool isfinite(T x) { return __builtin_isfinite(x); }                    \
   EMULATOR_INLINE bool signbit(T x) { return __builtin_signbit(x); }
 EMULATOR_REAL(double, )
 EMULATOR_REAL(float, f)

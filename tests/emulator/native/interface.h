@@ -10,9 +10,11 @@ extern unsigned long long emulator_block_serial;  // differs for each block that
 
 void emulator_block_barrier(int line);
 void emulator_warp_barrier(unsigned mask);
-unsigned long long emulator_shuffle(unsigned mask, unsigned long long bits, unsigned lane, int line);
+unsigned long long emulator_shuffle(unsigned mask, unsigned long long bits, unsigned lane,
+                                    int line);
 void emulator_fence();
-void emulator_before_atomic(void *address);
+void emulator_before_atomic();
+void emulator_after_atomic(void *address);
 void emulator_first_use_of_shared(void *address, unsigned long bytes);
 void cudaGraphSetConditional(unsigned long long handle, unsigned value);
 }

@@ -316,8 +316,9 @@ void emulator_fence() {
   if (thread->last_atomic) acquire(thread->last_atomic);
 }
 
-void emulator_before_atomic(void *address) {
-  wait_for(PAUSED);
+void emulator_before_atomic() { wait_for(PAUSED); }
+
+void emulator_after_atomic(void *address) {
   thread->last_atomic = address;
   if (thread->has_fenced) release(address);
 }

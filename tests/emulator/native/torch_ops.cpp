@@ -28,6 +28,8 @@ const Names TAKE_CPU_SCALARS = {"fill_", "masked_fill_", "index_fill_", "_index_
                                 "where", "floor_divide", "floor_divide_", "complex", "rsub"};
 // Their CUDA kernels read the value to fill with on the host.
 const Names READ_THEIR_VALUE = {"masked_fill_", "index_fill_"};
+// cuBLAS has no integers.
+const Names PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addmv", "addmv_", "dot"};
 
 std::string name_of(const Op &op) { return op.schema().name().substr(sizeof "aten::" - 1); }
 
@@ -221,6 +223,9 @@ void launch(const Op &op, Stack *stack) {
   auto arguments = torch::jit::pop(*stack, op.schema().arguments().size());
   auto name = name_of(op);
   check_devices(op, name, arguments);
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !PRODUCTS.count(name) || !c10::isIntegralType(arguments[0].toTensor().scalar_type(), true),
+      name, " is not implemented for integers on CUDA");
   if (name == "copy_") {
     auto &to = arguments[0].toTensor(), &from = arguments[1].toTensor();
     if (to.is_cuda() != from.is_cuda() && to.numel())
