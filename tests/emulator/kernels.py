@@ -144,15 +144,16 @@ def _as_cpp(source):
 
 
 def _shared(declaration):
-    """A static variable, which the first thread of each block to meet it fills with garbage."""
+    """A static variable, which the first thread of each block to meet it fills with garbage.
+
+    The result is statements, so g++ refuses `__shared__` outside a function.
+    """
     declarators = declaration[1]
     while (bare := re.sub(r"\[[^][]*\]|<[^<>]*>|\([^()]*\)", " ", declarators)) != declarators:
         declarators = bare
     text = f"static {declaration[1]};"
     for declarator in declarators.split(","):
         name = re.findall(r"\w+", declarator)[-1]
-        text += (
-            f" static unsigned long long {name}_user_; const int {name}_filled_ ="
-            f" (emulator::declare_shared(&{name}, sizeof {name}, {name}_user_), 0);"
-        )
+        text += f" {{ static unsigned long long user_of_{name};"
+        text += f" emulator::declare_shared(&{name}, sizeof {name}, user_of_{name}); }}"
     return text

@@ -87,9 +87,11 @@ extern "C" __global__ void persistent(u64 *next, i64 count, i64 *sums, i64 *owne
 }
 
 extern "C" __global__ void read_fresh_shared(f64 *out) {
+  if (threadIdx.x) goto end;  // CUDA lets a jump pass the declaration
   __shared__ f64 first[2], second[3][2];
   out[blockIdx.x] = blockIdx.x % 2 ? first[1] : second[2][1];
   first[1] = second[2][1] = 1;
+end:;
 }
 
 extern "C" __global__ void arithmetic(f64 *out, i64 largest) {
