@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(256) total(
   __syncthreads();
   if (!is_last) return;
   sum = block_sum(strided_sum(partials, threadIdx.x, gridDim.x, blockDim.x), fault);
-  if (threadIdx.x == 0) *result = sum;
+  if (threadIdx.x == 0) *result = sum, *arrivals = 0;
 }
 
 extern "C" __global__ void shuffles(f64 *out) {
@@ -87,9 +87,11 @@ extern "C" __global__ void persistent(u64 *next, i64 count, i64 *sums, i64 *owne
 }
 
 extern "C" __global__ void read_fresh_shared(f64 *out) {
+  if (threadIdx.x) goto end;  // CUDA lets a jump pass the declaration
   __shared__ f64 first[2], second[3][2];
   out[blockIdx.x] = blockIdx.x % 2 ? first[1] : second[2][1];
   first[1] = second[2][1] = 1;
+end:;
 }
 
 extern "C" __global__ void arithmetic(f64 *out, i64 largest) {
