@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("card", "spread")
 
 
 def spectral(x, A):
-    return torch.linalg.svdvals(A + torch.diag(x)).square().sum()
+    return torch.linalg.svdvals(A + torch.diag(x)).exp().sum()
 
 
 def with_digamma(x, A):
@@ -31,7 +31,7 @@ STEPS_DOWN = {
     "old driver": ("cuda_graph", {"driver_version": 12020}, quadratic_form, "_masked", "12.2"),
     "no NVRTC": ("auto", {"nvrtc_fails": True}, quadratic_form, "_masked", "NVRTC failed"),
     "wrong graph": ("cuda_graph", {"skips_loops": True}, quadratic_form, "_masked", "first step"),
-    "call of torch": ("cuda_kernel", {}, with_digamma, "", r"one kernel.*\(digamma"),
+    "call of torch": ("cuda_kernel", {}, with_digamma, "", r"one kernel.*digamma\)"),
     "known sync": ("auto", {}, spectral, "_split", r"_linalg_svd at .*py:\d"),
     "unknown sync": ("auto", {"syncing": {"digamma"}}, with_digamma, "_split", r"digamma at .*py"),
     "failed capture": ("auto", {"uncapturable": {"digamma"}}, with_digamma, "_split", "digamma at"),

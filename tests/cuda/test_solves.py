@@ -1,5 +1,6 @@
 """Whole solves on a card, as one kernel and as a graph."""
 
+import functools
 import gc
 import itertools
 
@@ -238,15 +239,15 @@ def test_ctrl_c_around_a_launch_leaves_a_whole_step(backend, monkeypatch, when):
     solve = compiled(backend, **SLOW, max_iterations=12, strict=True)
     monkeypatch.setattr(runs, "SECONDS_PER_LAUNCH", 0)
     whole, calls = solve(), itertools.count()
+
+    def interrupted(run, real, *args):
+        if next(calls) == 4:
+            raise KeyboardInterrupt
+        return real(run, *args)
+
     with monkeypatch.context() as patch:
         for kind in runs.DeviceRun.__subclasses__():
-
-            def interrupted(self, *args, real=getattr(kind, when)):
-                if next(calls) == 4:
-                    raise KeyboardInterrupt
-                return real(self, *args)
-
-            patch.setattr(kind, when, interrupted)
+            patch.setattr(kind, when, functools.partialmethod(interrupted, getattr(kind, when)))
         with pytest.raises(KeyboardInterrupt) as caught:
             solve()
     part = caught.value.result

@@ -107,9 +107,7 @@ def _sorted(
 
     key = computed("copy", entries[0][0])
     for index, factor in entries[1:]:
-        key = computed(
-            "add", key, computed("mul", computed("cast", index), Literal(factor, key.dtype))
-        )
+        key = computed("add", key, computed("mul", index, Literal(factor, key.dtype)))
     keys = schedule.allocate_in_memory((count,), torch.int64)
     schedule.copy(key, keys.seen_as(whole(shape)))
     if target.teams == 1 or count <= _MAX_SORTED_BY_A_BLOCK:

@@ -25,6 +25,7 @@ from .schedule import visible
 from .teams import prelude
 
 _TARGET = Target(threads=THREADS, teams=1024)
+_INTEGERS = torch.int64, torch.int32
 _MAX_STEPS_PER_LAUNCH = 1024
 _MAX_LOGGED_ENTRIES = 2**22  # a row of the log is long in a batch
 
@@ -89,7 +90,7 @@ class GraphPlan:
             with schedule.inside(Scope(0)) as report:
                 schedule.compute("cast", [main.flag], is_running)
             steps[-1:-1] = report
-        self._state = {array.buffer for array in (main.flag, *self.state)}
+        self._state = {array.buffer for array in (main.flag, *self.state, self.taken)}
         own = self.status, self.log, self.budget, self.arrived, self.running, *self.state
         lasting = [array.buffer for array in (*own, self.is_remembered) if array]
         start, advance = printed(schedule, [start, advance], self._state, set(lasting))
@@ -103,6 +104,9 @@ class GraphPlan:
                 text, arrays = print_launch(launch)
                 name = self.kernels.setdefault(text, f"kernel{len(self.kernels)}")
                 self.launches[launch] = name, arrays
+        # After a failure our kernels stop, but torch's go on, and must not meet a stray index.
+        calls = (item for item in walk(self.start + self.advance) if isinstance(item, Callback))
+        lasting += [a.buffer for c in calls for a in c.reads if a.dtype in _INTEGERS]
         self._allocate(lasting + remembered(advance))
 
     @property
@@ -211,6 +215,7 @@ class GraphPlan:
         for item in self.start + self.advance:
             visit(item)
         buffers = dict.fromkeys(itertools.chain(lasting, *uses))
+        lasting = [buffer for buffer in lasting if buffer.parameter is None]
         # Parameters are copied to memory of their own, since a graph holds their addresses.
         self.outside = [b for b in buffers if b.parameter not in (None, VISIBLE)]
         lasting += [b for b in buffers if b.parameter == VISIBLE]

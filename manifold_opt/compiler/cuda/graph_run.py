@@ -135,9 +135,9 @@ class _Buffers:
             for call in calls:
                 workspace.call(call)
 
-        def clear() -> None:  # since 0 is a valid index, whatever an earlier call has left
+        def clear() -> None:  # 0 is a valid index, and 1 a valid pivot, which is an int32
             for buffer in {array.buffer for call in calls for array in call.reads}:
-                workspace.flat(buffer).zero_()
+                workspace.flat(buffer).fill_(buffer.dtype == torch.int32)
 
         self._capturer = self._capturer or Capturer(workspace.device)
         return self._capturer.capture(run, clear)

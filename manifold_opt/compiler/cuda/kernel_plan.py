@@ -99,7 +99,7 @@ class KernelPlan:
             for array, target in zip([*kept, taken], [*saved, self.taken], strict=True):
                 schedule.copy(array, target)
             schedule.copy(Literal(True, torch.bool), self._has_begun)
-        buffers = {array.buffer for array in kept}
+        buffers = {array.buffer for array in (*kept, taken)}
         parts = [[*start, If(self._has_begun, restoring, [])], loop, saving]
         return printed(schedule, parts, buffers, buffers)
 

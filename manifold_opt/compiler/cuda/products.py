@@ -19,7 +19,7 @@ def lower_matmul(schedule: ThreadSchedule, node: Node, a: Array, b: Array) -> li
     size = math.prod(shape)
     # cuBLAS gains by using each entry many times, or by tuning for a matrix beyond the cache.
     is_tiny = max(*shape[-2:], inner) <= _SHORT
-    if target.teams > 1 and a.dtype.is_floating_point and size * inner > _LARGE and not is_tiny:
+    if target.teams > 1 and size * inner > _LARGE and not is_tiny:
         return [_by_cublas(schedule, node, a, b)]
     out = schedule.allocate(shape, a.dtype)
     fills_the_threads = size >= target.threads * (1 if target.teams == 1 else 64)

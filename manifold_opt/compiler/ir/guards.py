@@ -33,7 +33,7 @@ class _Index(NamedTuple):
 
 
 def guard_indices(program: Program) -> None:
-    """Afterwards every index lies in [0, length), and one that did not has failed a check."""
+    """Afterwards every index is an int64 in [0, length), and one that did not has failed a check."""
     rewrite(program.body, _guard)
 
 
@@ -63,7 +63,7 @@ def _guard(builder: Builder, node: Node) -> None:
         call = Call("the test of an index", refuse_index, (Operand(0), length), kept=())
         builder.add(Node("check", [failed.value, worst.value], [], call, effect=True))
         from_start = index.where(index >= 0, index + length) if wraps else index
-        node.inputs[position] = from_start.where(is_valid, 0).value
+        node.inputs[position] = from_start.where(is_valid, 0).to(torch.int64).value
 
 
 def refuse_index(index: Tensor, length: int) -> NoReturn:
