@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import manifold_opt as mo
-from manifold_opt.compiler.cuda import functions
+from manifold_opt.compiler.runtime import inductor
 
 from .problems import normal, symmetric, unit
 
@@ -37,7 +37,7 @@ def test_failing_inductor_steps_down_to_replay(monkeypatch):
     def fail(function, examples):
         raise OSError("no C++ compiler")
 
-    monkeypatch.setattr(functions, "compile_with_inductor", fail)
+    monkeypatch.setattr(inductor, "compile_with_inductor", fail)
     with pytest.warns(mo.SlowPathWarning, match="no C.. compiler"):
         result = mo.trust_regions(mo.Sphere(2), lambda x: x[1], backend="inductor")
     assert (result.backend, result.converged) == ("replay", True)

@@ -55,6 +55,22 @@ def test_module_imports_only_lower_layers(module):
         assert {parts[-1] for parts in ours if parts[1] == "manifolds"} <= {"Manifold"}
 
 
+# Each may import those before it, but the two code generators not each other.
+STAGES = ["windows", "torch_private", "cache", "trace", "ir", "runtime", "loops", "cpu", "cuda"]
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_compiler_is_used_by_its_facade_and_runs_by_its_stages(module):
+    prefix = "manifold_opt.compiler."
+    used = [name.removeprefix(prefix) for name in imported_names(module) if name.startswith(prefix)]
+    stage = module.removeprefix(prefix).partition(".")[0]
+    if not f"{module}.".startswith(prefix):
+        assert set(used) <= set(manifold_opt.compiler.__all__)
+    elif stage in STAGES:
+        allowed = {*STAGES[: STAGES.index(stage)], stage} - ({"cpu"} if stage == "cuda" else set())
+        assert {name.partition(".")[0] for name in used} <= allowed
+
+
 def test_no_modules_import_each_other_in_a_cycle():
     def module_of(name):
         return name if name in MODULES else name.rpartition(".")[0]

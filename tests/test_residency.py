@@ -35,6 +35,7 @@ RESIDENT = {
     "solve": lambda x: torch.linalg.solve(SPD + torch.diag(x), x).sum(),
     "det": lambda x: torch.linalg.det(SPD + torch.diag(x)),
     "slogdet": lambda x: torch.linalg.slogdet(SPD + torch.diag(x))[1],
+    "small eigvalsh": lambda x: torch.linalg.eigvalsh(SPD + torch.diag(x))[0],
     "eigvalsh of data": lambda x: x @ torch.linalg.eigvalsh(SPD),
     "mask on data": lambda x: x[SPD[0] > 0].cos().sum(),
     "number under a mask": clipped,
@@ -53,7 +54,7 @@ def test_differences_and_preconditioner_stay_on_the_device():
 
 
 BLOCKED = {
-    "_linalg_eigh": lambda x: torch.linalg.eigvalsh(SPD + torch.diag(x))[0],
+    "_linalg_eigh": lambda x: torch.linalg.eigh(SPD + torch.diag(x)).eigenvalues[0],
     "linalg_matrix_exp": lambda x: torch.linalg.matrix_exp(torch.outer(x, x)).sum(),
     "_linalg_svd": lambda x: torch.linalg.matrix_norm(SPD + torch.diag(x), "nuc"),
     "index_put": lambda x: x.index_put((x > 0,), SPD[0, 0], accumulate=True).square().sum(),
@@ -77,6 +78,7 @@ def test_reading_x_is_a_blocker(cost):
     assert "torch.where" in blocker.rewrite
 
 
-def test_cuda_graph_needs_a_cuda_device():
+@pytest.mark.parametrize("backend", ["cuda_kernel", "cuda_graph"])
+def test_cuda_back_end_needs_a_cuda_device(backend):
     with pytest.raises(ValueError, match="CUDA device"):
-        mo.trust_regions(mo.Sphere(3), lambda x: x[0], backend="cuda_graph")
+        mo.trust_regions(mo.Sphere(3), lambda x: x[0], backend=backend)

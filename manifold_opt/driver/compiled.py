@@ -3,11 +3,13 @@
 import dataclasses
 import os
 import time
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ..helpers.slow_path import SlowPathWarning
 from ..helpers.trees import Tree
 from .building.build import build
 from .building.shortcuts import build_or_reuse
@@ -114,6 +116,20 @@ class CompiledSolve:
     def explain(self, device: torch.device | str | None = None) -> Explanation:
         """Say how the solve runs: its back end, kernels, memory and calls into torch.
 
-        With `device="cuda"` it gives the plan for a GPU, and needs none.
+        With `device="cuda"` it gives the plan that "auto" would choose on a GPU, and needs none.
         """
-        return explain(self._latest[1], self._like.device, device)
+        ready, here, backend = self._latest[1], self._like.device, self._task.options.backend
+        kind = None if device is None else torch.device(device).type
+        if kind not in (None, here.type, "cuda"):
+            raise ValueError(
+                f"The solve is compiled for {here}, so explain() can give the plan for that device "
+                f"or for 'cuda', but not for {device!r}. Compile it with x0 on that device."
+            )
+        if kind != "cuda" or (here.type, backend) == ("cuda", "auto"):
+            return explain(ready)
+        if backend == "eager":  # which has recorded no program
+            options = dataclasses.replace(self._task.options, backend="replay", strict=False)
+            task = dataclasses.replace(self._task, options=options)
+            with warnings.catch_warnings(action="ignore", category=SlowPathWarning):  # see `notes`
+                ready = build(*first_call(task, self._x0))
+        return explain(ready, for_cuda=True)

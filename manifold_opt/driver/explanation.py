@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-import torch
-
 from ..compiler import PYTHON, audit, plan_for_cuda
 from .blockers import Blocker, blockers_of, line_of
 from .building.ready import Ready
@@ -75,16 +73,10 @@ class Explanation:
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
 
-def explain(ready: Ready, here: torch.device, device: torch.device | str | None) -> Explanation:
-    """Of the solve on `device`. It was compiled for `here`."""
-    kind = here.type if device is None else torch.device(device).type
-    if kind not in (here.type, "cuda"):
-        raise ValueError(
-            f"The solve is compiled for {here}, so explain() can give the plan for that device or "
-            f"for 'cuda', but not for {device!r}. Compile it with x0 on that device."
-        )
+def explain(ready: Ready, *, for_cuda: bool = False) -> Explanation:
+    """With `for_cuda`, of the plan that 'auto' would choose for the same program on a GPU."""
     backend, summary = ready.whole.name, ready.whole.summary()
-    if kind != here.type and ready.compiled is not None:
+    if for_cuda and ready.compiled is not None:
         backend, summary = plan_for_cuda(ready.compiled.program, ready.instances)
     callbacks = []
     for node, loop_depth in summary.torch_calls:

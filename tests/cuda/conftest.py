@@ -8,6 +8,8 @@ from manifold_opt.driver.building import programs
 
 from .. import emulator
 
+pytest.register_assert_rewrite("tests.cuda.solving")
+
 
 @pytest.fixture(autouse=True)
 def _on_cuda(monkeypatch):

@@ -3,8 +3,8 @@
 A plain run takes a seeded sample of the costs, and with MANIFOLD_OPT_EXHAUSTIVE set it takes all.
 """
 
+import importlib.util
 import random
-import runpy
 import warnings
 
 import pytest
@@ -54,12 +54,13 @@ def test_every_manifold(backend, M):
 @pytest.fixture(scope="module")
 def corpus_on_cuda():
     """A second copy of the corpus, whose tensors and modules are on the card."""
-    entries = runpy.run_module(corpus.__name__)["CORPUS"]
-    names = next(iter(entries.values())).cost.__globals__
+    copy = importlib.util.module_from_spec(corpus.__spec__)
+    corpus.__spec__.loader.exec_module(copy)
+    names = vars(copy)
     for name, value in list(names.items()):
         if isinstance(value, (torch.Tensor, torch.nn.Module)):
             names[name] = value.cuda()
-    return entries
+    return copy.CORPUS
 
 
 @pytest.mark.parametrize("name", COSTS if EXHAUSTIVE else random.Random(0).sample(COSTS, 8))

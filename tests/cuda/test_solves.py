@@ -293,7 +293,7 @@ def test_batch_spares_the_rest_and_resumes(backend, keep_history):
 
 @pytest.mark.parametrize(("n", "threads"), [(4, 1), (40, 32), (600, 128)])
 def test_each_instance_has_a_team_and_ends_when_it_is_done(n, threads, monkeypatch):
-    monkeypatch.setattr("manifold_opt.compiler.cuda.kernel_run._THREADS_PER_PROCESSOR", 128)
+    monkeypatch.setattr("manifold_opt.compiler.cuda.kernel_run.THREADS_PER_PROCESSOR", 128)
     count = 1100 // threads
     problem = {"M": mo.Sphere(n), "x0": unit(n), "args": (normal(count, n),), "batch": True}
     problem["cost"] = lambda x, b: (x - b).square().sum() + x.pow(4).sum()

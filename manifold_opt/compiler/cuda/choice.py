@@ -13,6 +13,7 @@ from .graph_plan import GraphPlan
 from .graph_run import Graphs, graph_plan, masked_plan
 from .kernel_plan import KernelPlan
 from .kernel_run import OneKernel
+from .nests import WARP
 from .passes import prepared
 
 # One block gets through an op of this size in about the time that a graph spends on a launch.
@@ -20,6 +21,8 @@ _MAX_WORK = 2**14
 _INSTANCES_TO_FILL_A_CARD = 64
 _MAX_OPS = 8000  # NVRTC's time grows faster than the length of a kernel
 _MULTIPLY_ADDS_PER_ENTRY = 16  # which take about as long as an entry of a pointwise op does
+# The driver sets this much aside for every thread that the card could hold, some 270,000 of them.
+_MAX_PRIVATE_BYTES = 2048
 # The threads of an instance, by its largest op. A batch needs fewer, as it has many instances.
 _TEAMS = {64: 32, 512: 128, 4096: 256, math.inf: 512}
 _TEAMS_IN_A_BATCH = {16: 1, 512: 32, 4096: 128, math.inf: 256}
@@ -40,11 +43,9 @@ def choose(name: str, program: Program, instances: Instances | None) -> Choice:
         if name != "cuda_graph":
             if name == "auto":
                 reason = _require_small(single, instances)
-            teams, width = _TEAMS_IN_A_BATCH if instances else _TEAMS, _width(single)
-            threads = next(threads for most, threads in teams.items() if width <= most)
-            return Choice(KernelPlan(single, instances, threads), reason)
+            return Choice(_kernel_plan(single, instances), reason)
     except Unusable as error:
-        reason = f"The solve cannot be one kernel, since {error}."
+        reason = f"The solve is not one kernel, since {error}."
     return Choice(graph_plan(prepared(program, instances) if instances else single), reason)
 
 
@@ -62,7 +63,8 @@ def rungs_of(
         return graphs(graph_plan(prepared(program, instances)))
 
     def masked(fuse: bool) -> Executable:
-        return graphs(masked_plan(prepared(program, instances), fuse=fuse))
+        # Shared products take a branch, for which the host would have to wait on each trip.
+        return graphs(masked_plan(prepared(program, instances, share=False), fuse=fuse))
 
     by_host = "the host launches plain graphs of torch's ops"
     rungs = [Rung(generated, "A CUDA graph of generated kernels", "the solve runs as a CUDA graph")]
@@ -71,6 +73,14 @@ def rungs_of(
     if isinstance(first, KernelPlan):
         rungs.insert(0, Rung(lambda: OneKernel(first), "One kernel for the whole solve", ""))
     return rungs
+
+
+def _kernel_plan(program: Program, instances: Instances | None) -> KernelPlan:
+    teams, width = _TEAMS_IN_A_BATCH if instances else _TEAMS, _width(program)
+    plan = KernelPlan(program, instances, next(n for most, n in teams.items() if width <= most))
+    return (
+        plan if plan.private_bytes <= _MAX_PRIVATE_BYTES else KernelPlan(program, instances, WARP)
+    )
 
 
 def _require_small(program: Program, instances: Instances | None) -> str:
@@ -107,15 +117,14 @@ def _ops(block: Block) -> Iterator[Node]:
 
 
 def _work(node: Node) -> int:
-    if node.op in ("take", "put", "invoke"):  # of which only a row, or the routine's ops, count
-        return (
-            node.inputs[2].size if node.op == "put" else node.outputs[0].size * (node.op == "take")
-        )
-    size = max((value.size for value in node.outputs), default=0)
+    """In entries of a pointwise op."""
+    if node.op == "invoke":  # whose ops count for themselves
+        return 0
+    if node.op == "put":  # which writes one row
+        return node.inputs[2].size
+    reads_all = node.op in REDUCTIONS or node.name in SCATTERS
+    size = max((value.size for value in node.outputs + node.inputs * reads_all), default=0)
     if node.op == "matmul" or "linalg" in node.name:
-        inner = (node.inputs[0].shape or (1,))[-1] if node.inputs else 1
+        inner = max(node.inputs[0].shape[-1:], default=1)
         return max(size, size * inner // _MULTIPLY_ADDS_PER_ENTRY)
-    is_scatter = node.name in SCATTERS
-    return max(
-        [size, *(value.size for value in node.inputs if node.op in REDUCTIONS or is_scatter)]
-    )
+    return size

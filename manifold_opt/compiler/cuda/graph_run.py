@@ -118,6 +118,8 @@ class _Buffers:
         self._arms: dict[Control, bool] = {}
         self.start = self._action(plan.start)
         self._advances: dict[tuple[bool, ...], Action] = {}
+        if not self._settled:  # now, since a capture's warm-up would overwrite a solve's state
+            self.advance()
 
     def advance(self) -> Action:
         """After the start: the graphs for the branches that it has settled."""

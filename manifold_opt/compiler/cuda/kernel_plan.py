@@ -29,6 +29,8 @@ from .teams import TeamPrinter, prelude
 
 CODE_BITS = 20
 """`HALT` holds the code of a failure in that many bits, and its instance above them."""
+THREADS_PER_PROCESSOR = 512
+"""That a batch keeps resident, which leaves each thread 128 registers."""
 _THREADS_OF_SMALL_TEAMS = 128  # in a block
 _SHARED_BYTES = 46 * 2**10  # every card has 48 KiB, and reductions take a little
 _MAX_PARAMETERS = 480  # a kernel's arguments must fit in 4 KiB
@@ -133,11 +135,13 @@ class KernelPlan:
             uses[slot] += heat[buffer]
         self._declarations: list[str] = []
         self._slot_pointers: dict[int, str] = {}
-        room, self.workspace_bytes = _SHARED_BYTES // self.teams_per_block, 0
+        self.workspace_bytes = self.private_bytes = 0  # of a team in global memory, and of a thread
+        room = _SHARED_BYTES // self.teams_per_block
         for slot in sorted(slots, key=lambda slot: -uses[slot] / slots[slot].size):
             buffer, name = slots[slot], f"m{len(self._slot_pointers)}"
             kind, size = TYPES[buffer.dtype], round_up(buffer.size * buffer.dtype.itemsize, 8)
             if is_uniform(buffer, self.target) or self.target.threads == 1:
+                self.private_bytes += size * (buffer.size > 1)
                 self._declarations.append(
                     f"{kind} {name}[{buffer.size}]{' = {}' * (buffer.size == 1)};"
                 )
@@ -235,7 +239,8 @@ class KernelPlan:
             "\n".join([f"OUTLINE void {name}({signature}) {{", *indent(lines), "}"])
             for (signature, *lines), name in printer.routines.items()
         ]
-        bounds = f"__launch_bounds__({threads * self.teams_per_block})"
+        block = threads * self.teams_per_block
+        bounds = f"__launch_bounds__({block}, {max(1, THREADS_PER_PROCESSOR // block) if self.instances else 1})"
         header = f'extern "C" __global__ void {bounds} solve({", ".join(parameters)}) {{'
         return "\n".join([prelude(), *routines, header, *indent(body), "}\n"])
 

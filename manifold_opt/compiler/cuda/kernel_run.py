@@ -11,12 +11,11 @@ from ..ir.program import Value
 from ..loops.arrays import Array
 from ..runtime.interface import Summary
 from .driver import Argument, Module, current_stream, kernel_parameters
-from .kernel_plan import CODE_BITS, KernelPlan, Status
+from .kernel_plan import CODE_BITS, THREADS_PER_PROCESSOR, KernelPlan, Status
 from .runs import DeviceRun, Pace, raise_failure
 
 _MAX_STEPS_PER_LAUNCH = 1024
 _MAX_LOGGED_ENTRIES = 2**22
-_THREADS_PER_PROCESSOR = 1024  # about as many as its registers can hold
 _MAX_WORKSPACE_BYTES = 2**30
 
 
@@ -34,7 +33,7 @@ class OneKernel:
         processors = torch.cuda.get_device_properties(device).multi_processor_count
         self.blocks = min(
             -(-self.size // plan.teams_per_block),
-            processors * _THREADS_PER_PROCESSOR // self.threads,
+            processors * THREADS_PER_PROCESSOR // self.threads,
             max(1, _MAX_WORKSPACE_BYTES // max(1, plan.workspace_bytes * plan.teams_per_block)),
         )
         entries = self.size * plan.state[plan.program.log_row].window.size * plan.logs

@@ -26,6 +26,9 @@ _MAX_PARTIALS = 2**13  # of a reduction that is split over blocks, for the last 
 _ENOUGH_THREADS = 2**14  # to fill a card, so that splitting would gain nothing
 _SHORT_FUNCTIONS = {"sqrt", "abs", "floor", "ceil", "round", "trunc", "copysign"}
 _WRAPPING = {"add", "sub", "mul", "neg", "abs"}  # as in torch, where C++ leaves overflow undefined
+# These never fuse with an addition. All threads must get the same bits of a scalar, or they would
+# part at a branch, and the compiler may fuse differently in each copy that it makes of some code.
+_ROUNDED_PRODUCTS = {torch.float64: "__dmul_rn", torch.float32: "__fmul_rn"}
 
 
 class _Sharing(NamedTuple):
@@ -241,6 +244,8 @@ class _Printer:
         elif isinstance(operation, Compute):
             op, inputs, dtype = operation
             value = _expression(op, list(map(self._input, inputs)), dtype)
+            if op == "mul" and dtype in _ROUNDED_PRODUCTS and not self._nest.axes:
+                value = f"{_ROUNDED_PRODUCTS[dtype]}({', '.join(map(self._input, inputs))})"
             self._body.append(f"{TYPES[dtype]} {name} = {value};")
         elif isinstance(operation, Reduce):
             op, dtype, lanes = COMBINE[operation.op], operation.dtype, self._sharing.lanes

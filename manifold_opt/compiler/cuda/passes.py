@@ -19,11 +19,14 @@ from ..runtime.residency import needs_host
 _MASKED_TRIPS = 8
 
 
-def prepared(program: Program, vectorized: Instances | None = None) -> Program:
+def prepared(
+    program: Program, vectorized: Instances | None = None, *, share: bool = True
+) -> Program:
     """A copy that has all its tensors on one device, and whose ops cannot fault there."""
     program = copy_program(program)
-    share_products(program)
-    rewrite(program.body, _select_product)
+    if share:
+        share_products(program)
+        rewrite(program.body, _select_product)
     if vectorized:
         program = vectorize(program, vectorized)
     guard_indices(program)

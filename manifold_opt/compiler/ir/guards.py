@@ -33,7 +33,7 @@ class _Index(NamedTuple):
 
 
 def guard_indices(program: Program) -> None:
-    """Afterwards every index is an int64 in [0, length), and one that did not has failed a check."""
+    """Afterwards every index is an int64 in [0, length). Any other has failed a check."""
     rewrite(program.body, _guard)
 
 

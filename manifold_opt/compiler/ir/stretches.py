@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
+from ...helpers.matmul_precision import is_reduced
+from .evaluate import needs_full_precision
 from .passes import remove_dead_code
 from .program import Block, Call, Node, Operand, Program, Value
 
@@ -22,6 +24,8 @@ def join_stretches(
     """Joins the stretches of `blocks`, which belong to `program`. Gives their number."""
 
     def may_join(node: Node) -> bool:
+        if is_reduced() and needs_full_precision(node):  # a stretch runs in the user's precision
+            return False
         return not (node.blocks or node.effect or node.op == "put" or stays_apart(node))
 
     calls: dict[Node, Block] = {}
@@ -30,7 +34,10 @@ def join_stretches(
         for joins, run in runs:
             nodes = list(run)
             if joins and (stretch := _stretch(nodes)).nodes:
-                block.nodes.append(call := Node("call", stretch.parameters, stretch.results))
+                site = next((node.site for node in nodes if node.site is not None), None)
+                block.nodes.append(
+                    call := Node("call", stretch.parameters, stretch.results, site=site)
+                )
                 calls[call] = stretch
             block.nodes += [node for node in nodes if not joins or node.op in _FREE]
     remove_dead_code(program.body)

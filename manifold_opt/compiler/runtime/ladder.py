@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...helpers.matmul_precision import in_either_precision
 from ...helpers.trees import leaves
 from ..ir.program import Program
 from .interface import Executable, Instances, Run, StepDown, Summary
@@ -104,14 +105,15 @@ class Ladder:
         return is_telling
 
     def _compare(self, figures: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        references, _ = self._figures(Replay(self._reference), inputs)
-        for found, expected in zip(figures, references, strict=True):
-            # Roundoff grows along an inner loop, while a fault in generated code is gross.
-            scale = expected.nan_to_num(0, 0, 0).abs().max().item()
-            tolerance = torch.finfo(expected.dtype).eps ** 0.25 * scale
-            if not torch.allclose(found, expected, rtol=0, atol=tolerance, equal_nan=True):
-                ours, theirs = (x.flatten()[:6].tolist() for x in (found, expected))
-                raise Unusable(f"its first step gave {ours}, not {theirs}")
+        differences: list[str] = []
+
+        def agrees() -> bool:
+            references, _ = self._figures(Replay(self._reference), inputs)
+            differences[:] = filter(None, map(_difference, figures, references))
+            return not differences
+
+        if not in_either_precision(agrees):
+            raise Unusable(f"its first step gave {differences[0]}")
 
     def _figures(
         self, executable: Executable, inputs: Sequence[Tensor]
@@ -127,6 +129,14 @@ class Ladder:
             run.advance(1)
             after = leaves(run.snapshot().state)[program.log_row]
         return [torch.stack([before, after]).cpu()], is_running
+
+
+def _difference(found: Tensor, expected: Tensor) -> str | None:
+    # Roundoff grows along an inner loop, while a fault in generated code is gross.
+    tolerance = torch.finfo(expected.dtype).eps ** 0.25 * expected.nan_to_num(0, 0, 0).abs().max()
+    if torch.allclose(found, expected, rtol=0, atol=tolerance.item(), equal_nan=True):
+        return None
+    return f"{found.flatten()[:6].tolist()}, not {expected.flatten()[:6].tolist()}"
 
 
 def summarised(error: Exception) -> str:

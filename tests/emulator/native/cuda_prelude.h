@@ -110,6 +110,9 @@ EMULATOR_UPDATE(atomicAdd, float, old + value)
 EMULATOR_UPDATE(atomicAdd, double, old + value)
 EMULATOR_UPDATE(atomicInc, unsigned, old >= value ? 0 : old + 1)
 
+EMULATOR_INLINE double __dmul_rn(double a, double b) { return a * b; }
+EMULATOR_INLINE float __fmul_rn(float a, float b) { return a * b; }
+
 #define EMULATOR_CAST(name, To, From) \
   EMULATOR_INLINE To name(From value) { return emulator::bit_cast<To>(value); }
 EMULATOR_CAST(__longlong_as_double, double, long long)
