@@ -13,7 +13,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import manifold_opt as mo
-from manifold_opt.compiler.cuda.conditional import ConditionalGraph
+from manifold_opt.compiler.cuda.graphs import Graph
+from manifold_opt.compiler.cuda.kernel_run import _KernelRun
 
 from .workloads import brockett
 
@@ -28,7 +29,7 @@ class Counts(NamedTuple):
 
 @contextmanager
 def graph_launches() -> Iterator[list[object]]:
-    """Lists the graphs as they are launched, since the profiler shows only some driver calls.
+    """Lists each launch of a graph or a whole-solve kernel: the profiler shows only some of them.
 
     Compile inside it: a solve binds `replay` when it captures.
     """
@@ -37,13 +38,13 @@ def graph_launches() -> Iterator[list[object]]:
     def spy(owner: type, name: str) -> AbstractContextManager[object]:
         launch = getattr(owner, name)
 
-        def listed(graph: object) -> None:
-            launched.append(graph)
-            launch(graph)
+        def listed(launcher: object, *args: object) -> None:
+            launched.append(launcher)
+            launch(launcher, *args)
 
         return mock.patch.object(owner, name, listed)
 
-    with spy(ConditionalGraph, "__call__"), spy(torch.cuda.CUDAGraph, "replay"):
+    with spy(Graph, "__call__"), spy(_KernelRun, "_launch"), spy(torch.cuda.CUDAGraph, "replay"):
         yield launched
 
 
@@ -68,17 +69,18 @@ def count(solve: Callable[[], mo.Result], device: torch.device) -> Counts:
 def main(device: str) -> None:
     w = brockett(size=20, columns=3).to(device)
     options: dict[str, Any] = {"x0": w.starts[0], "args": w.args}
+    backends = ("auto",) if w.device.type == "cpu" else ("cuda_kernel", "cuda_graph")
     with graph_launches() as launched:
         # Build first: once attached, the profiler can crash the building of conditional nodes.
         solves = [
             mo.compile(mo.trust_regions, w.manifold_from(mo), w.cost, backend=backend, **options)
-            for backend in ("eager", "auto")
+            for backend in ("eager", *backends)
         ]
         for solve, steps in product(solves, (2, 8)):
             solve(max_iterations=steps)  # A first call may set things up.
             launched.clear()
             counts = count(partial(solve, max_iterations=steps), w.device)._asdict()
-            counts["graph_launches"] = len(launched)
+            counts["launches_of_the_solve"] = len(launched)
             words = ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in counts.items())
             print(f"{w.label} on {solve.explain().backend}: {words}")
 

@@ -9,6 +9,7 @@ from .contestants import CONTESTANTS
 
 SMALL = ("rayleigh", "brockett", "swish-net", "thomson", "karcher", "rotations")
 WORKLOADS = (*SMALL, "eigenspace", "maxcut", "pose-graph", "completion")
+ON_REQUEST = ("many", "sweep")
 GRAPHS = ("G1", "G11", "G14", "G43", "G55")
 POSE_GRAPHS = ("smallGrid3D", "CSAIL", "intel", "sphere2500")
 
@@ -34,7 +35,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
 
         parser.add_argument(flag, type=integer, default=default, metavar="N", help=text)
 
-    choose("--workloads", WORKLOADS, WORKLOADS, "what to solve")
+    choose("--workloads", (*WORKLOADS, *ON_REQUEST), WORKLOADS, "what to solve")
     choose("--contestants", list(CONTESTANTS), list(CONTESTANTS), "who solves it")
     choose("--graphs", GRAPHS, ("G1", "G14", "G43"), "maxcut's graphs, under MANIFOLD_OPT_DATA")
     choose("--pose-graphs", POSE_GRAPHS, POSE_GRAPHS, "g2o files, under MANIFOLD_OPT_DATA")
@@ -48,6 +49,15 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         metavar="N",
         help="rows of eigenspace's matrix (default: 2000, and on a GPU also 20000)",
     )
+    parser.add_argument(
+        "--sweep-sizes",
+        nargs="+",
+        type=int,
+        default=[64, 128, 256, 512, 1024, 2048],
+        metavar="N",
+        help="rows at which sweep solves rayleigh, brockett and a batch of 8",
+    )
+    count("--instances", 10_000, "problems in many's batch")
     # With fewer rows, 5% of the entries are too few to determine a matrix of rank 10.
     count("--completion-size", 2000, "rows and columns of completion's matrix", least=1000)
     count("--width", 8, "swish-net's hidden width")
@@ -64,6 +74,8 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if "brockett" in options.workloads and options.columns > options.size:
         parser.error("--columns cannot exceed --size")
+    if "sweep" in options.workloads and min(options.sweep_sizes) < max(options.columns, 3):
+        parser.error("--sweep-sizes must be at least 3, and at least --columns")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", options.device):
         parser.error("--device must be cpu, cuda or cuda:N")
     sizes = [2000] if options.device == "cpu" else [2000, 20_000]

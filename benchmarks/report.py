@@ -32,23 +32,41 @@ def repeated_table(rows: list[Timing]) -> str:
     headers = ["ms", "spread", "iterations", "Hessian products", "µs/product", f"÷ {REFERENCE}"]
     headers += ["÷ floor", "back end"]
     title = "Repeated solves: medians, with the interquartile range as the spread"
-    return _table(title, ["workload", "contestant", *headers, "answer"], lines)
+    return table(title, ["workload", "contestant", *headers, "answer"], lines)
 
 
 def against_baseline(rows: list[Timing]) -> list[str]:
     """A sentence for each row, which reads the same with or without tabulate."""
-    baseline, lines = _medians(rows, BASELINE), []
+    rivals = {BASELINE: "the baseline", "jax-vmap": "jax.vmap"}
+    times, lines = {name: _medians(rows, name) for name in rivals}, []
     for row in rows:
         facts = [row.fault or ""]
         if row.fault is None:
             seconds = median(row.seconds)
             facts = [f"{_digits(1e3 * seconds)} ms on {_backend(row)}"]
             facts.append(f"{row.iterations:.0f} steps, {row.hessian_products:.0f} Hessian products")
-            if row.contestant != BASELINE and row.label in baseline:
-                facts.append(f"{_digits(baseline[row.label] / seconds)}× the baseline's speed")
+            for name, words in rivals.items():
+                if row.contestant != name and row.label in times[name]:
+                    facts.append(f"{_digits(times[name][row.label] / seconds)}× {words}'s speed")
             if row.floor_seconds:
                 facts.append(f"{_digits(seconds / median(row.floor_seconds))}× the floor's time")
         lines.append(f"{row.label}, {row.contestant}: {'; '.join([*facts, *row.slow_paths])}")
+    return lines
+
+
+def kernel_against_graph(rows: list[Timing]) -> list[str]:
+    """A sentence for each workload that ran on both CUDA back ends, with what 'auto' chooses."""
+    as_asked = [row for row in rows if not row.slow_paths]
+    kernel, graph = _medians(as_asked, "mo-kernel"), _medians(as_asked, "mo-graph")
+    chosen = {row.label: row for row in as_asked if row.contestant == REFERENCE and row.backend}
+    lines = []
+    for label in (label for label in kernel if label in graph):
+        ratio = graph[label] / kernel[label]
+        line = f"{label}: cuda_kernel has {_digits(ratio)}× cuda_graph's speed"
+        if auto := chosen.get(label):
+            which = "faster" if (auto.backend == "cuda_kernel") == (ratio >= 1) else "slower"
+            line += f"; auto chooses {auto.backend}, the {which}. {auto.reason}"
+        lines.append(line)
     return lines
 
 
@@ -78,7 +96,7 @@ def speed_ups(rows: list[Timing]) -> list[dict[str, Any]]:
 def speed_up_table(pairs: list[dict[str, Any]]) -> str:
     lines = [[p["contestant"], p["peer"], _digits(p["speed_up"]) + "×"] for p in pairs]
     title = f"Speed-ups: geometric mean over {', '.join(pairs[0]['workloads'])}"
-    return _table(title, ["contestant", "peer", "speed-up"], lines)
+    return table(title, ["contestant", "peer", "speed-up"], lines)
 
 
 def first_answer_table(rows: list[FirstAnswer]) -> str:
@@ -104,7 +122,7 @@ def first_answer_table(rows: list[FirstAnswer]) -> str:
         "First answer in a new process, imports done, with an empty (cold) and a warm cache\n"
         "The peak is a cold run's, with its compilers and its imports, which always include torch"
     )
-    return _table(title, ["workload", "contestant", *headers, "answer"], lines)
+    return table(title, ["workload", "contestant", *headers, "answer"], lines)
 
 
 def _medians(rows: list[Timing], contestant: str) -> dict[str, float]:
@@ -130,7 +148,7 @@ def _megabytes(size: int) -> str | None:
     return f"{size / 1e6:.0f}" if size else None
 
 
-def _table(title: str, headers: list[str], lines: list[list[Any]]) -> str:
+def table(title: str, headers: list[str], lines: list[list[Any]]) -> str:
     try:
         from tabulate import tabulate
     except ImportError:  # A machine with a GPU may be one where nothing can be installed.
@@ -138,7 +156,7 @@ def _table(title: str, headers: list[str], lines: list[list[Any]]) -> str:
         return "\n".join(["", title, "", *(json.dumps(r, ensure_ascii=False) for r in records)])
     words = ("back end", "answer")
     alignment = ["left" if i < 2 or h in words else "right" for i, h in enumerate(headers)]
-    table = tabulate(
+    text = tabulate(
         lines, headers, "github", missingval="-", disable_numparse=True, colalign=alignment
     )
-    return f"\n{title}\n\n{table}"
+    return f"\n{title}\n\n{text}"

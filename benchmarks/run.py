@@ -3,12 +3,14 @@
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import torch
 
 from . import first_answer, machine, repeated, report
 from .contestants import CONTESTANTS
+from .files import write_whole
 from .selection import select_contestants, select_workloads
 
 
@@ -27,25 +29,25 @@ def run(options: Namespace) -> int:
     firsts: list[first_answer.FirstAnswer] = []
     description, limit = machine.describe(options.device), options.max_iterations
 
-    def save() -> None:
+    def save(unfinished: Sequence[repeated.Timing] = ()) -> None:
         if not options.json:
             return
         figures = {
             "machine": description,
             "options": vars(options),
             "skipped": skipped,
-            "repeated": [asdict(row) for row in timings],
+            "repeated": [asdict(row) for row in (*timings, *unfinished)],
             "speed_ups": report.speed_ups(timings),
             "first_answers": [asdict(row) for row in firsts],
         }
         options.json.parent.mkdir(parents=True, exist_ok=True)
-        options.json.write_text(json.dumps(figures, indent=2, default=str) + "\n")
+        write_whole(options.json, json.dumps(figures, indent=2, default=str) + "\n")
 
     save()
     for recipe, w in selected:
         print(f"Timing {w.label}", file=sys.stderr)
         if options.repeats:
-            timings += repeated.measure(w, names, options.repeats, limit)
+            timings += repeated.measure(w, names, options.repeats, limit, save)
         if options.first_repeats:
             firsts += first_answer.measure(recipe, w, names, options.first_repeats, limit)
         save()  # A run that is cut short keeps what it has measured.
@@ -55,6 +57,8 @@ def run(options: Namespace) -> int:
     print(", ".join(f"{name} {version}" for name, version in description["versions"].items()))
     if timings:
         print(report.repeated_table(timings))
+    for line in report.kernel_against_graph(timings):
+        print(line)
     if speed_ups := report.speed_ups(timings):
         print(report.speed_up_table(speed_ups))
     if firsts:

@@ -32,6 +32,17 @@ def select_workloads(o: Namespace, skipped: list[str]) -> list[tuple[Recipe, Wor
         "maxcut": [("maxcut", {"graph": graph}) for graph in dict.fromkeys(o.graphs)],
         "pose-graph": [("pose_graph", {"graph": graph}) for graph in dict.fromkeys(o.pose_graphs)],
         "completion": [("completion", {"size": o.completion_size})],
+        "many": [("many", {"instances": o.instances})],
+        # The smallest come first, since one kernel may take very long over the largest.
+        "sweep": [
+            (builder, {"size": size, **keywords})
+            for size in sorted(set(o.sweep_sizes))
+            for builder, keywords in [
+                ("rayleigh", {}),
+                ("brockett", {"columns": o.columns}),
+                ("many", {"instances": 8}),
+            ]
+        ],
     }
     selected = []
     for name in dict.fromkeys(o.workloads):
@@ -39,7 +50,7 @@ def select_workloads(o: Namespace, skipped: list[str]) -> list[tuple[Recipe, Wor
             recipe = builder, {**keywords, "seed": o.seed}, o.device
             try:
                 selected.append((recipe, build(recipe)))
-            except MissingData as error:
+            except (MissingData, ModuleNotFoundError) as error:  # A pose graph needs SciPy.
                 skipped.append(f"{name}: {error}")
     return selected
 

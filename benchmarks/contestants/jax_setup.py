@@ -1,4 +1,4 @@
-"""Configures JAX for small float64 solves on a CPU. Import this before making any JAX array."""
+"""Configures JAX for small float64 solves, by default on a CPU. Import it before making arrays."""
 
 import os
 
@@ -9,7 +9,7 @@ import jax
 _WHOLE_LOOPS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=100000000"
 os.environ.setdefault("XLA_FLAGS", _WHOLE_LOOPS)
 
-jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_platforms", os.environ.get("BENCHMARK_JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_cpu_enable_async_dispatch", False)  # Spares each call a change of thread.
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

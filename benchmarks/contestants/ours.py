@@ -12,12 +12,20 @@ from .base import Answer, Solve
 def compiled(w: Workload, max_iterations: int, **choices: Any) -> Solve:
     M, options = w.manifold_from(mo), _options(w, max_iterations)
     solve = mo.compile(mo.trust_regions, M, w.cost, x0=w.starts[0], **options, **choices)
-    # A failed fusion does not show in the back end's name.
-    slow_paths = solve.explain().notes
-    return lambda start: _answer(solve(w.starts[start], *w.args), slow_paths)
+    plan = solve.explain()
+    expected = choices.get("backend", plan.backend)
+
+    def answer(start: int) -> Answer:
+        result, notes = solve(w.starts[start], *w.args), plan.notes
+        if result.backend != expected:  # Its time must not pass for that of the other back end.
+            notes += (f"It should have run on {expected}.",)
+        return _answer(result, notes, plan.reason)
+
+    return answer
 
 
-fused = partial(compiled, fuse=True)
+one_kernel = partial(compiled, backend="cuda_kernel")
+graph = partial(compiled, backend="cuda_graph")  # For a batch it is vectorised, with masks.
 eager = partial(compiled, backend="eager")  # The same solver, driven from Python.
 
 
@@ -32,10 +40,11 @@ def compilations() -> int:
 
 def _options(w: Workload, max_iterations: int) -> dict[str, Any]:
     limits = {"min_gradient_norm": w.tolerance, "max_iterations": max_iterations}
+    problem = {"args": w.args, "batch": w.batch or False, **w.derivatives}
     # On a GPU a slower path is timed and named, since a run there may be hard to repeat.
-    return {"args": w.args, "strict": w.device.type == "cpu", **limits, **w.derivatives}
+    return {"strict": w.device.type == "cpu", **limits, **problem}
 
 
-def _answer(result: Any, slow_paths: tuple[str, ...] = ()) -> Answer:
+def _answer(result: Any, slow_paths: tuple[str, ...] = (), reason: str | None = None) -> Answer:
     products = result.evaluations.hessian
-    return Answer(result.point, result.iterations, products, result.backend, slow_paths)
+    return Answer(result.point, result.iterations, products, result.backend, slow_paths, reason)

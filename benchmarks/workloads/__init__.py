@@ -1,6 +1,7 @@
 """The problems: data, a torch cost and an answer check each. Some are those of examples/."""
 
 from .base import MissingData, Workload
+from .batches import many
 from .eigenproblems import brockett, eigenspace, rayleigh
 from .gset import maxcut
 from .low_rank import completion
@@ -17,6 +18,7 @@ __all__ = [
     "completion",
     "eigenspace",
     "karcher",
+    "many",
     "maxcut",
     "pose_graph",
     "rayleigh",

@@ -48,6 +48,7 @@ class Workload:
     sizes: tuple[int, ...] = ()  # The manifold's arguments, where they are not the point's shape.
     copies: int | None = None  # Its argument k.
     plain_cost: Callable[..., Tensor] | None = None  # In torch alone, if `cost` uses manifold_opt.
+    batch: tuple[int | None, ...] = ()  # In a batch: each argument's axis of instances, if any.
 
     @property
     def peer_cost(self) -> Callable[..., Tensor]:

@@ -1,0 +1,1 @@
+"""What `scripts/gpu` runs: the GPU tests and the timings, against the clock, into a report."""
