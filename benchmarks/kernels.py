@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import manifold_opt as mo
 from manifold_opt.compiler.cuda.driver import Api, compile_source
 from manifold_opt.compiler.runtime.ladder import Unusable
+from manifold_opt.driver.explanation import Explanation
 
 from . import report, workloads
 from .workloads import MissingData, Workload, nist
@@ -40,13 +41,13 @@ def resources(log: str) -> Resources:
     return Resources(most("registers"), most("bytes spill stores"), stack, most("bytes smem"))
 
 
-def _trust_regions(w: Workload) -> mo.Explanation:
+def _trust_regions(w: Workload) -> Explanation:
     options = {"x0": w.starts[0], "args": w.args, "batch": w.batch or False}
     solve = mo.compile(mo.trust_regions, w.manifold_from(mo), w.cost, **options)
     return solve.explain(device="cuda")
 
 
-def _fits(name: str, instances: int) -> mo.Explanation:
+def _fits(name: str, instances: int) -> Explanation:
     """One model, from many starts."""
     problem = nist.regression(name)
     x0 = problem.starts[0].repeat(instances, 1)
@@ -55,7 +56,7 @@ def _fits(name: str, instances: int) -> mo.Explanation:
     return solve.explain(device="cuda")
 
 
-PLANS: dict[str, Callable[[], mo.Explanation]] = {
+PLANS: dict[str, Callable[[], Explanation]] = {
     "rayleigh": lambda: _trust_regions(workloads.rayleigh()),
     "brockett": lambda: _trust_regions(workloads.brockett()),
     "swish-net": lambda: _trust_regions(workloads.swish_net()),

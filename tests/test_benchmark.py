@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import subprocess
 import sys
 from collections.abc import Callable
@@ -13,14 +14,18 @@ import pytest
 import torch
 
 import manifold_opt as mo
-from benchmarks import gpu, options, repeated, report, selection, workloads
-from benchmarks.contestants import CONTESTANTS
+from benchmarks import kernels, options, repeated, report, selection, workloads
+from benchmarks.contestants import CONTESTANTS, Contestant
+from benchmarks.contestants.base import Answer, Unavailable
+from benchmarks.gpu import processes, runner, stages
+from benchmarks.gpu.outcomes import Outcomes
 from benchmarks.memory import Family, peak_bytes
 from benchmarks.repeated import Timing
 from benchmarks.workloads import Workload, gset
 from benchmarks.workloads.base import map_parts
 from benchmarks.workloads.pose_graphs import pose_graph_of
 from examples.pose_graph import noisy_graph
+from tests import emulator
 
 NAMES = ["rayleigh", "brockett", "swish-net", "eigenspace", "maxcut"]
 NAMES += ["thomson", "karcher", "rotations"]
@@ -38,6 +43,7 @@ def tiny(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Workload]:
         "swish-net": workloads.swish_net(width=3, samples=12, starts=1, tolerance=1e-3),
         "eigenspace": workloads.eigenspace(size=9, columns=3),
         "maxcut": gset.maxcut_of(gset.read_laplacian(path), 21.0, "cycle"),
+        "many": workloads.many(instances=4, size=5, columns=2),
         "thomson": workloads.thomson(charges=5),
         "karcher": workloads.karcher(count=4, size=3),
         "rotations": workloads.rotations(count=9),
@@ -73,7 +79,8 @@ def test_hand_written_derivatives_match_autodiff(tiny: dict[str, Workload], name
         (contestant, name)
         for contestant, entry in CONTESTANTS.items()
         for name in (["swish-net"] if entry.euclidean_only else NAMES)
-        if not entry.ours  # The solver's own tests cover it, and the script's test its wrapper.
+        # The solver's own tests cover ours, and the script's test its wrapper.
+        if not entry.ours and False in entry.batches
     ],
 )
 def test_peer_answers_rightly(tiny: dict[str, Workload], contestant: str, name: str) -> None:
@@ -125,6 +132,84 @@ def test_check_rejects_wrong_answers(tiny: dict[str, Workload]) -> None:
     assert "float32" in str(w.fault(best.float()))
 
 
+@pytest.mark.parametrize("contestant", ["mo", "jax-vmap"])
+def test_a_batch_is_judged_by_its_worst_instance(
+    tiny: dict[str, Workload], contestant: str
+) -> None:
+    if missing := CONTESTANTS[contestant].missing():
+        pytest.skip(f"needs {missing}")
+    w = tiny["many"]
+    (row,) = repeated.measure(w, [contestant, "eager"], 1, 100)
+    assert row.fault is None and row.hessian_products > row.iterations > 1
+
+    best = torch.linalg.eigh(w.args[0]).eigenvectors[..., [1, 0]]
+    assert w.fault(best) is None
+    wrong = {"cost": best[2].flip(1), "gradient": w.starts[0][2], "manifold": best[2] * torch.nan}
+    for word, instance in wrong.items():
+        fault = str(w.fault(torch.cat([best[:2], instance[None], best[3:]])))
+        assert fault.startswith("instance 2") and word in fault
+
+
+def test_a_time_is_kept_before_the_next_contestant_begins(
+    tiny: dict[str, Workload], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    w, kept = tiny["rayleigh"], []
+    best = torch.linalg.eigh(w.args[0]).eigenvectors[:, -1]
+
+    def unavailable(*_: object) -> None:
+        raise Unavailable(f"it came after {kept}")
+
+    loaders = iter([lambda *_: lambda start: Answer(best, 1, 1), unavailable])
+    monkeypatch.setattr(Contestant, "load", lambda _: next(loaders))
+    first, second = repeated.measure(w, ["mo", "jax"], 2, 9, lambda rows: kept.append(len(rows)))
+    assert (len(first.seconds), second.fault) == (2, "skipped: it came after [1]")
+
+
+def test_a_time_on_another_back_end_is_marked(
+    tiny: dict[str, Workload], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    real = mo.compile
+    monkeypatch.setattr(mo, "compile", lambda *a, **k: real(*a, **k | {"backend": "eager"}))
+    answer = CONTESTANTS["mo-kernel"].load()(tiny["rayleigh"], 2)(0)
+    assert answer.slow_paths == ("It should have run on cuda_kernel.",)
+
+
+def test_report_says_where_auto_chooses_the_slower_back_end() -> None:
+    rows = [Timing("c", "c", "mo-kernel", [1], slow_paths=("It ran as a graph.",))]
+    for label, seconds in {"a": 1, "b": 8, "c": None}.items():
+        rows.append(Timing(label, label, "mo", [1], backend="cuda_kernel", reason="Why."))
+        rows.append(Timing(label, label, "mo-graph", [4]))
+        rows += [Timing(label, label, "mo-kernel", [seconds])] if seconds else []
+    assert report.kernel_against_graph(rows) == [
+        "a: cuda_kernel has 4.00× cuda_graph's speed; auto chooses cuda_kernel, the faster. Why.",
+        "b: cuda_kernel has 0.500× cuda_graph's speed; auto chooses cuda_kernel, the slower. Why.",
+    ]
+
+
+def test_resources_are_the_most_of_any_kernel() -> None:
+    log = """
+        16 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads
+    ptxas info    : Used 128 registers, used 1 barriers, 48 bytes cumulative stack size
+        8 bytes stack frame, 24 bytes spill stores, 96 bytes spill loads
+    ptxas info    : Used 32 registers, 2048 bytes smem, 400 bytes cmem[0]
+    """
+    assert kernels.resources(log) == (128, 24, 48, 2048)
+    with pytest.raises(ValueError, match="no registers"):
+        kernels.resources("")
+
+
+def test_kernels_script_runs(monkeypatch: pytest.MonkeyPatch) -> None:
+    pytest.importorskip("cuda.bindings")
+    pytest.importorskip("tabulate")
+    monkeypatch.setenv("MANIFOLD_OPT_DATA", "")
+    printed = printed_by(
+        "kernels", "--workloads", "maxcut-G14", "rayleigh", "--architectures=sm_90"
+    )
+    assert "Skipped maxcut-G14" in printed
+    cells = printed.splitlines()[-1].replace("|", " ").split()
+    assert cells[:5] == ["rayleigh", "cuda_kernel", "1", "0", "sm_90"] and 0 < int(cells[6]) < 256
+
+
 def test_eigenspace_has_the_optimum_and_the_derivatives_that_it_states() -> None:
     w = workloads.eigenspace(size=200, by_hand=True)
     (A,), (X,) = w.args, w.starts
@@ -160,24 +245,25 @@ def test_floor_is_a_product_for_each_evaluation(monkeypatch: pytest.MonkeyPatch)
 
 def test_device_decides_the_contestants_and_the_sizes() -> None:
     on_cpu, on_gpu, skipped = options.parse([]), options.parse(["--device=cuda:1"]), []
-    assert selection.select_contestants(on_gpu, skipped) == ["mo", "mo-plain", "mo-fused", "eager"]
+    ours = ["mo", "mo-plain", "mo-kernel", "mo-graph", "eager"]
+    assert selection.select_contestants(on_gpu, skipped)[:5] == ours
     assert "jax: it is set up for cpu only" in skipped
-    assert "mo-fused" not in selection.select_contestants(on_cpu, skipped)
+    assert "mo-kernel" not in selection.select_contestants(on_cpu, skipped)
     assert (on_cpu.eigenspace_sizes, on_gpu.eigenspace_sizes) == ([2000], [2000, 20_000])
 
 
 def test_figures_need_no_tabulate(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setitem(sys.modules, "tabulate", None)
     rows = [
-        Timing("w", "w", "mo", [3], 4, 5, None, [2], "cuda_graph", ("Fusion failed.",)),
+        Timing("w", "w", "mo", [3], 4, 5, None, [2], "cuda_graph", ("NVRTC failed.",)),
         Timing("w", "w", "eager", [18], 4, 5, backend="eager"),
-        Timing("w", "w", "mo-fused", fault="raised"),
+        Timing("w", "w", "mo-graph", fault="raised"),
     ]
     record = json.loads(report.repeated_table(rows).splitlines()[-3])
     assert (record["ms"], record["÷ floor"]) == ("3000", "1.50")
     ours, _, broken = report.against_baseline(rows)
     assert "(stepped down)" in ours and "6.00× the baseline's speed; 1.50× the floor's" in ours
-    assert broken == "w, mo-fused: raised"
+    assert broken == "w, mo-graph: raised"
 
 
 def test_speed_ups_count_only_right_answers() -> None:
@@ -274,7 +360,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="the GPU's script is 
 @linux
 def test_gpu_script_says_when_there_is_none(tmp_path: Path) -> None:
     done = subprocess.run(
-        [gpu.ROOT / "scripts/gpu", "out"],
+        [processes.ROOT / "scripts/gpu", "out"],
         cwd=tmp_path,
         env=os.environ | {"PYTHON": sys.executable, "PYTHONPATH": "", "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
@@ -285,30 +371,124 @@ def test_gpu_script_says_when_there_is_none(tmp_path: Path) -> None:
 
 
 @linux
-def test_gpu_report_outlasts_stages_that_crash_or_hang(tmp_path: Path) -> None:
-    _, counts, small, *_ = gpu.plan(tmp_path, "cpu")
-    tests = tmp_path / "test_mixed.py"
-    tests.write_text(
-        "import os\ndef test_a(): pass\ndef test_b(): assert 0\ndef test_c(): os._exit(9)"
-    )
-    smaller = ["--workloads=eigenspace", "--eigenspace-sizes=20", "--repeats=1", "--threads=1"]
-    stages = [
-        gpu.Stage("hang", 0, ["-c", "import signal; signal.pause()"], str.split),
-        gpu.Stage("tests", 600, ["-m", "pytest", "-v", str(tests)], gpu.outcomes),
-        counts._replace(deadline=600),
-        small._replace(deadline=600, arguments=[*small.arguments, *smaller]),
+def test_gpu_script_names_all_that_is_missing(tmp_path: Path) -> None:
+    def complaint(*names: str) -> str:
+        command = [sys.executable, "-S", "-m", "benchmarks.gpu", tmp_path, *names]  # No packages.
+        env = os.environ | {"PYTHONPATH": ""}
+        done = subprocess.run(command, cwd=processes.ROOT, env=env, capture_output=True, text=True)
+        assert done.returncode and not list(tmp_path.iterdir())
+        return done.stderr
+
+    assert "torch, numpy, platformdirs, safetensors, tqdm, cuda-bindings, pytest." in complaint()
+    assert "cuda-bindings." in complaint("many")
+    assert "no stage is called mny" in complaint("mny")
+
+
+@linux
+def test_gpu_report_outlasts_stages_and_commands(tmp_path: Path) -> None:
+    page = tmp_path / "report.md"
+    peek = f"assert 'crash: failed with status 9' in open({str(page)!r}, encoding='utf-8').read()"
+    planned = [
+        stages.Stage("hang", 0, ["-c", "import signal; signal.pause()"], lambda: ["so far"]),
+        stages.Stage("crash", 600, ["-c", "import os; os._exit(9)"], list),
+        stages.Stage("peek", 600, ["-c", peek], list),
+        stages.Stage("absent", 600, [], list, program="no-such-sanitizer"),
     ]
-    assert not gpu.run(stages, tmp_path, "cpu")
+    order = [stage.name for stage in planned]
+    assert runner.run(planned[3:], tmp_path, "cpu", order)
+    assert not runner.run(planned[:3], tmp_path, "cpu", order)
+    text = page.read_text(encoding="utf-8")
+    assert [line.partition(",")[0] for line in text.splitlines() if line[:2] in ("##", "- ")] == [
+        "## hang: ran out of time",
+        "- so far",
+        "## crash: failed with status 9",
+        "## peek: succeeded",
+        "## absent: skipped",
+        "- no-such-sanitizer is not on the PATH",
+    ]
+
+
+def workers_on(tmp_path: Path, tests: str, *flags: str) -> list[str]:
+    """The command that runs them."""
+    (tmp_path / "test_it.py").write_text(f"import os, signal, sys, pytest\n{tests}")
+    folder_and_file = map(str, (tmp_path, tmp_path / "test_it.py"))
+    return [sys.executable, "-m", "benchmarks.gpu.workers", *folder_and_file, *flags]
+
+
+def outcomes_of(tmp_path: Path, tests: str, *flags: str) -> tuple[int, dict[str, str]]:
+    status = subprocess.run(workers_on(tmp_path, tests, *flags), cwd=processes.ROOT).returncode
+    entries = Outcomes(tmp_path).latest()
+    return status, {entry.test.rpartition("::test_")[2]: entry.outcome for entry in entries}
+
+
+MIXED = """
+from unittest import mock
+def test_a(): assert 1 == 2, "a clue"
+def test_b(): os._exit(9)
+def test_c(): sys.modules["torch"] = mock.Mock(**{"cuda.synchronize.side_effect": RuntimeError})
+def test_d(): assert "torch" not in sys.modules
+def test_e(): pytest.skip("no reason")
+def test_f(): open(__file__ + ".once", "x").close()
+"""
+
+
+@linux
+@pytest.mark.parametrize("count", [1, 2])
+def test_workers_outlast_a_crash_and_a_spoiled_device(tmp_path: Path, count: int) -> None:
+    expected = ["failed", "crashed", "failed", "passed", "skipped", "passed"]
+    status, outcomes = outcomes_of(tmp_path, MIXED, f"--workers={count}")
+    assert (status, outcomes) == (1, dict(zip("abcdef", expected, strict=True)))
+    totals, first, *_ = Outcomes(tmp_path).summary()
+    assert totals == "2 failed, 1 crashed, 2 passed, 1 skipped" and "a clue" in first
+
+
+@linux
+@pytest.mark.parametrize(
+    ("tests", "flags", "status", "outcomes"),
+    [
+        ("def test_a(): pass\ndef test_b(): assert 0", ["--sample=1"], 0, {"a": "passed"}),
+        ("def test_a(): pytest.skip()", [], 1, {"a": "skipped"}),
+        ("def test_a(): signal.pause()", ["--patience=0"], 1, {"a": "hung"}),
+    ],
+)
+def test_workers_succeed_only_if_tests_pass(
+    tmp_path: Path, tests: str, flags: list[str], status: int, outcomes: dict[str, str]
+) -> None:
+    assert outcomes_of(tmp_path, tests, *flags) == (status, outcomes)
+
+
+@linux
+def test_a_sanitizer_fails_just_the_test_that_it_objects_to(tmp_path: Path) -> None:
+    mark, sanitizer = tmp_path / "race", tmp_path / "sanitizer"
+    sanitizer.write_text(f'"$@"; if rm "{mark}"; then exit 99; fi')
+    tests = f"def test_a(): open({str(mark)!r}, 'x').close()\ndef test_b(): pass"
+    found = outcomes_of(tmp_path, tests, f"--under=sh '{sanitizer}'")
+    assert found == (1, {"a": "failed", "b": "passed"})
+
+
+@linux
+def test_a_kill_keeps_the_outcomes_and_leaves_no_worker(tmp_path: Path) -> None:
+    os.mkfifo(pipe := tmp_path / "pipe")
+    tests = f"def test_a(): pass\ndef test_b(): held = open({str(pipe)!r}, 'w'); signal.pause()"
+    command = workers_on(tmp_path, f"{tests}\ndef test_c(): pass")
+    with subprocess.Popen(command, cwd=processes.ROOT) as process, open(pipe) as reader:
+        process.kill()
+        assert select.select([reader], [], [], 60)[0]  # The pipe ends when its worker dies.
+    assert Outcomes(tmp_path).summary()[0] == "1 passed, 1 unfinished, 1 not run"
+
+
+@linux
+def test_gpu_script_runs_on_the_emulated_card(tmp_path: Path) -> None:
+    if reason := emulator.why_unavailable(None):
+        pytest.skip(reason)
+    done = subprocess.run(
+        [emulator.EMULATE, "-m", "benchmarks.gpu", tmp_path, "many", "--tiny", "--seconds=600"],
+        env=os.environ | {"PYTHON": sys.executable},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
     page = (tmp_path / "report.md").read_text(encoding="utf-8")
-    for words in [
-        f"torch {torch.__version__.partition('+')[0]}",
-        "hang: ran out of time",
-        "tests: failed with status 9",
-        "1 passed, 1 failed, 1 unfinished\n- failed: test_b\n- unfinished: test_c",
-        "on eager: 8 steps",
-        "small: succeeded",
-        "eigenspace 20 by hand, mo: ",
-        "the baseline's speed",
-        "the floor's time",
-    ]:
+    for words in ["many: succeeded", "on cuda_kernel", "on cuda_graph", "auto chooses cuda_kernel"]:
         assert words in page
+    assert "jax-vmap: skipped" in page or "skipped jax-vmap" in page

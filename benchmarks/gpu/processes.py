@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,14 +22,13 @@ def start(command: Sequence[str], log: Path, **environment: str) -> subprocess.P
     with open(log, "w", encoding="utf-8") as output:
         print("$", *command, file=output, flush=True)
         return subprocess.Popen(
-            command,
+            [sys.executable, "-I", "-S", __file__, *command],  # See the end of this file.
             cwd=ROOT,
             env=os.environ | {"PYTHONUNBUFFERED": "1"} | environment,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             process_group=0,
-            preexec_fn=die_with_parent,
         )
 
 
@@ -37,3 +37,8 @@ def stop(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+
+
+if __name__ == "__main__":  # Popen's preexec_fn could deadlock in a parent that has threads.
+    die_with_parent()
+    os.execvp(sys.argv[1], sys.argv[1:])

@@ -12,6 +12,7 @@ from .processes import ROOT
 
 _FIRST_TESTS = ("solves", "kernels", "real_problems", "device_ops", "agreement")
 _BACK_ENDS = ("mo", "mo-kernel", "mo-graph")
+_LARGE = ("mo-graph", "eager")  # One kernel would take minutes over such products.
 _SANITIZER = "compute-sanitizer"
 _TINY = ["--size=6", "--columns=2", "--width=3", "--samples=8", "--instances=5", "--repeats=1"]
 _TINY += ["--eigenspace-sizes=20", "--sweep-sizes=4", "--graphs=G14", "--pose-graphs=smallGrid3D"]
@@ -37,9 +38,10 @@ def plan(folder: Path, device: str, *, tiny: bool = False) -> list[Stage]:
         return Stage(name, seconds, arguments, Outcomes(folder / name).summary, ("pytest",))
 
     def sanitized(tool: str, seconds: int) -> Stage:
+        """A sample of the kernels' tests, and then of the solves'."""
         # Some tests make a call to the driver fail on purpose.
         under = f"--under={_SANITIZER} --tool {tool} --error-exitcode 99 --report-api-errors no"
-        stage = tests(tool, seconds, files[:2], under, "--sample=32", "--patience=300")
+        stage = tests(tool, seconds, files[1::-1], under, "--sample=32", "--patience=300")
         return stage._replace(program=_SANITIZER)
 
     def timed(name: str, seconds: int, contestants: Sequence[str], flags: str) -> Stage:
@@ -57,8 +59,8 @@ def plan(folder: Path, device: str, *, tiny: bool = False) -> list[Stage]:
         tests("tests", 200, files),
         timed("many", 70, [*_BACK_ENDS, "jax-vmap"], "--workloads=many --repeats=5"),
         timed("small", 100, [*_BACK_ENDS, "eager"], small),
-        timed("eigenspace-20000", 140, ["mo", "eager"], f"{eigenspace}=20000 --repeats=2"),
-        timed("eigenspace-2000", 50, ["mo", "eager"], f"{eigenspace}=2000"),
+        timed("eigenspace-20000", 140, _LARGE, f"{eigenspace}=20000 --repeats=2"),
+        timed("eigenspace-2000", 50, _LARGE, f"{eigenspace}=2000"),
         timed("sparse", 120, _BACK_ENDS, sparse),
         timed("sweep", 190, _BACK_ENDS, "--workloads=sweep"),
         Stage("counts", 30, ["-m", "benchmarks.census", device], counts),
