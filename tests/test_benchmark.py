@@ -467,12 +467,15 @@ def test_a_sanitizer_fails_just_the_test_that_it_objects_to(tmp_path: Path) -> N
 
 
 @linux
-def test_a_kill_keeps_the_outcomes_and_leaves_no_worker(tmp_path: Path) -> None:
+@pytest.mark.parametrize(("how", "under"), [("kill", ""), ("terminate", """sh -c '"$@"; :' sh""")])
+def test_a_kill_keeps_the_outcomes_and_leaves_no_worker(
+    tmp_path: Path, how: str, under: str
+) -> None:
     os.mkfifo(pipe := tmp_path / "pipe")
     tests = f"def test_a(): pass\ndef test_b(): held = open({str(pipe)!r}, 'w'); signal.pause()"
-    command = workers_on(tmp_path, f"{tests}\ndef test_c(): pass")
+    command = workers_on(tmp_path, f"{tests}\ndef test_c(): pass", f"--under={under}")
     with subprocess.Popen(command, cwd=processes.ROOT) as process, open(pipe) as reader:
-        process.kill()
+        getattr(process, how)()
         assert select.select([reader], [], [], 60)[0]  # The pipe ends when its worker dies.
     assert Outcomes(tmp_path).summary()[0] == "1 passed, 1 unfinished, 1 not run"
 

@@ -1,12 +1,11 @@
 """The command line of `scripts/gpu`. It imports no package before it has looked for them all."""
 
 import argparse
-import signal
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from . import runner
+from . import processes, runner
 from .stages import plan
 
 _MODULES = ("torch", "numpy", "platformdirs", "safetensors", "tqdm", "cuda.bindings")
@@ -53,7 +52,7 @@ def main() -> int:
 
     if not torch.cuda.is_available():
         raise SystemExit(f"No GPU: torch {torch.__version__} in {sys.executable} sees none.")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So it cleans up.
+    processes.exit_on_sigterm()
     return 0 if runner.run(stages, folder, "cuda", order=list(known)) else 1
 
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 _PR_SET_PDEATHSIG = 1
+_SECONDS_TO_CLEAN_UP = 2
 
 
-def die_with_parent() -> None:
+def _die_with_parent() -> None:
     """A parent that is killed cannot stop its children, and they would spoil later timings."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
@@ -32,13 +33,26 @@ def start(command: Sequence[str], log: Path, **environment: str) -> subprocess.P
         )
 
 
-def stop(process: subprocess.Popen[bytes]) -> None:
-    """With its compilers. Nothing gentler stops a process that waits for a kernel."""
+def kill(process: subprocess.Popen[bytes]) -> None:
+    """With all that it has started, such as compilers."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
+
+
+def exit_on_sigterm() -> None:
+    """So that `finally` clauses run."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def stop(process: subprocess.Popen[bytes]) -> None:
+    """Only a kill is sure to stop a process that waits for a kernel."""
+    process.terminate()  # First, so that one which has workers can stop them.
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_SECONDS_TO_CLEAN_UP)
+    kill(process)
     process.wait()
 
 
 if __name__ == "__main__":  # Popen's preexec_fn could deadlock in a parent that has threads.
-    die_with_parent()
+    _die_with_parent()
     os.execvp(sys.argv[1], sys.argv[1:])

@@ -15,7 +15,7 @@ _BACK_ENDS = ("mo", "mo-kernel", "mo-graph")
 _LARGE = ("mo-graph", "eager")  # One kernel would take minutes over such products.
 _SANITIZER = "compute-sanitizer"
 _TINY = ["--size=6", "--columns=2", "--width=3", "--samples=8", "--instances=5", "--repeats=1"]
-_TINY += ["--eigenspace-sizes=20", "--sweep-sizes=4", "--graphs=G14", "--pose-graphs=smallGrid3D"]
+_TINY += ["--eigenspace-sizes=20", "--sweep-sizes=4", "--pose-graphs=smallGrid3D"]
 
 
 class Stage(NamedTuple):
@@ -55,6 +55,7 @@ def plan(folder: Path, device: str, *, tiny: bool = False) -> list[Stage]:
     small = "--workloads rayleigh brockett swish-net --starts=1"
     eigenspace = "--workloads=eigenspace --eigenspace-sizes"
     sparse = "--workloads maxcut pose-graph --graphs G14 G1 --pose-graphs CSAIL sphere2500"
+    sparse += " --workloads=pose-graph" * tiny  # No Gset graph is tiny.
     return [
         tests("tests", 200, files),
         timed("many", 70, [*_BACK_ENDS, "jax-vmap"], "--workloads=many --repeats=5"),

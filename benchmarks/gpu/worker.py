@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from .outcomes import PASSED, SKIPPED, UNCHECKED, UNFINISHED, WAITING, Outcomes
-from .processes import die_with_parent
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,7 +19,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    die_with_parent()  # Which may be a sanitizer.
     config.pluginmanager.register(_Worker(config))
 
 

@@ -20,10 +20,9 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 _ENVIRONMENT = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_NUM_THREADS": "1"}
 
 
-def run(options: argparse.Namespace) -> bool:
-    """Whether all tests passed."""
+def _run(options: argparse.Namespace, running: dict[str, subprocess.Popen[bytes]]) -> bool:
+    """Whether all tests passed. `running` holds the workers of the moment, by name."""
     outcomes, numbers = Outcomes(options.folder), itertools.count(1)
-    running: dict[str, subprocess.Popen[bytes]] = {}
 
     def start() -> None:
         name = f"worker-{next(numbers)}.txt"
@@ -85,7 +84,13 @@ def main() -> int:
     options = parser.parse_args()
     options.folder = options.folder.absolute()
     options.folder.mkdir(parents=True, exist_ok=True)
-    succeeded = run(options)
+    running: dict[str, subprocess.Popen[bytes]] = {}
+    processes.exit_on_sigterm()
+    try:
+        succeeded = _run(options, running)
+    finally:
+        for process in running.values():  # A sanitizer's child would not die with us.
+            processes.kill(process)
     print(*Outcomes(options.folder).summary(), sep="\n")
     return 0 if succeeded else 1
 
