@@ -101,7 +101,7 @@ def main() -> None:
     headers += [field.replace("_", " ") for field in Resources._fields]
     title = "Launches are those of the innermost loop. Resources are the most of any one kernel"
     if lines:
-        print(report.table(title, headers, lines))
+        print(report.titled_table(title, headers, lines))
 
 
 if __name__ == "__main__":

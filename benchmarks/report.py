@@ -32,7 +32,7 @@ def repeated_table(rows: list[Timing]) -> str:
     headers = ["ms", "spread", "iterations", "Hessian products", "µs/product", f"÷ {REFERENCE}"]
     headers += ["÷ floor", "back end"]
     title = "Repeated solves: medians, with the interquartile range as the spread"
-    return table(title, ["workload", "contestant", *headers, "answer"], lines)
+    return titled_table(title, ["workload", "contestant", *headers, "answer"], lines)
 
 
 def against_baseline(rows: list[Timing]) -> list[str]:
@@ -96,7 +96,7 @@ def speed_ups(rows: list[Timing]) -> list[dict[str, Any]]:
 def speed_up_table(pairs: list[dict[str, Any]]) -> str:
     lines = [[p["contestant"], p["peer"], _digits(p["speed_up"]) + "×"] for p in pairs]
     title = f"Speed-ups: geometric mean over {', '.join(pairs[0]['workloads'])}"
-    return table(title, ["contestant", "peer", "speed-up"], lines)
+    return titled_table(title, ["contestant", "peer", "speed-up"], lines)
 
 
 def first_answer_table(rows: list[FirstAnswer]) -> str:
@@ -122,7 +122,7 @@ def first_answer_table(rows: list[FirstAnswer]) -> str:
         "First answer in a new process, imports done, with an empty (cold) and a warm cache\n"
         "The peak is a cold run's, with its compilers and its imports, which always include torch"
     )
-    return table(title, ["workload", "contestant", *headers, "answer"], lines)
+    return titled_table(title, ["workload", "contestant", *headers, "answer"], lines)
 
 
 def _medians(rows: list[Timing], contestant: str) -> dict[str, float]:
@@ -148,7 +148,7 @@ def _megabytes(size: int) -> str | None:
     return f"{size / 1e6:.0f}" if size else None
 
 
-def table(title: str, headers: list[str], lines: list[list[Any]]) -> str:
+def titled_table(title: str, headers: list[str], lines: list[list[Any]]) -> str:
     try:
         from tabulate import tabulate
     except ImportError:  # A machine with a GPU may be one where nothing can be installed.

@@ -14,7 +14,7 @@ from typing import Any
 from .. import machine
 from ..first_answer import POLL_SECONDS
 from ..memory import Family
-from ..report import _digits, _megabytes, _table
+from ..report import _digits, _megabytes, titled_table
 
 Figures = dict[str, Any]
 
@@ -132,7 +132,7 @@ def compile_table(ours: dict[str, Figures], jax: dict[str, Figures]) -> str:
         "Compiling with an empty cache. Memory is the peak, with the C compiler's. The ratio is to "
         "JAX's quickest compilation of the leapfrog gradient."
     )
-    return _table(title, [*headers, "MB, no checks"], lines)
+    return titled_table(title, [*headers, "MB, no checks"], lines)
 
 
 def speed_table(ours: dict[str, Figures]) -> str:
@@ -154,7 +154,7 @@ def speed_table(ours: dict[str, Figures]) -> str:
         "Inside a solve. A gradient is a solve of no steps. A product is the time that two steps "
         "add, with their gradients and the solver's arithmetic, over their Hessian products."
     )
-    return _table(title, [*headers, "short fit, s", "held-out loss"], lines)
+    return titled_table(title, [*headers, "short fit, s", "held-out loss"], lines)
 
 
 def jax_table(jax: dict[str, Figures], ours: dict[str, Figures], steps: int) -> str:
@@ -172,7 +172,7 @@ def jax_table(jax: dict[str, Figures], ours: dict[str, Figures], steps: int) -> 
         times = [_digits(1e3 * row["speed"]["auto"][of]) for of in ("gradient", "product")]
         lines.append(["mo", "whole solve", _digits(row["unchecked"]["seconds"]), *times, None])
     title = f"Leapfrog with a scan, T = {steps}. Ours are the times inside a solve, as above."
-    return _table(title, [*headers, "product after jax.linearize, ms"], lines)
+    return titled_table(title, [*headers, "product after jax.linearize, ms"], lines)
 
 
 def main() -> int:

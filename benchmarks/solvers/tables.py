@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from statistics import geometric_mean, median
 
-from ..report import _digits, _spread, _table
+from ..report import _digits, _spread, titled_table
 from .timing import Row
 
 Column = Callable[[Row], str | None]
@@ -18,7 +18,9 @@ def table(title: str, rows: list[Row], columns: dict[str, Column]) -> str:
         figures += [column(row) if row.seconds else None for column in columns.values()]
         lines.append([row.label, row.contestant, *figures, row.fault or "right"])
     title += "\nMedians, with the interquartile range as the spread"
-    return _table(title, ["workload", "contestant", "ms", "spread", *columns, "answer"], lines)
+    return titled_table(
+        title, ["workload", "contestant", "ms", "spread", *columns, "answer"], lines
+    )
 
 
 def counts(*names: str) -> dict[str, Column]:
