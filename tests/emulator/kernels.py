@@ -18,7 +18,7 @@ SLOTS = 4 if SANITIZER == "thread" else 2
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _KERNEL = re.compile(
-    r'extern\s+"C"\s+__global__\s+void\s+(?:__launch_bounds__\s*\((.*?)\)\s*)?(\w+)\s*\('
+    r'extern\s+"C"\s+__global__\s+void\s+(?:__launch_bounds__\s*\(([^,)]*).*?\)\s*)?(\w+)\s*\('
 )
 _VARIABLE = re.compile(r"^[^\n;{}(#]*\b__device__\b[^;{}()=]*[;=]", re.MULTILINE)
 _SHARED = re.compile(r"(?:\bstatic\s+)?\b__shared__\s+(?:static\s+)?([^;]*);")

@@ -1,4 +1,6 @@
 // Factorisations of one matrix by LANES threads: a single one, a warp or a block.
+#define ROLLED _Pragma("unroll 1")  // unrolling these would only slow the compiler down
+
 template <class T> struct Matrix {
   T *first;
   i64 row_stride, column_stride;
@@ -8,7 +10,7 @@ template <class T> struct Matrix {
 // As in LAPACK, `info` becomes the order of the first minor that is not positive, or 0.
 template <int LANES, class T>
 OUTLINE void cholesky(int lane, int n, Matrix<T> a, Matrix<T> low, Matrix<i32> info) {
-  for (int e = lane; e < n * n; e += LANES) low(e / n, e % n) = 0;
+  ROLLED for (int e = lane; e < n * n; e += LANES) low(e / n, e % n) = 0;
   BARRIER(LANES);
   int j = 0;
   for (; j < n; j++) {
@@ -16,7 +18,7 @@ OUTLINE void cholesky(int lane, int n, Matrix<T> a, Matrix<T> low, Matrix<i32> i
     for (int k = 0; k < j; k++) pivot -= low(j, k) * low(j, k);
     if (!(pivot > 0)) break;
     T root = sqrt(pivot);
-    for (int i = j + lane; i < n; i += LANES) {
+    ROLLED for (int i = j + lane; i < n; i += LANES) {
       T rest = a(i, j);
       for (int k = 0; k < j; k++) rest -= low(i, k) * low(j, k);
       low(i, j) = i == j ? root : rest / root;
@@ -30,26 +32,27 @@ OUTLINE void cholesky(int lane, int n, Matrix<T> a, Matrix<T> low, Matrix<i32> i
 template <int LANES, class T>
 OUTLINE void substitute(
     int lane, int n, bool upper, bool has_unit_diagonal, Matrix<T> t, Matrix<T> b, Matrix<T> x) {
-  for (int i = lane; i < n; i += LANES) x(i, 0) = b(i, 0);
+  ROLLED for (int i = lane; i < n; i += LANES) x(i, 0) = b(i, 0);
   BARRIER(LANES);
-  for (int done = 0; done < n; done++) {
+  ROLLED for (int done = 0; done < n; done++) {
     int k = upper ? n - 1 - done : done;
     T known = has_unit_diagonal ? x(k, 0) : x(k, 0) / t(k, k);
-    for (int i = (upper ? 0 : k + 1) + lane; i < (upper ? k : n); i += LANES)
+    ROLLED for (int i = (upper ? 0 : k + 1) + lane; i < (upper ? k : n); i += LANES)
       x(i, 0) -= t(i, k) * known;
     BARRIER(LANES);
   }
   if (!has_unit_diagonal)
-    for (int i = lane; i < n; i += LANES) x(i, 0) /= t(i, i);
+    ROLLED for (int i = lane; i < n; i += LANES) x(i, 0) /= t(i, i);
 }
 
 // Jacobi's rotation that zeroes entry (p, q) of the symmetric `a`, applied to the columns of `v`.
-template <int LANES, class T> INLINE void rotate(int lane, int n, Matrix<T> a, Matrix<T> v, int p, int q) {
+template <int LANES, class T>
+INLINE void rotate(int lane, int n, Matrix<T> a, Matrix<T> v, int p, int q) {
   T off = a(p, q), gap = a(q, q) - a(p, p);
   T t = 2 * off / (gap + copysign(sqrt(gap * gap + 4 * off * off), gap));
   T c = 1 / sqrt(1 + t * t), s = t * c;
   BARRIER(LANES);
-  for (int k = lane; k < n; k += LANES) {
+  ROLLED for (int k = lane; k < n; k += LANES) {
     T x = v(k, p), y = v(k, q);
     v(k, p) = c * x - s * y, v(k, q) = s * x + c * y;
     if (k == p) a(p, p) -= t * off, a(q, q) += t * off, a(p, q) = a(q, p) = 0;
@@ -67,29 +70,30 @@ OUTLINE void eigh(int lane, int n, Matrix<T> from, Matrix<T> a, Matrix<T> v, Mat
                   Matrix<T> vectors) {
   const T eps = sizeof(T) == 8 ? 0x1p-52 : 0x1p-23;
   T largest = sizeof(T) == 8 ? 0x1p-1022 : 0x1p-126, poison = 0;
-  for (int i = 0; i < n; i++)
-    for (int j = 0; j <= i; j++) {
+  ROLLED for (int i = 0; i < n; i++)
+    ROLLED for (int j = 0; j <= i; j++) {
       T x = fabs(from(i, j));
       largest = x > largest ? x : largest, poison += 0 * x;
     }
-  for (int e = lane; e < n * n; e += LANES) {
+  ROLLED for (int e = lane; e < n * n; e += LANES) {
     int i = e / n, j = e % n;
     a(i, j) = (i > j ? from(i, j) : from(j, i)) / largest + poison, v(i, j) = i == j;
   }
   BARRIER(LANES);
-  for (int sweep = 0; sweep < 40; sweep++) {
+  ROLLED for (int sweep = 0; sweep < 40; sweep++) {
     bool is_far = false;
-    for (int q = 1; q < n; q++)
-      for (int p = 0; p < q; p++) is_far |= fabs(a(p, q)) > eps / 4;
+    ROLLED for (int q = 1; q < n; q++)
+      ROLLED for (int p = 0; p < q; p++) is_far |= fabs(a(p, q)) > eps / 4;
     if (!is_far) break;
-    for (int q = 1; q < n; q++)
-      for (int p = 0; p < q; p++)
+    ROLLED for (int q = 1; q < n; q++)
+      ROLLED for (int p = 0; p < q; p++)
         if (fabs(a(p, q)) > eps * eps) rotate<LANES>(lane, n, a, v, p, q);  // or it may underflow
   }
-  for (int i = lane; i < n; i += LANES) {
+  ROLLED for (int i = lane; i < n; i += LANES) {
     int place = 0;
-    for (int j = 0; j < n; j++) place += j < i ? !(a(j, j) > a(i, i)) : a(j, j) < a(i, i);
+    ROLLED for (int j = 0; j < n; j++)
+      place += j < i ? !(a(j, j) > a(i, i)) : a(j, j) < a(i, i);
     values(place, 0) = a(i, i) * largest;
-    for (int k = 0; k < n; k++) vectors(k, place) = v(k, i) + poison;
+    ROLLED for (int k = 0; k < n; k++) vectors(k, place) = v(k, i) + poison;
   }
 }

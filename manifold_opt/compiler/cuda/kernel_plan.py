@@ -240,7 +240,8 @@ class KernelPlan:
             for (signature, *lines), name in printer.routines.items()
         ]
         block = threads * self.teams_per_block
-        bounds = f"__launch_bounds__({block}, {max(1, THREADS_PER_PROCESSOR // block) if self.instances else 1})"
+        resident = THREADS_PER_PROCESSOR // block if self.instances else 1
+        bounds = f"__launch_bounds__({block}, {resident})"
         header = f'extern "C" __global__ void {bounds} solve({", ".join(parameters)}) {{'
         return "\n".join([prelude(), *routines, header, *indent(body), "}\n"])
 

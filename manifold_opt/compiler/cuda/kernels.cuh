@@ -32,14 +32,14 @@ template <class T> INLINE T exchange(T x, int distance) {
 
 // Combines the values of THREADS neighbours in a fixed order. A whole warp must call it together.
 // If they are a warp or a block, all of them get the same bits.
-template <int THREADS, class Op, class T> INLINE T reduce(T x, u32 rank) {
+template <int THREADS, class Op, class T> INLINE T reduce(T x) {
 #pragma unroll
   for (int distance = (THREADS < 32 ? THREADS : 32) / 2; distance; distance /= 2)
     x = Op::of(x, exchange(x, distance));
   if constexpr (THREADS == 32) x = (T)__shfl_sync(WHOLE_WARP, +x, 0);
   if constexpr (THREADS > 32) {
     __shared__ T of_warps[THREADS / 32];
-    if (rank % 32 == 0) of_warps[rank / 32] = x;
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = x;
     __syncthreads();
     x = of_warps[0];
 #pragma unroll
@@ -49,12 +49,12 @@ template <int THREADS, class Op, class T> INLINE T reduce(T x, u32 rank) {
   return x;
 }
 
-template <int THREADS, class Op, class T> OUTLINE T reduce_team(T x, u32 rank) {
-  return reduce<THREADS, Op>(x, rank);
+template <int THREADS, class Op, class T> OUTLINE T reduce_team(T x) {
+  return reduce<THREADS, Op>(x);
 }
 
 // True in the block that gets here last, which then sees all that the others have written.
-INLINE bool is_last_block(u32 *arrived) {
+OUTLINE bool is_last_block(u32 *arrived) {
   __shared__ bool is_last;
   __syncthreads();
   if (threadIdx.x == 0) {

@@ -24,6 +24,7 @@ SMALL = 2**11
 """The most entries that one block works through sooner than another kernel could be launched."""
 _MAX_PARTIALS = 2**13  # of a reduction that is split over blocks, for the last block to finish
 _ENOUGH_THREADS = 2**14  # to fill a card, so that splitting would gain nothing
+_FEW_TRIPS, _FEW_OPERATIONS = 16, 5
 _SHORT_FUNCTIONS = {"sqrt", "abs", "floor", "ceil", "round", "trunc", "copysign"}
 _WRAPPING = {"add", "sub", "mul", "neg", "abs"}  # as in torch, where C++ leaves overflow undefined
 # These never fuse with an addition. All threads must get the same bits of a scalar, or they would
@@ -57,14 +58,15 @@ def combiners() -> list[str]:
     ]
 
 
-def strided_loop(index: str, first: str, count: int, step: int, body: Sequence[str]) -> list[str]:
+def strided_loop(
+    index: str, first: str, count: int, step: int, body: Sequence[str], unroll: int = 1
+) -> list[str]:
     """`first` is below `step`."""
     kind = "u32" if count < 2**31 else "i64"
     if count <= step:
         return [f"if ({kind} {index} = {first}; {index} < {count}) {{", *indent(body), "}"]
     header = f"for ({kind} {index} = {first}; {index} < {count}; {index} += {step}) {{"
-    # A single thread's short loops are left to unroll, which puts their arrays in registers.
-    return [*["#pragma unroll 1"] * (step > 1 or count > WARP), header, *indent(body), "}"]
+    return [f"#pragma unroll {unroll}", header, *indent(body), "}"]
 
 
 def digits(flat: str, lengths: Sequence[int]) -> list[str]:
@@ -87,6 +89,9 @@ def _sharing(nest: Nest, target: Target) -> _Sharing:
     outputs, terms = _counts(nest)
     if target.teams == 1 or outputs * terms <= SMALL:
         return _in_one_team(nest, target)
+    if outputs == 1:  # each block gives one partial total
+        blocks = min(target.teams, -(-terms // target.threads))
+        return _Sharing(target.threads, blocks, blocks)
     # Neighbouring threads should read neighbouring entries.
     lanes = min(WARP, _power_of_two(terms // 2)) if nest.axes[-1].is_reduced else 1
     splits = 1
@@ -144,7 +149,7 @@ class _Printer:
             self._print(f"t{position}", operation)
 
     def phase(self) -> Phase:
-        nest, (lanes, splits, teams) = self._nest, self._sharing
+        nest, (lanes, _, teams) = self._nest, self._sharing
         if not nest.axes:
             lines = self._scalars()
         elif not nest.reduced_axes:
@@ -168,7 +173,7 @@ class _Printer:
                 *(self._owners(a, True) for a in writes),
             ],
             is_scalar=not nest.axes,
-            ends_with_barrier=bool(self._totals) and lanes > WARP and splits == 1,
+            ends_with_barrier=bool(self._totals) and lanes > WARP,
         )
 
     def _merged(self, is_reduced: bool) -> dict[int, int]:
@@ -224,11 +229,16 @@ class _Printer:
             "}",
         ]
         # A shuffle needs its whole warp, so the last warp's spare lanes go round too.
-        count = round_up(groups, WARP // lanes) if lanes > 1 else groups
+        count = round_up(groups, WARP // lanes) if 1 < lanes < WARP else groups
         return strided_loop("group", f"rank / {lanes}", count, self._threads // lanes, body)
 
     def _loop(self, flat: str, first: str, count: int, step: int, body: list[str]) -> list[str]:
-        return strided_loop(flat, first, count, step, [*self._indices(flat), *body])
+        unroll = 1  # as a rule, since the compiler's time follows the length of the code
+        if self._threads == 1 and count <= _FEW_TRIPS:
+            unroll = count  # which puts a single thread's arrays in registers
+        elif flat == "r" and len(self._nest.body) <= _FEW_OPERATIONS and count >= 8 * step:
+            unroll = 4  # or each trip of a bare sum would wait for its own loads
+        return strided_loop(flat, first, count, step, [*self._indices(flat), *body], unroll)
 
     def _indices(self, flat: str) -> list[str]:
         runs = self._runs[flat == "r"]
@@ -253,7 +263,7 @@ class _Printer:
             term = self._input(operation.term)
             self._body.append(f"{name} = {_expression(op, [name, term], dtype)};")
             function = "reduce_team" if lanes >= WARP else "reduce"
-            self._totals += [f"{name} = {function}<{lanes}, op_{op}>({name}, rank);"] * (lanes > 1)
+            self._totals += [f"{name} = {function}<{lanes}, op_{op}>({name});"] * (lanes > 1)
         else:
             self._store(operation)
 
