@@ -1,6 +1,6 @@
 """The whole program as C, built by the system's compiler.
 
-lower (layouts, steps) -> fuse -> kernels in C -> plan (memory, instructions) -> toolchain
+lowering (layouts, templates) -> nests and strips as C -> plan (memory, instructions) -> toolchain
 """
 
 from .batch import NativeBatch

@@ -1,1 +1,1 @@
-"""What every back end offers, and the two that need no compiler."""
+"""What every back end offers, the back ends that generate no code, and stepping down."""
