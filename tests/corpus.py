@@ -478,7 +478,7 @@ COEFFICIENTS = A.numpy().copy()
 @compiles
 def constants_from_numpy_and_scipy(x):
     matrix = torch.from_numpy(scipy.linalg.orth(COEFFICIENTS))
-    return np.sqrt(2) * (matrix @ x).cos().sum() + misfit(x)
+    return np.sqrt(2) * (matrix.to(x.device) @ x).cos().sum() + misfit(x)
 
 
 @entry(options={"grad": lambda x: 4 * (x - TARGET) + x.cos()})

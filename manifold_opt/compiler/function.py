@@ -36,12 +36,13 @@ class CompiledFunction:
         self._backend = backend
         self._executable: Executable | None = None
         device = device or next((x.device for x in examples), torch.device("cpu"))
+        callee: Any = function
         if not inline:
             with recorder.recording():
                 copies, places = recorder.fresh(examples)
                 result = function(*copies)
-                function = RecordedFunction(recorder.tape(places, leaves(result)), result)
-        iteration = record_iteration(_Once(function, device), list(examples))
+                callee = RecordedFunction(recorder.tape(places, leaves(result)), result)
+        iteration = record_iteration(_Once(callee, device), list(examples))
         if objection := recorder.objection or iteration.recorder.objection:
             raise ValueError(f"The function {objection.deed}. {objection.remedy}")
         self.numbers = recorder.numbers

@@ -13,7 +13,7 @@ A, SPHERE, X0 = symmetric(6), mo.Sphere(6), unit(6)
 
 
 def on(device, tree):
-    return map_leaves(lambda leaf: leaf.to(device), tree)
+    return map_leaves(lambda leaf: leaf.to(device) if torch.is_tensor(leaf) else leaf, tree)
 
 
 def compiled(

@@ -21,7 +21,7 @@ from .solving import assert_as_native, compiled, on
 
 ONE_OF_EACH = [*{type(e.manifold): e.manifold for e in EXAMPLES if e.compiled}.values(), *KINDS]
 MANIFOLDS = ONE_OF_EACH + (VARIANTS + [example.manifold for example in EXAMPLES]) * EXHAUSTIVE
-COSTS = [name for name, entry in corpus.CORPUS.items() if entry.says is None]
+COSTS = [name for name, entry in corpus.CORPUS.items() if not entry.takes_numpy]
 
 
 @pytest.mark.parametrize("solver", ALL, ids=name_of)
@@ -65,24 +65,41 @@ def corpus_on_cuda():
 
 @pytest.mark.parametrize("name", COSTS if EXHAUSTIVE else random.Random(0).sample(COSTS, 8))
 def test_cost_of_the_corpus(backend, name, corpus_on_cuda):
-    """A cost that calls torch on each step cannot be one kernel, and must say so."""
+    """A cost that calls torch or Python on each step cannot be one kernel, and must say so."""
     M, here, there = mo.Euclidean(6), corpus.CORPUS[name], corpus_on_cuda[name]
-    reference = mo.trust_regions(M, here.cost, x0=corpus.START, backend="native", **here.options)
     options = there.options | {"args": on("cuda", there.options.get("args", ()))}
+    with warnings.catch_warnings(action="ignore"):
+        reference = mo.trust_regions(
+            M, here.cost, x0=corpus.START, backend="native", **here.options
+        )
     with torch.device("cuda"), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", mo.SlowPathWarning)
-        solve = mo.compile(
-            mo.trust_regions, M, there.cost, x0=corpus.START.cuda(), backend=backend, **options
-        )
+        x0 = corpus.START.cuda()
+        if here.says and not _runs_on_cuda(there.cost, x0, options["args"]):
+            pytest.skip("eager torch cannot run this cost on a GPU either")
+        solve = mo.compile(mo.trust_regions, M, there.cost, x0=x0, backend=backend, **options)
         result, explanation = solve(), solve.explain()
-    is_refused = backend == "cuda_kernel" and "calls torch" in (explanation.reason or "")
-    expected = (
-        "cuda_graph_split" if explanation.blockers else "cuda_graph" if is_refused else backend
-    )
+    expected = backend
+    if explanation.blockers:
+        expected = "cuda_graph_split"
+    elif "calls torch" in explanation.reason:
+        expected = "cuda_graph"
     assert (result.backend, result.converged) == (expected, True)
-    assert any(w.category is mo.SlowPathWarning for w in caught) == (expected != backend)
+    has_warned = any(warning.category is mo.SlowPathWarning for warning in caught)
+    assert has_warned == (expected != backend or here.says is not None)
     torch.testing.assert_close(result.point.cpu(), reference.point, atol=1e-5, rtol=0)
-    torch.testing.assert_close(result.history.cost[:3].cpu(), reference.history.cost[:3])
+    tolerance = 1e-7 if here.exact_order == 2 else 1e-4  # differences magnify roundoff
+    first, expected = result.history.cost[:3].cpu(), reference.history.cost[:3]
+    torch.testing.assert_close(first, expected, atol=tolerance, rtol=tolerance)
+
+
+def _runs_on_cuda(cost, x, args):
+    """It does not if it hands x to NumPy, or mixes in tensors that NumPy has made."""
+    try:
+        cost(x, *args)
+    except (TypeError, RuntimeError):
+        return False
+    return True
 
 
 @pytest.mark.filterwarnings("ignore:.*(0-D tensors|degrees of freedom):UserWarning")

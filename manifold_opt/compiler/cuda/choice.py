@@ -79,7 +79,9 @@ def _kernel_plan(program: Program, instances: Instances | None) -> KernelPlan:
     teams, width = _TEAMS_IN_A_BATCH if instances else _TEAMS, _width(program)
     plan = KernelPlan(program, instances, next(n for most, n in teams.items() if width <= most))
     return (
-        plan if plan.private_bytes <= _MAX_PRIVATE_BYTES else KernelPlan(program, instances, WARP)
+        plan
+        if plan.memory.private_bytes <= _MAX_PRIVATE_BYTES
+        else KernelPlan(program, instances, WARP)
     )
 
 

@@ -20,7 +20,7 @@ from ..runtime.interface import Hindrance, Summary, TorchCall
 from ..windows import Window
 from .launches import THREADS, Condition, Launch, packed, print_launch
 from .lowering import CudaSchedule, TorchSchedule, budgeted, printed, remembered
-from .phases import VISIBLE, accesses, buffers_of
+from .phases import VISIBLE, accesses, buffers_of, steps_inside
 from .schedule import visible
 from .teams import prelude
 
@@ -86,10 +86,10 @@ class GraphPlan:
             self.status.seen_as(Window((), (), i)) for i in range(3)
         )
         advance = budgeted(schedule, main, row, self.log, self.taken, self.budget)
-        for steps in (advance, main.body):
-            with schedule.inside(Scope(0)) as report:
-                schedule.compute("cast", [main.flag], is_running)
-            steps[-1:-1] = report
+        with schedule.inside(Scope(0)) as report:
+            schedule.compute("cast", [main.flag], is_running)
+        advance[:0] = report  # before the loop and in it, since after it that would be a launch
+        main.body += report
         self._state = {array.buffer for array in (main.flag, *self.state, self.taken)}
         own = self.status, self.log, self.budget, self.arrived, self.running, *self.state
         lasting = [array.buffer for array in (*own, self.is_remembered) if array]
@@ -164,9 +164,8 @@ class GraphPlan:
         """Each invocation of a routine is packed alone, so that all of them share their kernels."""
         items: list[Item] = []
         for is_routine, run in itertools.groupby(steps, lambda step: isinstance(step, Bundle)):
-            for part in (
-                [getattr(bundle, "steps", []) for bundle in run] if is_routine else [[*run]]
-            ):
+            stretch = list(run)
+            for part in map(steps_inside, stretch) if is_routine else [stretch]:
                 for item in packed(part, self._state):
                     if isinstance(item, (While, If)):
                         self._add_control(item, items, is_stepping)
@@ -243,12 +242,10 @@ def _launched(items: Sequence[Item]) -> Iterator[Item]:
         elif item.driver is Driver.START:  # as the test that a matrix is not symmetric
             yield from _launched(item.arms.get(False, []))
         else:
-            yield from max(
-                (list(_launched(arm)) for arm in item.arms.values()), key=len, default=[]
-            )
+            arms = [list(_launched(arm)) for arm in item.arms.values()]
+            yield from max(arms, key=len, default=[])
 
 
 def _cost(item: Item) -> int:
     """The results of a call are copied into place, unless it writes them there itself."""
-    is_copied = isinstance(item, Callback) and not item.takes_outputs
-    return 1 + (len(item.writes) if isinstance(item, Callback) and is_copied else 0)
+    return 1 + (len(item.writes) if isinstance(item, Callback) and not item.takes_outputs else 0)

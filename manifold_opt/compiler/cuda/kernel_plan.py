@@ -5,15 +5,13 @@ restores all that was hoisted out of the main loop.
 """
 
 import enum
-from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from ..ir.program import Program
-from ..loops.allocation import ALIGNMENT, allocate
-from ..loops.arrays import Array, Buffer, Literal, round_up
-from ..loops.lower import lower
+from ..loops.arrays import Array, Literal
+from ..loops.lower import Lowered, lower
 from ..loops.schedule import Scope
 from ..loops.steps import Callback, If, Step, While
 from ..loops.target import Target
@@ -21,8 +19,9 @@ from ..loops.text import TYPES, indent
 from ..runtime.interface import Instances, Summary, TorchCall
 from ..runtime.ladder import Unusable
 from ..runtime.residency import audit
+from .kernel_memory import KernelMemory
 from .lowering import CudaSchedule, budgeted, printed, remembered
-from .phases import VISIBLE, buffers_of, is_uniform, steps_inside
+from .phases import VISIBLE, steps_inside
 from .prologue import Prologue
 from .schedule import visible
 from .teams import TeamPrinter, prelude
@@ -32,7 +31,6 @@ CODE_BITS = 20
 THREADS_PER_PROCESSOR = 512
 """That a batch keeps resident, which leaves each thread 128 registers."""
 _THREADS_OF_SMALL_TEAMS = 128  # in a block
-_SHARED_BYTES = 46 * 2**10  # every card has 48 KiB, and reductions take a little
 _MAX_PARAMETERS = 480  # a kernel's arguments must fit in 4 KiB
 
 
@@ -54,34 +52,36 @@ class KernelPlan:
         self.instances, self.target = instances, Target(threads=threads)
         self.teams_per_block = max(1, _THREADS_OF_SMALL_TEAMS // threads) if instances else 1
         self.logs = instances is None or instances.logs
-        schedule = CudaSchedule(self.target, program.dtype)
-        lowered = lower(program, schedule)
+        schedule, lowered = self._lowered(program)
         _refuse_calls(lowered.steps[-1:], "on each step")
         calls = {call.node for call in _calls(lowered.steps) if call.node}
         self.prologue = Prologue(program, calls, instances)
-        if self.prologue.block.nodes:
-            schedule = CudaSchedule(self.target, program.dtype)
-            lowered = lower(self.prologue.program, schedule)
         if any(node.op == "counter" for node in self.prologue.block.walk()):
             raise Unusable("it hands random numbers to an op of torch's")
+        if self.prologue.block.nodes:
+            schedule, lowered = self._lowered(self.prologue.program)
         self.program, self.checks = self.prologue.program, schedule.checks
         *start, main = lowered.steps
         assert isinstance(main, While)
         # These find the arrays of sparse matrices, and so need nothing that the kernel computes.
-        self.bindings = [step for step in start if isinstance(step, Callback) and not step.reads]
+        self.bindings = [s for s in start if isinstance(s, Callback) and s.inputs and not s.reads]
         for array in (array for call in self.bindings for array in call.writes):
             array.buffer.parameter = VISIBLE
         start = [step for step in start if step not in self.bindings]
         _refuse_calls([*start, main], "for a dtype that only torch computes with")
         self._parts = self._pausable(schedule, start, main, lowered.state)
-        self._place_arrays([main.flag, *lowered.state])
+        self.memory = self._memory([main.flag, *lowered.state])
         self.source = self._source()
 
     def summary(self) -> Summary:
         calls = [TorchCall(node, 0) for node in self.prologue.block.walk() if node.op == "call"]
-        saved = sum(size * dtype.itemsize for dtype, size in self.saved_sizes.items())
-        size = (self.instances.size if self.instances else 1) * saved + self.workspace_bytes
+        saved = sum(size * dtype.itemsize for dtype, size in self.memory.saved_sizes.items())
+        size = (self.instances.size if self.instances else 1) * saved + self.memory.workspace_bytes
         return Summary(calls, 1, size, self.source, list(audit(self.program).values()), launches=0)
+
+    def _lowered(self, program: Program) -> tuple[CudaSchedule, Lowered]:
+        schedule = CudaSchedule(self.target, program.dtype)
+        return schedule, lower(program, schedule)
 
     def _pausable(
         self, schedule: CudaSchedule, start: list[Step], main: While, state: list[Array]
@@ -105,95 +105,22 @@ class KernelPlan:
         parts = [[*start, If(self._has_begun, restoring, [])], loop, saving]
         return printed(schedule, parts, buffers, buffers)
 
-    def _place_arrays(self, state: list[Array]) -> None:
+    def _memory(self, state: list[Array]) -> KernelMemory:
         steps = [step for part in self._parts for step in part]
-        uses: list[list[Buffer]] = []
-        loops: list[tuple[int, int]] = []
-        heat: Counter[Buffer] = Counter()
-
-        def visit(step: Step, depth: int) -> None:
-            head = len(uses)
-            uses.append([step.flag.buffer] if isinstance(step, (While, If)) else buffers_of([step]))
-            heat.update(dict.fromkeys(uses[-1], 8**depth))
-            for inner in steps_inside(step) if isinstance(step, (While, If)) else ():
-                visit(inner, depth + isinstance(step, While))
-            if isinstance(step, While):
-                loops.append((head, len(uses) - 1))
-
-        for step in steps:
-            visit(step, 0)
         lasting = [array.buffer for array in state] + remembered(steps)
-        self._slots, _ = allocate(uses, loops, [buffer for buffer in lasting if buffer.size])
-        self._declare_slots(heat)
-        self._place_outside([*heat, *(array.buffer for array in self.state)])
-
-    def _declare_slots(self, heat: Counter[Buffer]) -> None:
-        """What is used most often for its size lies in shared memory, and the rest in global."""
-        slots = {slot: buffer for buffer, slot in self._slots.items()}
-        uses: Counter[int] = Counter()
-        for buffer, slot in self._slots.items():
-            uses[slot] += heat[buffer]
-        self._declarations: list[str] = []
-        self._slot_pointers: dict[int, str] = {}
-        self.workspace_bytes = self.private_bytes = 0  # of a team in global memory, and of a thread
-        room = _SHARED_BYTES // self.teams_per_block
-        for slot in sorted(slots, key=lambda slot: -uses[slot] / slots[slot].size):
-            buffer, name = slots[slot], f"m{len(self._slot_pointers)}"
-            kind, size = TYPES[buffer.dtype], round_up(buffer.size * buffer.dtype.itemsize, 8)
-            if is_uniform(buffer, self.target) or self.target.threads == 1:
-                self.private_bytes += size * (buffer.size > 1)
-                self._declarations.append(
-                    f"{kind} {name}[{buffer.size}]{' = {}' * (buffer.size == 1)};"
-                )
-            elif size <= room:
-                room -= size
-                shape = f"[{self.teams_per_block}][{buffer.size}]"
-                self._declarations.append(f"__shared__ {kind} {name}{shape};")
-                name += "[team]"
-            else:
-                name = f"({kind} *)(workspace + {self.workspace_bytes})"
-                self.workspace_bytes += round_up(size, ALIGNMENT)
-            self._slot_pointers[slot] = name
-
-    def _place_outside(self, buffers: Sequence[Buffer]) -> None:
-        """Of what the host can see, each instance has a row in one tensor for each dtype."""
-        self.saved_sizes: Counter[torch.dtype] = Counter()
-        self.saved_offsets: dict[Buffer, int] = {}
-        self._pointers = {self._log.buffer: "log", self._budget.buffer: "&budget"}
-        self.parameters: list[int] = []
-        for buffer in dict.fromkeys(buffers):
-            if buffer.parameter is None or buffer in self._pointers:
-                continue
-            if buffer.parameter == VISIBLE:
-                self.saved_offsets[buffer] = offset = self.saved_sizes[buffer.dtype]
-                self.saved_sizes[buffer.dtype] += buffer.size
-                self._pointers[buffer] = f"saved_{TYPES[buffer.dtype]} + {offset}"
-                continue
-            self.parameters.append(position := buffer.parameter)
-            stride = f" + instance * {buffer.size}" * self.prologue.is_batched[position]
-            self._pointers[buffer] = f"input{position}{stride}"
-        if len(self.parameters) > _MAX_PARAMETERS:
-            raise Unusable(
-                f"it reads over {_MAX_PARAMETERS} tensors, more than a kernel can be given"
-            )
-
-    def _pointer(self, array: Array) -> str:
-        buffer, offset = array.buffer, array.window.offset
-        first = self._pointers.get(buffer) or self._slot_pointers[self._slots[buffer]]
-        return f"{first} + {offset}" if offset else first
-
-    def _memory(self, buffer: Buffer) -> Hashable | None:
-        is_input = buffer.parameter not in (None, VISIBLE) or buffer is self._budget.buffer
-        return (
-            None if is_input or is_uniform(buffer, self.target) else self._slots.get(buffer, buffer)
-        )
+        memory = KernelMemory(steps, lasting, self.target, self.teams_per_block)
+        memory.pointers |= {self._log.buffer: "log_rows", self._budget.buffer: "&budget"}
+        memory.place_outside((array.buffer for array in self.state), self.prologue.is_batched)
+        if len(memory.parameters) > _MAX_PARAMETERS:
+            raise Unusable(f"it reads over {_MAX_PARAMETERS} tensors, which no kernel can be given")
+        return memory
 
     def _source(self) -> str:
-        threads, inputs = self.target.threads, self.program.body.parameters
-        printer = TeamPrinter(threads, self._pointer, self._memory)
+        threads, memory, inputs = self.target.threads, self.memory, self.program.body.parameters
+        printer = TeamPrinter(threads, memory.pointer, memory.region)
         restore, advance = (printer.lines(part) for part in self._parts[:2])
         settle, save = printer.barrier(), printer.lines(self._parts[2])
-        running, taken = (f"*({self._pointer(array)})" for array in (self.running, self.taken))
+        running, taken = (f"*({memory.pointer(array)})" for array in (self.running, self.taken))
         report = [
             f"atomicMax(status + {Status.ROWS:d}, {taken} + 1);",
             f"if ({running}) atomicMax(status + {Status.RUNNING:d}, 1LL);",
@@ -201,10 +128,10 @@ class KernelPlan:
         instance = [
             *(
                 f"{TYPES[dtype]} *saved_{TYPES[dtype]} = all_{TYPES[dtype]} + instance * {size};"
-                for dtype, size in self.saved_sizes.items()
+                for dtype, size in memory.saved_sizes.items()
             ),
-            f"if (*({self._pointer(self._has_begun)}) && !{running}) continue;",
-            f"{TYPES[self._log.dtype]} *log = logs + instance * log_stride;",
+            f"if (*({memory.pointer(self._has_begun)}) && !{running}) continue;",
+            f"{TYPES[self._log.dtype]} *log_rows = logs + instance * log_stride;",
             "int stop = 0;",
             "bool has_state = false;",
             *restore,
@@ -222,15 +149,15 @@ class KernelPlan:
         parameters = [
             "i64 budget, i64 instances, i64 log_stride, i64 *status, char *workspace",
             f"{TYPES[self._log.dtype]} *logs",
-            *(f"{TYPES[dtype]} *all_{TYPES[dtype]}" for dtype in self.saved_sizes),
-            *(f"{TYPES[inputs[at].dtype]} *input{at}" for at in self.parameters),
+            *(f"{TYPES[dtype]} *all_{TYPES[dtype]}" for dtype in memory.saved_sizes),
+            *(f"{TYPES[inputs[at].dtype]} *input{at}" for at in memory.parameters),
         ]
         take = f"next_instance<{threads}>(status + {Status.NEXT_INSTANCE:d}, rank)"
         body = [
             f"const u32 rank = threadIdx.x % {threads}, team = threadIdx.x / {threads};",
             f"const i64 team_in_grid = blockIdx.x * {self.teams_per_block} + team;",
-            f"workspace += team_in_grid * {self.workspace_bytes};",
-            *self._declarations,
+            f"workspace += team_in_grid * {memory.workspace_bytes};",
+            *memory.declarations,
             f"for (i64 instance; (instance = {take}) < instances;) {{",
             *indent(instance),
             "}",

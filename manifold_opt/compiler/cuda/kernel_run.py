@@ -34,7 +34,10 @@ class OneKernel:
         self.blocks = min(
             -(-self.size // plan.teams_per_block),
             processors * THREADS_PER_PROCESSOR // self.threads,
-            max(1, _MAX_WORKSPACE_BYTES // max(1, plan.workspace_bytes * plan.teams_per_block)),
+            max(
+                1,
+                _MAX_WORKSPACE_BYTES // max(1, plan.memory.workspace_bytes * plan.teams_per_block),
+            ),
         )
         entries = self.size * plan.state[plan.program.log_row].window.size * plan.logs
         self.max_steps = max(1, min(_MAX_STEPS_PER_LAUNCH, _MAX_LOGGED_ENTRIES // max(1, entries)))
@@ -46,7 +49,7 @@ class OneKernel:
 
     def summary(self) -> Summary:
         summary, teams = self.plan.summary(), self.blocks * self.plan.teams_per_block
-        others = (teams - 1) * self.plan.workspace_bytes
+        others = (teams - 1) * self.plan.memory.workspace_bytes
         return summary._replace(workspace_bytes=summary.workspace_bytes + others)
 
 
@@ -57,13 +60,13 @@ class _KernelRun(DeviceRun):
         self._owner, self._plan = owner, plan
         self._saved = {
             dtype: torch.zeros((owner.size, size), dtype=dtype, device=device)
-            for dtype, size in plan.saved_sizes.items()
+            for dtype, size in plan.memory.saved_sizes.items()
         }
         row = plan.state[plan.program.log_row]
         log_shape = owner.size * plan.logs, owner.max_steps + 1, *row.shape
         self._log = torch.empty(log_shape, dtype=row.dtype, device=device)
         self._counts = torch.empty(len(Status), dtype=torch.int64, device=device)
-        size = owner.blocks * plan.teams_per_block * plan.workspace_bytes
+        size = owner.blocks * plan.teams_per_block * plan.memory.workspace_bytes
         workspace = torch.empty(size, dtype=torch.uint8, device=device)
         parameters = plan.prologue(inputs)
         self._objects: dict[Value, Any] = dict(
@@ -75,11 +78,11 @@ class _KernelRun(DeviceRun):
                 self._objects,
             )
         self._tensors = [self._counts, workspace, self._log, *self._saved.values()]
-        self._tensors += [parameters[position] for position in plan.parameters]
+        self._tensors += [parameters[position] for position in plan.memory.parameters]
 
     def _field(self, array: Array) -> Tensor:
         """With a leading axis of instances."""
-        first = self._plan.saved_offsets[array.buffer]
+        first = self._plan.memory.saved_offsets[array.buffer]
         rows = self._saved[array.dtype][:, first : first + array.buffer.size]
         return rows.view(len(rows), *array.shape)
 

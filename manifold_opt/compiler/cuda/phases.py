@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..loops.arrays import Array, Buffer
-from ..loops.steps import If, Kernel, Step, While
+from ..loops.steps import Bundle, If, Kernel, Statement, Step, While
 from ..loops.target import Target
 
 VISIBLE = -1
@@ -44,8 +44,9 @@ def accesses(step: Step) -> Iterator[Access]:
         marked = [(a, False) for a in step.reads] + [(a, True) for a in step.writes]
         yield from (Access(*pair, owners) for pair, owners in zip(marked, step.owners, strict=True))
     else:
+        assert not isinstance(step, Statement)
         yield from (Access(array, False) for array in step.reads)
-        yield from (Access(array, True) for array in getattr(step, "writes", ()))
+        yield from (Access(array, True) for array in step.writes)
     for inner in steps_inside(step):
         yield from accesses(inner)
 
@@ -53,7 +54,9 @@ def accesses(step: Step) -> Iterator[Access]:
 def steps_inside(step: Step) -> Sequence[Step]:
     if isinstance(step, If):
         return step.body + step.otherwise
-    return step.body if isinstance(step, While) else getattr(step, "steps", ())
+    if isinstance(step, While):
+        return step.body
+    return step.steps if isinstance(step, Bundle) else ()
 
 
 def buffers_of(steps: Sequence[Step]) -> list[Buffer]:
