@@ -75,7 +75,7 @@ def test_cost_of_the_corpus(backend, name, corpus_on_cuda):
     with torch.device("cuda"), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", mo.SlowPathWarning)
         x0 = corpus.START.cuda()
-        if here.says and not _runs_on_cuda(there.cost, x0, options["args"]):
+        if here.says and not _runs_eagerly(M, there.cost, x0, options):
             pytest.skip("eager torch cannot run this cost on a GPU either")
         solve = mo.compile(mo.trust_regions, M, there.cost, x0=x0, backend=backend, **options)
         result, explanation = solve(), solve.explain()
@@ -93,10 +93,11 @@ def test_cost_of_the_corpus(backend, name, corpus_on_cuda):
     torch.testing.assert_close(first, expected, atol=tolerance, rtol=tolerance)
 
 
-def _runs_on_cuda(cost, x, args):
-    """It does not if it hands x to NumPy, or mixes in tensors that NumPy has made."""
+def _runs_eagerly(M, cost, x0, options):
+    """It does not if it hands a tensor to NumPy, or mixes in one that NumPy has made."""
     try:
-        cost(x, *args)
+        with warnings.catch_warnings(action="ignore"):
+            mo.trust_regions(M, cost, x0=x0, backend="eager", max_iterations=1, **options)
     except (TypeError, RuntimeError):
         return False
     return True
