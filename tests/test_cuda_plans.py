@@ -112,6 +112,22 @@ def test_launches_are_those_of_the_line_search_without_a_hessian():
     assert 0 < explain(lambda x: x.cosh().sum(), 50_000, mo.lbfgs).launches <= 4
 
 
+def test_a_sparse_matrix_counts_by_its_rows():
+    def plan(n):
+        S = torch.eye(n, dtype=torch.float64).to_sparse()
+        return explain(lambda x: x @ (S @ x) + x.sum(), n)
+
+    assert plan(1500).backend == "cuda_kernel"
+    assert (plan(5000).backend, plan(5000).launches > 0) == ("cuda_graph", True)
+
+
+def test_a_batch_that_needs_python_is_planned_as_a_loop():
+    with pytest.warns(mo.SlowPathWarning):
+        solve = batch(cost=lambda x, A: x @ A @ x if x[0] < 2 else x.sum())
+    explanation = solve.explain(device="cuda")
+    assert (explanation.backend, "one after another" in explanation.reason) == ("replay", True)
+
+
 def test_a_long_python_loop_has_as_many_kernels_as_a_shorter_one():
     def kernels(steps):
         def cost(x):

@@ -71,11 +71,16 @@ def batch_back_end(
     return _on_a_device(name, program, instances, inputs, fuse)
 
 
-def plan_for_cuda(program: Program, instances: Instances | None) -> tuple[str, Summary]:
-    """The back end that 'auto' would choose on a GPU, and its plan. This needs no GPU."""
+def plan_for_cuda(
+    program: Program, instances: Instances | None, *, is_batch: bool
+) -> tuple[str, Summary]:
+    """The back end that 'auto' would choose on a GPU, and its plan. This needs no GPU.
+
+    A batch has no `instances` if each needs Python of its own.
+    """
     from .cuda.choice import choose  # here, so that a solve on the CPU never waits for it
 
-    if instances and why_not_vectorized(program, instances):
+    if is_batch and (instances is None or why_not_vectorized(program, instances)):
         return Replay.name, Summary(reason="Its instances must be solved one after another.")
     choice = choose("auto", program, instances)
     return choice.plan.name, choice.summary()
@@ -105,7 +110,7 @@ def _on_a_device(
 
     choice = choose(name, program, instances)
     rungs = [*rungs_of(choice.plan, program, instances, fuse=fuse), replay]
-    is_refused = name == "cuda_kernel" != choice.plan.name
+    is_refused = name == "cuda_kernel" and choice.plan.name != name
     refusal = StepDown(f"{choice.reason} Leave backend at 'auto'.", rungs[0].consequence)
     return Ladder(
         rungs, _guarded(program), instances, inputs, choice.reason, [refusal] * is_refused

@@ -125,11 +125,11 @@ class CompiledSolve:
                 f"The solve is compiled for {here}, so explain() can give the plan for that device "
                 f"or for 'cuda', but not for {device!r}. Compile it with x0 on that device."
             )
-        if kind != "cuda" or (here.type, backend) == ("cuda", "auto"):
+        if kind != "cuda" or (here.type, backend) == ("cuda", "auto"):  # then that plan runs
             return explain(ready)
         if backend == "eager":  # which has recorded no program
             options = dataclasses.replace(self._task.options, backend="replay", strict=False)
             task = dataclasses.replace(self._task, options=options)
             with warnings.catch_warnings(action="ignore", category=SlowPathWarning):  # see `notes`
                 ready = build(*first_call(task, self._x0))
-        return explain(ready, for_cuda=True)
+        return explain(ready, for_cuda=True, is_batch=self._task.options.is_batch)

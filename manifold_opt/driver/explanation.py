@@ -73,11 +73,11 @@ class Explanation:
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
 
-def explain(ready: Ready, *, for_cuda: bool = False) -> Explanation:
+def explain(ready: Ready, *, for_cuda: bool = False, is_batch: bool = False) -> Explanation:
     """With `for_cuda`, of the plan that 'auto' would choose for the same program on a GPU."""
     backend, summary = ready.whole.name, ready.whole.summary()
     if for_cuda and ready.compiled is not None:
-        backend, summary = plan_for_cuda(ready.compiled.program, ready.instances)
+        backend, summary = plan_for_cuda(ready.compiled.program, ready.instances, is_batch=is_batch)
     callbacks = []
     for node, loop_depth in summary.torch_calls:
         shape = node.outputs[0].shape if node.outputs else None

@@ -2,9 +2,11 @@
 
 import itertools
 import math
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from manifold_opt.compiler import CompiledFunction
 from manifold_opt.compiler.cuda import gathers
@@ -134,6 +136,22 @@ def test_gathers_and_scatters_with_their_derivatives(check):
     x = DRAW.whole(6, 4, 3)
     cases = [Case(name, with_derivatives(f), [x]) for name, f in forms.items()]
     check(cases, by_torch={"remainder"})
+
+
+def test_embeddings_and_losses_on_labels(check):
+    tokens, labels = INTEGERS.whole(4, 7, limit=5).abs(), torch.tensor([2, 0, -100, 1, 2, 0])
+    weights, x = DRAW.uniform(1, 2, 3), DRAW.normal(6, 3)
+    forms = {
+        "embedding": lambda x: F.embedding(tokens, x, padding_idx=1),
+        "one sample": lambda x: F.nll_loss(x[0], labels[0], weights, reduction="none"),
+        **{
+            (how, weight is None): partial(
+                F.cross_entropy, target=labels, weight=weight, reduction=how
+            )
+            for how, weight in itertools.product(("none", "mean", "sum"), (None, weights))
+        },
+    }
+    check(Case(name, with_derivatives(f), [x], closely) for name, f in forms.items())
 
 
 def test_a_long_scatter_is_sorted_by_torch(monkeypatch):

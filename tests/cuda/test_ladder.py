@@ -12,7 +12,8 @@ from manifold_opt.compiler.cuda import capture, nests
 from manifold_opt.compiler.runtime import inductor
 from manifold_opt.driver.building import programs
 
-from ..problems import quadratic_form, symmetric, unit
+from ..problems import normal, quadratic_form, symmetric, unit
+from ..solver_examples import cost_for
 from .solving import assert_as_native, assert_lowest_eigenvector, compiled
 
 pytestmark = pytest.mark.usefixtures("card", "spread")
@@ -86,6 +87,37 @@ def test_wrong_kernel_is_caught_by_its_first_step(monkeypatch):
     with pytest.warns(mo.SlowPathWarning, match="One kernel .* its first step gave"):
         batch = compiled("auto", args=(torch.stack([symmetric(6)] * 2),), batch=True)()
     assert_lowest_eigenvector(batch.instance(1), "cuda_graph_masked")
+
+
+def test_small_error_in_a_gradient_is_not_hidden_by_a_large_cost(monkeypatch):
+    real = nests.libm_name
+    monkeypatch.setattr(nests, "libm_name", lambda op: real(op.replace("cosh", "sinh")))
+    with pytest.warns(mo.SlowPathWarning, match="first step gave"):
+        compiled("auto", lambda x, A: 1e6 + x.sinh().sum(), solver=mo.gradient_descent)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.parametrize("solver", [mo.lbfgs, mo.trust_regions, mo.levenberg_marquardt])
+def test_roundoff_at_a_solution_is_no_reason_to_step_down(solver, dtype):
+    A, x = normal(30, 5, dtype=dtype), normal(5, seed=1, dtype=dtype)
+    problem = {
+        "cost": cost_for(solver, lambda x, A, b: A @ x - b),
+        "solver": solver,
+        "strict": True,
+    }
+    problem |= {"M": mo.Euclidean(5), "args": (A, A @ x)}
+    solve = compiled("auto", **problem, x0=x, min_gradient_norm=0, max_iterations=2)
+    for distance in (0, 1e-14, 1e-6, 1):
+        assert solve((x + distance).cuda()).backend == "cuda_kernel"
+    batch = compiled("auto", **problem, x0=torch.stack([x, x + 1]), batch=(None, None))()
+    assert batch.backend == "cuda_kernel"
+
+
+def test_cost_in_python_has_one_warning():
+    with pytest.warns(mo.SlowPathWarning, match="runs in Python") as caught:
+        result = compiled("auto", lambda x, A: x @ A @ x if x[0] < 2 else x.sum())()
+    assert len(caught) == 1
+    assert_lowest_eigenvector(result, "cuda_graph_split")
 
 
 def test_graph_is_checked_on_its_first_real_step(card):

@@ -132,9 +132,25 @@ def test_index_that_follows_from_the_point_is_right(backend):
     assert_as_native(compiled(backend, **problem, strict=True)(), backend, **problem)
 
 
+def test_instance_that_has_ended_cannot_fail_the_batch_by_an_index(backend):
+    def cost(x, table):
+        return (
+            x.square().sum() + x.pow(4).sum() + table[((x.clamp(-1.9, 1.9) + 2) * 10).long()].sum()
+        )
+
+    problem = {
+        "M": mo.Euclidean(4),
+        "x0": normal(3, 4) * tensor(1, 0, 1)[:, None],
+        "batch": (None,),
+    }
+    result = compiled(backend, cost, mo.lbfgs, **problem, args=(0 * normal(41),), strict=True)()
+    assert (result.backend, result.converged.tolist()) == (backend, [True] * 3)
+
+
 LOOKUPS = {
     "ours": lambda table, i: table[i],
     "embedding": lambda table, i: F.embedding(i, table),
+    "torch's": lambda table, i: table.index_fill(0, i, 1.0),
     "labels": lambda table, i: F.nll_loss(table.T, i),
 }
 

@@ -9,7 +9,6 @@ from ...helpers.trees import Tree, unflatten
 from ..ir.program import Program
 from ..ir.sharing import share_products
 from ..runtime.interface import StepDown, Summary
-from ..trace.tape import COLLECTIVE
 from .plan import Plan
 from .source import OUT_OF_FUEL, PAUSED, c_source, tables
 from .states import Layout, Packed
@@ -24,13 +23,11 @@ class Native:
     def __init__(self, program: Program) -> None:
         self.program = program
         share_products(program)
-        # Ranks with unequal shares fuse their ops differently, and must still agree to the bit.
-        has_ranks = any(node.name == COLLECTIVE for node in program.body.walk())
-        self.plan = Plan(program, host(), fixes_rounding=has_ranks)
+        self.plan = Plan(program, host()._replace(fixes_rounding=program.has_ranks))
         self.layout = Layout.of(self.plan, program.state)
         self._source = c_source(self.plan)
         self._tables = tables(self.plan)
-        self.library = Library(self._source, self.plan.target, rounds_each_op=has_ranks)
+        self.library = Library(self._source, self.plan.target)
         self.was_compiled, trouble = self.library.was_compiled, self.library.cache_trouble
         self.step_downs = [StepDown(trouble, "the solve is compiled anew")] if trouble else []
         self.held_bytes = self.plan.workspace_bytes

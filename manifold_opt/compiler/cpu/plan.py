@@ -39,8 +39,7 @@ class Instruction:
 
 
 class Plan:
-    def __init__(self, program: Program, target: Target, *, fixes_rounding: bool = False) -> None:
-        """With `fixes_rounding`, the order of a sum does not depend on what is fused with it."""
+    def __init__(self, program: Program, target: Target) -> None:
         self.target = target
         self.parameter_count = len(program.body.parameters)
         self.instructions: list[Instruction] = []
@@ -52,7 +51,7 @@ class Plan:
         self._state_buffers = {array.buffer for array in self.state}
         self._fused = {
             id(part): join_strips(
-                target, fuse(part, self._state_buffers), with_sums=not fixes_rounding
+                target, fuse(part, self._state_buffers), with_sums=not target.fixes_rounding
             )
             for part in sequences(steps)
         }

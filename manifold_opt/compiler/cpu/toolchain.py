@@ -33,11 +33,10 @@ class ToolchainError(Exception):
 class Library:
     """The functions of machine.h, built from `source`. They are unloaded with this object."""
 
-    def __init__(self, source: str, target: Target, *, rounds_each_op: bool = False) -> None:
-        """With `rounds_each_op`, no digit of a result depends on which ops share its loop."""
+    def __init__(self, source: str, target: Target) -> None:
         self._flags = (
             *_FLAGS,
-            f"-ffp-contract={'on' if rounds_each_op else 'fast'}",
+            f"-ffp-contract={'on' if target.fixes_rounding else 'fast'}",
             *target.flags,
         )
         self.cache_trouble: str | None = None

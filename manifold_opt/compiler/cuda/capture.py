@@ -37,7 +37,7 @@ class Capturer:
     def __init__(self, device: torch.device) -> None:
         self._device, idle = device, _idle_streams[device]
         self._stream = idle.pop() if idle else new_stream(device)
-        weakref.finalize(self, idle.append, self._stream)
+        self._return_stream = weakref.finalize(self, idle.append, self._stream)
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []  # the pool lasts as long as they do
 
@@ -48,6 +48,7 @@ class Capturer:
 
         It runs twice first, each time after `prepare`, which must make its inputs safe.
         """
+        reserved = torch.cuda.memory_reserved(self._device)
         with self._on_private_stream(), warnings.catch_warnings(action="ignore"):
             prepare()
             function()  # libraries set themselves up on first use, which no capture allows
@@ -55,7 +56,8 @@ class Capturer:
             prepare()
             with _forbid_syncs():
                 function()
-            torch.cuda.empty_cache()  # a capture cannot reclaim what those runs have cached
+            if torch.cuda.memory_reserved(self._device) > reserved:
+                torch.cuda.empty_cache()  # a capture cannot reclaim what those runs have cached
             with without_collection():  # destroying some other graph would spoil the capture
                 self._graphs.append(self._captured(function))
         return self._graphs[-1]
@@ -76,6 +78,7 @@ class Capturer:
         try:
             graph.capture_end()
         except RuntimeError:
+            self._return_stream.detach()  # which may be unusable now
             # torch leaves its allocator and its generator capturing; an empty capture frees that.
             with contextlib.suppress(RuntimeError):
                 abandon_pool(self._device, self._pool)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from ..ir.indexing import SCATTERS
 from ..ir.program import REDUCTIONS, Block, Node, Program
 from ..runtime.interface import Executable, Instances, Summary
@@ -13,14 +15,15 @@ from .graph_plan import GraphPlan
 from .graph_run import Graphs, graph_plan, masked_plan
 from .kernel_plan import KernelPlan
 from .kernel_run import OneKernel
-from .nests import WARP
+from .nests import READS_PER_ENTRY, WARP
 from .passes import prepared
+from .products import ENTRIES_PER_ROW
 
 # One block gets through an op of this size in about the time that a graph spends on a launch.
 _MAX_WORK = 2**14
 _INSTANCES_TO_FILL_A_CARD = 64
-_MAX_OPS = 8000  # NVRTC's time grows faster than the length of a kernel
-_MULTIPLY_ADDS_PER_ENTRY = 16  # which take about as long as an entry of a pointwise op does
+# NVRTC takes about 4 s and 15 s for a kernel of these lengths. A batch gains more by being one.
+_MAX_OPS, _MAX_OPS_IN_A_BATCH = 3000, 8000
 # The driver sets this much aside for every thread that the card could hold, some 270,000 of them.
 _MAX_PRIVATE_BYTES = 2048
 # The threads of an instance, by its largest op. A batch needs fewer, as it has many instances.
@@ -90,10 +93,10 @@ def _require_small(program: Program, instances: Instances | None) -> str:
     routines = {node.attribute for node in program.body.walk() if node.op == "invoke"}
     blocks = program.body, *routines
     ops = sum(len(node.inputs) if node.op == "invoke" else 1 for b in blocks for node in b.walk())
-    if ops > _MAX_OPS:
+    if ops > (_MAX_OPS_IN_A_BATCH if instances else _MAX_OPS):
         raise Unusable(f"its {ops:,} ops would take too long to compile as one")
     # What runs once per launch weighs less than what runs on each step.
-    once = max(map(_work, _ops(program.body))) // _MULTIPLY_ADDS_PER_ENTRY
+    once = max(map(_work, _ops(program.body))) // READS_PER_ENTRY
     work = max(once, *map(_work, _ops(program.main_loop.blocks[0])), 0)
     limit = _MAX_WORK * min(instances.size if instances else 1, _INSTANCES_TO_FILL_A_CARD)
     if work > limit:
@@ -106,9 +109,7 @@ def _require_small(program: Program, instances: Instances | None) -> str:
 def _width(program: Program) -> int:
     """The most entries that a step works on at once, or keeps in a stack."""
     nodes = list(_ops(program.main_loop.blocks[0]))
-    stacks = [
-        node.outputs[0].size // _MULTIPLY_ADDS_PER_ENTRY for node in nodes if node.op == "put"
-    ]
+    stacks = [node.outputs[0].size // READS_PER_ENTRY for node in nodes if node.op == "put"]
     return max([*map(_work, nodes), *stacks], default=1)
 
 
@@ -125,8 +126,11 @@ def _work(node: Node) -> int:
     if node.op == "put":  # which writes one row
         return node.inputs[2].size
     reads_all = node.op in REDUCTIONS or node.name in SCATTERS
-    size = max((value.size for value in node.outputs + node.inputs * reads_all), default=0)
+    values = node.outputs + node.inputs * reads_all
+    size = max((value.size for value in values if value.layout is torch.strided), default=0)
+    if node.op == "sparse_matmul":
+        return size * max(1, min(ENTRIES_PER_ROW, node.inputs[0].shape[1]) // READS_PER_ENTRY)
     if node.op == "matmul" or "linalg" in node.name:
         inner = max(node.inputs[0].shape[-1:], default=1)
-        return max(size, size * inner // _MULTIPLY_ADDS_PER_ENTRY)
+        return max(size, size * inner // READS_PER_ENTRY)
     return size

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import cache
+from ..loops.target import Target
 from ..runtime.interface import StepDown
 from ..runtime.ladder import Unusable
 
@@ -66,12 +67,14 @@ def compile_source(source: str, options: Sequence[str]) -> tuple[bytes, str]:
 class Module:
     """The kernels of `source`, built or taken from the cache, and unloaded with this object."""
 
-    def __init__(self, source: str, device: torch.device, *, rounds_each_op: bool) -> None:
-        """With `rounds_each_op`, no digit of a result depends on which ops share its loop."""
+    def __init__(self, source: str, target: Target, device: torch.device) -> None:
         self.cuda, self.was_compiled = Api("driver"), False
         self.step_downs: list[StepDown] = []
         major, minor = torch.cuda.get_device_capability(device)
-        options = [f"--gpu-architecture=sm_{major}{minor}", *["--fmad=false"] * rounds_each_op]
+        options = [
+            f"--gpu-architecture=sm_{major}{minor}",
+            *["--fmad=false"] * target.fixes_rounding,
+        ]
         binary = self._fetch_or_build(source, options)
         with torch.cuda.device(device):
             torch.zeros((), device=device)  # which makes the device's context this thread's

@@ -61,7 +61,7 @@ def lower_scatter(schedule: ThreadSchedule, node: Node, *inputs: Array) -> list[
         base if filling is None else Literal(filling, base.dtype),
         Position(whole(target_shape)),
         Pointer(first.seen_as(whole(target_shape))),
-        Pointer(keys.seen_as(Window((), ()))),
+        Pointer(keys.seen_as(Window((), ())), count // targets),
         Pointer(_along(values, {large: 1 + i for i, large in enumerate(free)}, base.shape)),
     ]
     op = "scatter_add" if is_accumulation(node) else "scatter_put"

@@ -19,15 +19,13 @@ from ..loops.text import indent
 from ..runtime.interface import Hindrance, Summary, TorchCall
 from ..windows import Window
 from .launches import THREADS, Condition, Launch, packed, print_launch
-from .lowering import CudaSchedule, TorchSchedule, budgeted, printed, remembered
+from .lowering import CudaSchedule, TorchSchedule, budgeted, most_steps, printed, remembered
 from .phases import VISIBLE, accesses, buffers_of, steps_inside
 from .schedule import visible
 from .teams import prelude
 
-_TARGET = Target(threads=THREADS, teams=1024)
+_MAX_BLOCKS = 1024  # for one phase
 _INTEGERS = torch.int64, torch.int32
-_MAX_STEPS_PER_LAUNCH = 1024
-_MAX_LOGGED_ENTRIES = 2**22  # a row of the log is long in a batch
 
 
 class Driver(enum.Enum):
@@ -74,11 +72,12 @@ class GraphPlan:
         """Without `has_kernels`, every op is a call of torch, and the host drives every loop."""
         self.program, self.blockers, self.has_kernels = program, blockers, has_kernels
         self._on_host = on_host
-        schedule = (CudaSchedule if has_kernels else TorchSchedule)(_TARGET, program.dtype)
+        self.target = Target(threads=THREADS, teams=_MAX_BLOCKS, fixes_rounding=program.has_ranks)
+        schedule = (CudaSchedule if has_kernels else TorchSchedule)(self.target, program.dtype)
         (*start, main), self.state, self.is_remembered = lower(program, schedule)
         assert isinstance(main, While)
         self.running, self.checks, row = main.flag, schedule.checks, self.state[program.log_row]
-        self.max_steps = max(1, min(_MAX_STEPS_PER_LAUNCH, _MAX_LOGGED_ENTRIES // row.window.size))
+        self.max_steps = most_steps(row.window.size)
         self.log = visible((self.max_steps + 1, *row.shape), row.dtype)
         self.budget, self.arrived = visible((), torch.int64), visible((), torch.int32)
         self.status = visible((3,), torch.int64)

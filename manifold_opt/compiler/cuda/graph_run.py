@@ -16,7 +16,7 @@ from ..runtime.inductor import fuse_steps, replayed
 from ..runtime.interface import Hindrance, StepDown, Summary
 from ..runtime.ladder import summarised
 from ..runtime.residency import audit, needs_host
-from ..trace.tape import COLLECTIVE
+from ..trace.tape import COLLECTIVE, PYTHON
 from .capture import Capturer
 from .driver import Module
 from .graph_plan import Control, Driver, GraphPlan, Item, walk
@@ -74,8 +74,8 @@ class Graphs:
                 plan = graph_plan(plan.program, culprits)
         self.name, self.held_bytes = plan.name, plan.bytes
         self.step_downs = [*self.module.step_downs] if self.module else []
-        # To split the graph at each sum over ranks is no fault of the cost's.
-        if faults := [why for why in plan.blockers if why.op != COLLECTIVE]:
+        # A sum over ranks is no fault of the cost's, and its Python has had a warning of its own.
+        if faults := [why for why in plan.blockers if why.op not in (COLLECTIVE, PYTHON)]:
             cause = "Some ops cannot stay in a CUDA graph."
             consequence = "the host runs them, and drives the loops that hold them"
             self.step_downs.append(StepDown(cause, consequence, faults))
@@ -94,9 +94,7 @@ class Graphs:
     def _module(self, plan: GraphPlan) -> Module | None:
         if not plan.has_kernels:
             return None
-        # Ranks with unequal shares fuse their ops differently, and must still agree to the bit.
-        has_ranks = any(node.name == COLLECTIVE for node in plan.program.body.walk())
-        module = Module(plan.source, plan.program.device, rounds_each_op=has_ranks)
+        module = Module(plan.source, plan.target, plan.program.device)
         self.was_compiled |= module.was_compiled
         return module
 

@@ -13,7 +13,7 @@ from ..ir.program import Program
 from ..loops.arrays import Array, Literal
 from ..loops.lower import Lowered, lower
 from ..loops.schedule import Scope
-from ..loops.steps import Callback, If, Step, While
+from ..loops.steps import Callback, If, Step, While, sequences
 from ..loops.target import Target
 from ..loops.text import TYPES, indent
 from ..runtime.interface import Instances, Summary, TorchCall
@@ -31,6 +31,7 @@ CODE_BITS = 20
 THREADS_PER_PROCESSOR = 512
 """That a batch keeps resident, which leaves each thread 128 registers."""
 _THREADS_OF_SMALL_TEAMS = 128  # in a block
+_MAX_INLINE_PHASES = 250  # NVRTC's time grows faster than the length of a function
 _MAX_PARAMETERS = 480  # a kernel's arguments must fit in 4 KiB
 
 
@@ -117,7 +118,9 @@ class KernelPlan:
 
     def _source(self) -> str:
         threads, memory, inputs = self.target.threads, self.memory, self.program.body.parameters
-        printer = TeamPrinter(threads, memory.pointer, memory.region)
+        length = sum(len(steps) for part in self._parts for steps in sequences(part))
+        is_long = length > _MAX_INLINE_PHASES
+        printer = TeamPrinter(threads, memory.pointer, memory.region, calls_phases=is_long)
         restore, advance = (printer.lines(part) for part in self._parts[:2])
         settle, save = printer.barrier(), printer.lines(self._parts[2])
         running, taken = (f"*({memory.pointer(array)})" for array in (self.running, self.taken))
@@ -153,8 +156,10 @@ class KernelPlan:
             *(f"{TYPES[inputs[at].dtype]} *input{at}" for at in memory.parameters),
         ]
         take = f"next_instance<{threads}>(status + {Status.NEXT_INSTANCE:d}, rank)"
+        # A constant makes the addresses of shared arrays constants, which need no registers.
+        team = f"threadIdx.x / {threads}" if self.teams_per_block > 1 else "0"
         body = [
-            f"const u32 rank = threadIdx.x % {threads}, team = threadIdx.x / {threads};",
+            f"const u32 rank = threadIdx.x % {threads}, team = {team};",
             f"const i64 team_in_grid = blockIdx.x * {self.teams_per_block} + team;",
             f"workspace += team_in_grid * {memory.workspace_bytes};",
             *memory.declarations,

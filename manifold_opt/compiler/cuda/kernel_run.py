@@ -12,10 +12,9 @@ from ..loops.arrays import Array
 from ..runtime.interface import Summary
 from .driver import Argument, Module, current_stream, kernel_parameters
 from .kernel_plan import CODE_BITS, THREADS_PER_PROCESSOR, KernelPlan, Status
+from .lowering import most_steps
 from .runs import DeviceRun, Pace, raise_failure
 
-_MAX_STEPS_PER_LAUNCH = 1024
-_MAX_LOGGED_ENTRIES = 2**22
 _MAX_WORKSPACE_BYTES = 2**30
 
 
@@ -25,7 +24,7 @@ class OneKernel:
 
     def __init__(self, plan: KernelPlan) -> None:
         self.plan, device = plan, plan.program.device
-        self.module = Module(plan.source, device, rounds_each_op=False)
+        self.module = Module(plan.source, plan.target, device)
         self.was_compiled, self.step_downs = self.module.was_compiled, self.module.step_downs
         self.kernel = self.module.function("solve")
         self.size = plan.instances.size if plan.instances else 1
@@ -40,7 +39,7 @@ class OneKernel:
             ),
         )
         entries = self.size * plan.state[plan.program.log_row].window.size * plan.logs
-        self.max_steps = max(1, min(_MAX_STEPS_PER_LAUNCH, _MAX_LOGGED_ENTRIES // max(1, entries)))
+        self.max_steps = most_steps(entries)
         self.pace = Pace(self.max_steps)
 
     def start(self, inputs: Sequence[Tensor]) -> "_KernelRun":

@@ -36,6 +36,10 @@ KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
 """`lower(schedule, node, *inputs)` gives a node's outputs, or None to leave the node to torch."""
 
 
+_MAX_STEPS_PER_LAUNCH = 1024
+_MAX_LOGGED_ENTRIES = 2**22  # a row of the log is long in a batch
+
+
 class Check(NamedTuple):
     node: Node
     kept: list[Array]  # its inputs, from which the host raises its error
@@ -141,6 +145,11 @@ def _take(stack: Tensor, index: Tensor) -> list[Tensor]:
 
 def _put(index: Tensor, row: Tensor, stack: Tensor) -> None:
     stack.index_copy_(0, index.clamp(0, len(stack) - 1)[None], row[None])
+
+
+def most_steps(entries: int) -> int:
+    """In one launch, if each adds that many entries to the log."""
+    return max(1, min(_MAX_STEPS_PER_LAUNCH, _MAX_LOGGED_ENTRIES // max(entries, 1)))
 
 
 def budgeted(

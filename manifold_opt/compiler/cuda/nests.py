@@ -22,6 +22,8 @@ from .phases import Phase, is_uniform
 WARP = 32
 SMALL = 2**11
 """The most entries that one block works through sooner than another kernel could be launched."""
+READS_PER_ENTRY = 16
+"""That many terms of a product take about as long as one entry of a pointwise op."""
 _MAX_PARTIALS = 2**13  # of a reduction that is split over blocks, for the last block to finish
 _ENOUGH_THREADS = 2**14  # to fill a card, so that splitting would gain nothing
 _FEW_TRIPS, _FEW_OPERATIONS = 16, 5
@@ -85,9 +87,11 @@ def _counts(nest: Nest) -> tuple[int, int]:
 
 
 def _sharing(nest: Nest, target: Target) -> _Sharing:
-    """It depends on the axes alone, so that no sum's order depends on what is fused with it."""
     outputs, terms = _counts(nest)
-    if target.teams == 1 or outputs * terms <= SMALL:
+    reads = max((pointer.reads for pointer in nest.pointers), default=0)
+    if terms > 1 and target.fixes_rounding:
+        reads = 0  # so that the axes alone decide the order of a sum
+    if target.teams == 1 or outputs * terms * max(1, reads // READS_PER_ENTRY) <= SMALL:
         return _in_one_team(nest, target)
     if outputs == 1:  # each block gives one partial total
         blocks = min(target.teams, -(-terms // target.threads))
@@ -194,7 +198,7 @@ class _Printer:
         nest = self._nest
         if not nest.axes:
             return "the first thread" if is_write else None
-        if 0 in array.strides or array in nest.pointers:
+        if 0 in array.strides or any(array == pointer.array for pointer in nest.pointers):
             return None
         is_flat = self._outputs == 1 or not nest.reduced_axes
         return array.window, None if is_flat else (nest.reduced_axes, self._sharing.lanes)

@@ -15,6 +15,7 @@ from ..ir.program import UNSET, Block, Call, Node, Operand, Program, Value
 from ..ir.sharing import share_products
 from ..ir.vectorize import Instances, vectorize
 from ..runtime.residency import needs_host
+from .lookups import as_indexing
 
 _MASKED_TRIPS = 8
 
@@ -24,6 +25,7 @@ def prepared(
 ) -> Program:
     """A copy that has all its tensors on one device, and whose ops cannot fault there."""
     program = copy_program(program)
+    rewrite(program.body, as_indexing)
     if share:
         share_products(program)
         rewrite(program.body, _select_product)

@@ -11,6 +11,8 @@ from ..windows import Window
 from .schedule import ThreadSchedule
 
 _LARGE = 2**23  # multiply-adds, which take a card about as long as a few launches do
+ENTRIES_PER_ROW = 64
+"""A guess, since the number of a sparse matrix's entries is no part of the compiled code."""
 _SHORT, _MEDIUM = 16, 128  # lengths of a dot product
 
 
@@ -26,7 +28,7 @@ def lower_matmul(schedule: ThreadSchedule, node: Node, a: Array, b: Array) -> li
     if inner <= _SHORT or target.threads == 1 or (fills_the_threads and inner <= _MEDIUM):
         row, column = a.seen_as(a.window.narrow(-1, 0, 1)), b.seen_as(b.window.narrow(-2, 0, 1))
         op = f"dot<{inner}, {a.strides[-1]}, {b.strides[-2]}>"
-        schedule.compute(op, [Pointer(row), Pointer(column)], out)
+        schedule.compute(op, [Pointer(row, inner), Pointer(column)], out)
     else:
         schedule.multiply_by_sums(a, b, out)
     return [out]
@@ -58,6 +60,6 @@ def lower_sparse_matmul(
         schedule.allocate(node.outputs[0].shape, dense.dtype),
     )
     row, column = Window(out.shape, (1, 0)), dense.seen_as(dense.window.narrow(0, 0, 1))
-    operands = Pointer(csr.seen_as(Window((), ()))), Position(row), Pointer(column)
+    operands = Pointer(csr.seen_as(Window((), ()))), Position(row), Pointer(column, ENTRIES_PER_ROW)
     schedule.compute(f"sparse_dot<{dense.strides[0]}>", operands, out)
     return [out]

@@ -18,6 +18,7 @@ from .lowering import Check
 from .phases import OVERRUN
 
 SECONDS_PER_LAUNCH = 0.25  # the host cannot see Ctrl-C until a launch ends
+_MAX_OPENING_STEPS = 64
 
 
 class Pace:
@@ -25,6 +26,10 @@ class Pace:
 
     def __init__(self, most: int) -> None:
         self.steps, self._most = 1, most
+
+    def begin(self) -> None:
+        """Other data may make the steps of a new solve far slower than those of the last."""
+        self.steps = min(self.steps, _MAX_OPENING_STEPS)
 
     def note(self, taken: int, seconds: float) -> None:
         if taken:
@@ -35,6 +40,7 @@ class Pace:
 class DeviceRun(abc.ABC):
     def __init__(self, program: Program, pace: Pace) -> None:
         self._program, self._pace = program, pace
+        pace.begin()
         self._first_row = 0  # of the log that is still to be delivered
         self._running, self._is_advancing = True, False
 

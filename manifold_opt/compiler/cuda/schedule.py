@@ -65,7 +65,7 @@ def statement(
 
     def operand_in_loop(operand: Operand) -> Operand:
         if isinstance(operand, Pointer):
-            return Pointer(in_loop(operand.array))
+            return operand._replace(array=in_loop(operand.array))
         if isinstance(operand, Position):
             return Position(operand.window.expand(loop).permute(axes))
         return operand if isinstance(operand, Literal) else in_loop(operand)

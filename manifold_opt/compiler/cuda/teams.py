@@ -56,8 +56,14 @@ class TeamPrinter:
         threads: int,
         pointer: Callable[[Array], str],
         memory: Callable[[Buffer], Hashable | None],
+        *,
+        calls_phases: bool = False,
     ) -> None:
-        """`memory` is equal for buffers that share theirs, and None if a thread has its own."""
+        """`memory` is equal for buffers that share theirs, and None if a thread has its own.
+
+        With `calls_phases` each loop nest is a function, and equal ones are compiled once.
+        """
+        self._calls_phases = calls_phases
         self._threads, self._pointer, self._memory = threads, pointer, memory
         self._pending: dict[Hashable, set[tuple[bool, Hashable | None]]] = {}
         self.routines: dict[tuple[str, ...], str] = {}  # their names, by parameters and body
@@ -76,11 +82,12 @@ class TeamPrinter:
             yield from self._branch(step)
         elif isinstance(step, Bundle):
             yield from self._touch([access._replace(owners=None) for access in accesses(step)])
-            yield self._invocation(step)
+            yield self._invocation(step.steps)
         else:
             assert isinstance(step, Phase)
             yield from self._touch(list(accesses(step)))
-            yield from bound(step, self._pointer)
+            is_called = self._calls_phases and not step.is_scalar
+            yield from [self._invocation([step])] if is_called else bound(step, self._pointer)
             if step.ends_with_barrier:
                 self._pending = {}
                 self._touch(
@@ -126,10 +133,10 @@ class TeamPrinter:
         for at, touches in after.items():
             self._pending.setdefault(at, set()).update(touches)
 
-    def _invocation(self, bundle: Bundle) -> str:
+    def _invocation(self, steps: Sequence[Step]) -> str:
         """Equal routines are one function, so that a long loop in Python is compiled once."""
         arguments = Arguments()
-        body = TeamPrinter(self._threads, arguments.pointer, self._memory).lines(bundle.steps)
+        body = TeamPrinter(self._threads, arguments.pointer, self._memory).lines(steps)
         text = (", ".join(["u32 rank", *arguments.declarations]), *body)
         name = self.routines.setdefault(text, f"routine{len(self.routines)}")
         return f"{name}({', '.join(['rank', *map(self._pointer, arguments.arrays)])});"

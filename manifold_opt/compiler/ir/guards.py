@@ -25,7 +25,7 @@ _LOSSES = {
 }
 
 
-class _Index(NamedTuple):
+class Index(NamedTuple):
     operand: Operand
     length: int
     wraps: bool = False  # whether a negative one counts from the end
@@ -51,7 +51,7 @@ def drop_repeated_checks(block: Block, passed: frozenset[Value] = frozenset()) -
 
 
 def _guard(builder: Builder, node: Node) -> None:
-    for (position,), length, wraps, ignored in _indices(node) if node.op == "call" else ():
+    for (position,), length, wraps, ignored in indices_of(node) if node.op == "call" else ():
         index = Term(builder, node.inputs[position])
         if index.dtype not in (torch.int64, torch.int32) or not index.value.size:
             continue
@@ -70,7 +70,7 @@ def refuse_index(index: Tensor, length: int) -> NoReturn:
     raise IndexError(f"index {int(index)} is out of bounds for an axis of size {length}")
 
 
-def _indices(node: Node) -> Iterator[_Index]:
+def indices_of(node: Node) -> Iterator[Index]:
     name, args, is_batched = node.name.strip("_"), node.attribute.args, node.attribute.is_batched
 
     def shape(operand: Any) -> tuple[int, ...]:
@@ -84,19 +84,19 @@ def _indices(node: Node) -> Iterator[_Index]:
         for index in args[1]:
             is_mask = index is not None and node.inputs[index.position].dtype.itemsize == 1
             if index is not None and not is_mask:
-                yield _Index(index, shape(args[0])[axis], wraps=True)
+                yield Index(index, shape(args[0])[axis], wraps=True)
             axis += len(shape(index)) if is_mask else 1
     elif name in _ALONG_AN_AXIS:
-        yield _Index(args[2], shape(args[0])[args[1]], wraps=name == "index_fill")
+        yield Index(args[2], shape(args[0])[args[1]], wraps=name == "index_fill")
     elif name in ("take", "put"):
-        yield _Index(args[1], math.prod(shape(args[0])), wraps=True)
+        yield Index(args[1], math.prod(shape(args[0])), wraps=True)
     elif name in _LOOKUPS:
-        yield _Index(args[1], shape(args[0])[0])
+        yield Index(args[1], shape(args[0])[0])
     elif name == "embedding_dense_backward":
-        yield _Index(args[1], args[2])
+        yield Index(args[1], args[2])
     elif name in ("max_unpool2d", "max_unpool3d"):
-        yield _Index(args[1], math.prod(args[2]))
+        yield Index(args[1], math.prod(args[2]))
     elif name in _LOSSES:
         scores, labels, ignored = _LOSSES[name]
         classes = shape(args[scores])[:2][-1]
-        yield _Index(args[labels], classes, ignored=None if ignored is None else args[ignored])
+        yield Index(args[labels], classes, ignored=None if ignored is None else args[ignored])

@@ -34,7 +34,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...helpers.trees import Tree
-from ..trace.tape import Exact
+from ..trace.tape import COLLECTIVE, Exact
 from ..windows import Shape, Window
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
@@ -201,6 +201,10 @@ class Program:
     @property
     def dtype(self) -> torch.dtype:
         return self.main_loop.outputs[self.log_row].dtype
+
+    @property
+    def has_ranks(self) -> bool:
+        return any(node.name == COLLECTIVE for node in self.body.walk())
 
     @property
     def main_loop(self) -> Node:

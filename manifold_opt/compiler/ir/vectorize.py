@@ -9,6 +9,7 @@ import torch
 from ..windows import Window, whole
 from .builder import Builder
 from .copying import Copier, copy_program
+from .guards import indices_of
 from .passes import optimize
 from .program import POINTWISE, REDUCTIONS, Block, Node, Program, Value
 
@@ -89,6 +90,7 @@ class _Vectorizer:
             instances.logs,
             batched,
         )
+        self._fixed = {*old.parameters, *(value for node in old.nodes for value in node.outputs)}
         self._new: dict[Value, Value] = {}
         self._body = Block(self._declare(old.parameters))
         self._builder = Builder(self._body)
@@ -148,7 +150,7 @@ class _Vectorizer:
             elif self._batched.isdisjoint(node.inputs):
                 self._copy(node, [self._new[value] for value in node.inputs], node.attribute)
             elif node.op == "call":
-                self._call(node)
+                self._call(node, active)
             else:
                 self._new[node.outputs[0]] = self._primitive(node)
 
@@ -156,11 +158,17 @@ class _Vectorizer:
         outputs = self._declare(node.outputs)
         self._builder.add(Node(node.op, inputs, outputs, attribute, effect=node.effect))
 
-    def _call(self, node: Node) -> None:
+    def _call(self, node: Node, active: Value) -> None:
         written = node.attribute.written
         flags = tuple(v in self._batched or i in written for i, v in enumerate(node.inputs))
         pairs = zip(node.inputs, flags, strict=True)
         inputs = [self._spread(value) if flag else self._new[value] for value, flag in pairs]
+        # An instance that is masked may compute any index, and must not fail the others by it.
+        for position in (index.operand.position for index in indices_of(node)):
+            index = node.inputs[position]
+            if index in self._batched and index not in self._fixed and index.dtype.itemsize > 1:
+                zero = self._builder.full(index.like(()), 0)
+                inputs[position] = self._choose(active, inputs[position], zero)
         self._copy(node, inputs, node.attribute._replace(is_batched=flags))
 
     def _primitive(self, node: Node) -> Value:

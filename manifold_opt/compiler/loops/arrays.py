@@ -59,6 +59,7 @@ class Pointer(NamedTuple):
     """An operand that is the address of an entry. Its op may read any part of the buffer."""
 
     array: Array
+    reads: int = 1  # about how many entries the op reads through it
 
 
 class Position(NamedTuple):

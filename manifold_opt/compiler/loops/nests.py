@@ -84,13 +84,14 @@ class Nest(NamedTuple):
         return tuple(position for position, axis in enumerate(self.axes) if axis.is_reduced)
 
     @property
-    def pointers(self) -> list[Array]:
+    def pointers(self) -> list[Pointer]:
         computations = (step for step in self.body if type(step) is Compute)
-        return [x.array for step in computations for x in step.inputs if type(x) is Pointer]
+        return [x for step in computations for x in step.inputs if type(x) is Pointer]
 
     @property
     def reads(self) -> list[Array]:
-        return [step.array for step in self.body if type(step) is Load] + self.pointers
+        loads = [step.array for step in self.body if type(step) is Load]
+        return loads + [pointer.array for pointer in self.pointers]
 
     @property
     def writes(self) -> list[Array]:

@@ -7,11 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...helpers.matmul_precision import in_either_precision
-from ...helpers.trees import leaves
 from ..ir.program import Program
+from .first_step import check_first_step
 from .interface import Executable, Instances, Run, StepDown, Summary
-from .replay import Replay
 
 # The cost's own failures, which the solve will raise again.
 _OF_THE_COST = torch.linalg.LinAlgError, IndexError  # type: ignore[attr-defined]
@@ -77,7 +75,9 @@ class Ladder:
                 with torch.inference_mode(False):
                     executable = self.executable
                     with contextlib.suppress(*_OF_THE_COST):
-                        self._trusted = self._check_first_step(executable, inputs)
+                        self._trusted = check_first_step(
+                            executable, self._reference, self._instances, inputs
+                        )
                 break
             except torch.OutOfMemoryError:  # which no lower rung would mend
                 raise
@@ -88,55 +88,6 @@ class Ladder:
             self._trusted = True
         self.step_downs += [StepDown(cause, self._rungs[0].consequence) for cause in causes]
         self.step_downs += [s for s in self.executable.step_downs if s not in self.step_downs]
-
-    def _check_first_step(self, executable: Executable, inputs: Sequence[Tensor]) -> bool:
-        """Whether there was anything to compare with torch's. Raises if they differ."""
-        found, is_telling = self._figures(executable, inputs)
-        nodes = self._reference.body.walk()
-        if any(node.effect and node.outputs and node.op == "call" for node in nodes):
-            return True  # neither random numbers nor other ranks would repeat themselves
-        if self._instances is None:
-            self._compare(found, inputs)
-            return is_telling
-        for index in {0, self._instances.size - 1}:
-            pairs = zip(inputs, self._instances.is_batched, strict=True)
-            own = [x[index] if is_own else x for x, is_own in pairs]
-            self._compare([rows[:, index] for rows in found], own)
-        return is_telling
-
-    def _compare(self, figures: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        differences: list[str] = []
-
-        def agrees() -> bool:
-            references, _ = self._figures(Replay(self._reference), inputs)
-            differences[:] = filter(None, map(_difference, figures, references))
-            return not differences
-
-        if not in_either_precision(agrees):
-            raise Unusable(f"its first step gave {differences[0]}")
-
-    def _figures(
-        self, executable: Executable, inputs: Sequence[Tensor]
-    ) -> tuple[list[Tensor], bool]:
-        """The log's rows around one step, or a plain function's results, and whether they tell."""
-        program = self._reference
-        with contextlib.closing(executable.start(inputs)) as run:
-            run.advance(0)
-            if program.is_function:
-                results = leaves(run.outputs())
-                return [x.cpu() for x in results if x.is_floating_point() and x.numel()], True
-            before, is_running = leaves(run.snapshot().state)[program.log_row], run.running()
-            run.advance(1)
-            after = leaves(run.snapshot().state)[program.log_row]
-        return [torch.stack([before, after]).cpu()], is_running
-
-
-def _difference(found: Tensor, expected: Tensor) -> str | None:
-    # Roundoff grows along an inner loop, while a fault in generated code is gross.
-    tolerance = torch.finfo(expected.dtype).eps ** 0.25 * expected.nan_to_num(0, 0, 0).abs().max()
-    if torch.allclose(found, expected, rtol=0, atol=tolerance.item(), equal_nan=True):
-        return None
-    return f"{found.flatten()[:6].tolist()}, not {expected.flatten()[:6].tolist()}"
 
 
 def summarised(error: Exception) -> str:
