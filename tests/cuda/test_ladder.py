@@ -135,6 +135,19 @@ def test_without_cuda_bindings_torch_captures_the_graphs(monkeypatch):
         assert_lowest_eigenvector(compiled("auto")(), "cuda_graph_masked")
 
 
+def test_use_of_the_default_stream_does_not_spoil_a_capture():
+    x = torch.ones(3, device="cuda")
+
+    def function():
+        with torch.cuda.stream(torch.cuda.default_stream()):  # as another thread may
+            torch.zeros(3, device="cuda")
+        x.add_(1)
+
+    capturer = capture.Capturer(x.device)
+    capturer.capture(function, x.zero_).replay()
+    assert x.tolist() == [2, 2, 2]  # the last warm-up, and the graph
+
+
 def test_only_the_op_that_syncs_leaves_the_graph(card):
     with pytest.warns(mo.SlowPathWarning):
         solve = compiled("auto", spectral)

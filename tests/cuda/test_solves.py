@@ -95,6 +95,27 @@ def test_a_large_symmetric_matrix_is_multiplied_once_by_cublas(card, monkeypatch
     assert_as_native(result, "cuda_graph", **problem)
 
 
+def test_tf32_reaches_the_costs_products_and_not_the_geometrys(card, monkeypatch):
+    monkeypatch.setattr("manifold_opt.compiler.cuda.products._LARGE", 1000)
+    M, modes, multiply = mo.Stiefel(64, 8), {}, torch.matmul
+
+    def watched(a, b, **options):
+        if options:  # as only a captured product has
+            is_costs = a.shape == (64, 64) or b.shape == (64, 64)
+            modes.setdefault(is_costs, set()).add(torch.get_float32_matmul_precision())
+        return multiply(a, b, **options)
+
+    monkeypatch.setattr(torch, "matmul", watched)
+    problem = {"M": M, "x0": M.random_point(generator=seeded(), dtype=torch.float32)}
+    problem |= {"cost": lambda X, A: (X * (A @ X)).sum(), "args": (symmetric(64).float(),)}
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert compiled("cuda_graph", **problem, strict=True)(max_iterations=2).iterations == 2
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert modes == {True: {"high"}, False: {"highest"}}
+
+
 def test_explain_counts_the_launches_that_happen(card, spread):
     solve = compiled("cuda_graph", M=mo.Sphere(40), x0=unit(40), args=(symmetric(40),))
     near = solve(max_iterations=6).point
@@ -423,11 +444,13 @@ def test_each_step_draws_fresh_numbers(backend, monkeypatch, draw, mean, deviati
     assert not torch.equal(rows, sample(1))
 
 
-def test_group_of_one_rank(tmp_path, monkeypatch):
-    if not torch.distributed.is_nccl_available():
-        pytest.skip("needs NCCL")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+def test_group_of_one_rank(tmp_path, monkeypatch, spread):
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(variable, "lo")
+    if emulator.card:  # which has no NCCL; over one rank a sum changes nothing
+        monkeypatch.setattr(torch.distributed, "all_reduce", lambda *args, **kwargs: None)
+    transport, store = "gloo" if emulator.card else "nccl", f"file://{tmp_path}/store"
+    torch.distributed.init_process_group(transport, store, world_size=1, rank=0)
     try:
         solve = compiled("auto", group=torch.distributed.group.WORLD)
         result = solve(resume=solve(max_iterations=2, checkpoint=tmp_path / "run"))
