@@ -11,10 +11,13 @@ from .. import emulator
 pytest.register_assert_rewrite("tests.cuda.solving")
 
 
-@pytest.fixture(autouse=True)
-def _on_cuda(monkeypatch):
+def pytest_runtest_setup():
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU, or scripts/emulate")
+
+
+@pytest.fixture(autouse=True)
+def _fresh(monkeypatch):
     monkeypatch.setattr(runs, "SECONDS_PER_LAUNCH", math.inf)  # so that no count depends on a clock
     programs.forget_programs()
     yield

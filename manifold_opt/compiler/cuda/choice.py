@@ -81,11 +81,9 @@ def rungs_of(
 def _kernel_plan(program: Program, instances: Instances | None) -> KernelPlan:
     teams, width = _TEAMS_IN_A_BATCH if instances else _TEAMS, _width(program)
     plan = KernelPlan(program, instances, next(n for most, n in teams.items() if width <= most))
-    return (
-        plan
-        if plan.memory.private_bytes <= _MAX_PRIVATE_BYTES
-        else KernelPlan(program, instances, WARP)
-    )
+    if plan.memory.private_bytes > _MAX_PRIVATE_BYTES:
+        return KernelPlan(program, instances, WARP)
+    return plan
 
 
 def _require_small(program: Program, instances: Instances | None) -> str:
