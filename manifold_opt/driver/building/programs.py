@@ -1,10 +1,13 @@
 """The cache in memory, and the account of why anything was compiled again."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from ...compiler import Executable, Instances, Operation, Program, Tape, cache
 from ...helpers.matmul_precision import users_mode
@@ -32,6 +35,12 @@ class Compiled:
     def suits(self, numbers: list[float]) -> bool:
         baked = self.program.baked_numbers
         return all(float(numbers[position]).hex() == baked[position] for position in baked)
+
+    @functools.cached_property
+    def has_float32(self) -> bool:
+        """Only then can torch's precision for float32 products matter."""
+        values = (value for node in self.program.body.walk() for value in node.outputs)
+        return any(value.dtype in (torch.float32, torch.complex64) for value in values)
 
     def share_of_cache(self) -> float:
         held = sum(each.held_bytes for each in (self.executable, *self.batches.values()))

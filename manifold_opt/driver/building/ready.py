@@ -49,11 +49,13 @@ class Ready:
         return self.batched or self.executable
 
     def suits(self, arguments: Arguments, recorded_for: Arguments) -> bool:
-        return self.captures is None or (
-            self.mode == users_mode()
-            and arguments.differs_only_in_tensors_from(recorded_for)
-            and self.captures.still_hold(arguments)
-        )
+        if self.captures is None:
+            return True
+        # Reading the mode would add a twentieth to a small solve.
+        if self.compiled and self.compiled.has_float32 and self.mode != users_mode():
+            return False
+        is_alike = arguments.differs_only_in_tensors_from(recorded_for)
+        return is_alike and self.captures.still_hold(arguments)
 
     def start(self, inputs: Inputs, arguments: Arguments) -> Run:
         data = self.captures.inputs(arguments) if self.captures else []
