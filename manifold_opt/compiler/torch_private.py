@@ -112,10 +112,6 @@ def abandon_pool(device: torch.device, pool: Any) -> None:
     torch._C._cuda_releasePool(device.index, pool)
 
 
-def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    torch._foreach_copy_(list(targets), list(sources))
-
-
 def compile_with_inductor(
     function: Callable[..., Sequence[Tensor]], examples: Sequence[Tensor]
 ) -> Callable[..., Sequence[Tensor]]:

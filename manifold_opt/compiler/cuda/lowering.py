@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..ir.evaluate import evaluator
+from ..ir import evaluate
 from ..ir.indexing import GATHERS, SCATTERS
 from ..ir.program import PRIMITIVE_DTYPES, Node, Value
 from ..loops.arrays import Array, Buffer, Literal, Pointer, Position
@@ -128,7 +128,7 @@ class TorchSchedule(CudaSchedule):
         return super().kernel(node, inputs) if node.op == "counter" else None
 
     def check(self, node: Node, failed: Array, inputs: Sequence[Array | Value]) -> None:
-        self.add(Callback(node, evaluator(node), [failed, *inputs], []))
+        self.add(Callback(node, evaluate.evaluator(node), [failed, *inputs], []))
 
     def _has_kernels(self, array: Array) -> bool:
         return False
@@ -139,12 +139,11 @@ def _first_row(stack: Array) -> Array:
 
 
 def _take(stack: Tensor, index: Tensor) -> list[Tensor]:
-    # A call that is warmed up for a capture, or that follows a failure, may have any index.
-    return [stack.index_select(0, index.clamp(0, len(stack) - 1)[None])[0]]
+    return [evaluate.take(stack, index)]
 
 
 def _put(index: Tensor, row: Tensor, stack: Tensor) -> None:
-    stack.index_copy_(0, index.clamp(0, len(stack) - 1)[None], row[None])
+    evaluate.put(stack, index, row)
 
 
 def most_steps(entries: int) -> int:

@@ -58,8 +58,8 @@ def _torch_function(node: Node) -> Evaluator:
         "cast": lambda x: x.to(out.device, out.dtype),
         "view": lambda base: view(base, attribute),
         "assemble": lambda base, *pieces: _assemble(base, pieces, attribute),
-        "take": lambda stack, index: stack.index_select(0, _row(stack, index))[0],
-        "put": lambda stack, index, row: stack.index_copy_(0, _row(stack, index), row[None]),
+        "take": take,
+        "put": put,
         "matmul": torch.matmul,
         "sparse_matmul": torch.mm,
     }
@@ -82,8 +82,16 @@ def as_parameter(tensor: Tensor, parameter: Value) -> Tensor:
     return tensor.as_strided(parameter.shape, whole(parameter.shape).strides)
 
 
+def take(stack: Tensor, index: Tensor) -> Tensor:
+    return stack.index_select(0, _row(stack, index))[0]
+
+
+def put(stack: Tensor, index: Tensor, row: Tensor) -> Tensor:
+    return stack.index_copy_(0, _row(stack, index), row[None])
+
+
 def _row(stack: Tensor, index: Tensor) -> Tensor:
-    # A block that is warmed up for a capture runs past the end of its loop.
+    # A call that is warmed up for a capture, or that follows a failure, may have any index.
     return index.clamp(0, len(stack) - 1)[None]
 
 

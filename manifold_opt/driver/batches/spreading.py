@@ -35,8 +35,9 @@ def spread(call: Call, ready: Ready) -> Ready:
             fuse=options.fuse,
         )
         if not isinstance(outcome, str):
-            compiled.batches = {instances: outcome}  # only the latest, since it holds buffers
-            programs.weigh_again(compiled)
+            if instances not in compiled.batches:
+                compiled.batches = {instances: outcome}  # only the latest, since it holds buffers
+                programs.weigh_again(compiled)
             ready = dataclasses.replace(ready, batched=outcome, instances=instances, _reported=0)
             ready.report_step_downs(options.strict)
             return ready
