@@ -1,25 +1,11 @@
 """How a solve says that it cannot take the fast path."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 
-from .frames import user_frame
-
-
-class SlowPathWarning(UserWarning):
-    """The solve goes on by a slower path. The message gives the cause and the remedy."""
-
-
-class SlowPathError(RuntimeError):
-    """Raised in place of a `SlowPathWarning` under `strict=True`."""
-
-
-class RecompileWarning(UserWarning):
-    """One cost has been compiled many times for one manifold. The message says what changes."""
-
-
-def warn_user(message: str, category: type[Warning]) -> None:
-    warnings.warn(message, category, stacklevel=user_frame()[1])
+from .diagnostics import RecompileWarning as RecompileWarning
+from .diagnostics import SlowPathError as SlowPathError
+from .diagnostics import SlowPathWarning as SlowPathWarning
+from .diagnostics import warn_user as warn_user
 
 
 def step_down(slow_paths: Iterable[tuple[str, str]], said: Sequence[str], *, strict: bool) -> None:

@@ -1,0 +1,130 @@
+"""The record of a slow path or a doubt, and the warnings that tell the user of it.
+
+The recorder, the back ends, staging and the driver all make `Diagnostic`s. A solve passes them to
+its `DiagnosticLog`, which warns, and hands them to the user as `result.diagnostics`.
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Container, Iterable, Sequence
+from typing import Literal, TypeAlias
+
+from .frames import Line, user_frame
+
+Code: TypeAlias = Literal[
+    # A function runs in Python.
+    "reads_value",
+    "dynamic_shape",
+    "random_draw",
+    "too_many_ops",
+    "tensor_subclass",
+    "unsupported_memory",
+    "shared_tensor",
+    "crosses_scan",
+    "manifold_loop",
+    "numpy_function",
+    "unfaithful_recording",
+    # Other slow paths.
+    "gradient_by_differences",
+    "hessian_by_differences",
+    "scan_unrolled",
+    "manifold_in_python",
+    "batch_in_sequence",
+    "recorded_anew",
+    "backend_unavailable",
+    "cache_unusable",
+    "needs_host",
+    # Doubts.
+    "wrong_gradient",
+    "constant_cost",
+    "cost_changed",
+    "not_at_minimum",
+]
+"""Users' programs compare these, so none is ever renamed. docs/troubleshooting.md lists them."""
+
+
+class SlowPathWarning(UserWarning):
+    """The solve goes on by a slower path. The message gives the cause and the remedy."""
+
+
+class SlowPathError(RuntimeError):
+    """Raised in place of a `SlowPathWarning` under `strict=True`."""
+
+
+class RecompileWarning(UserWarning):
+    """One cost has been compiled many times for one manifold. The message says what changes."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnostic:
+    """A slow path that a solve has taken, or a doubt about its answer."""
+
+    code: Code
+    """A short name for its kind, which later releases keep."""
+    reason: str  # whole sentences, or else what `subject` does: "reads a value that depends on x"
+    remedy: str = ""
+    consequence: str = ""  # the slower path, as a clause; a doubt has none
+    line: str | None = None
+    """The user's line that it comes from, as "file:number", if that is known."""
+    subject: str = ""  # the function or the op that cannot be compiled
+    site: int | None = None  # in place of `line` in a cached program, which many callers share
+
+    @property
+    def message(self) -> str:
+        """The cause, and what to do about it."""
+        cause = self.reason
+        if self.subject:
+            cause = f"{self.subject} {cause}{at(self.line)}, so it cannot be compiled."
+        return f"{cause} {self.remedy}".strip()
+
+    def located(self, lines: Sequence[Line | None]) -> "Diagnostic":
+        """With the line that its site has in one recording."""
+        if self.site is None:
+            return self
+        return dataclasses.replace(self, line=text_of(lines[self.site]), site=None)
+
+    def __repr__(self) -> str:
+        return f"Diagnostic(code={self.code!r}, message={self.message!r}, line={self.line!r})"
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+
+class DiagnosticLog:
+    """Warns of each diagnostic once. Under `strict` a slow path is an error."""
+
+    def __init__(self, *, strict: bool, expected: Container[str] = ()) -> None:
+        """`expected` are the codes that need no warning."""
+        self._strict, self._expected = strict, expected
+        self._reported: set[Diagnostic] = set()
+
+    def report(self, diagnostics: Iterable[Diagnostic]) -> None:
+        """The slow paths among them share one warning."""
+        slow_paths = []
+        for each in diagnostics:
+            is_new = each not in self._reported and each.code not in self._expected
+            if each.consequence and (is_new or self._strict):
+                slow_paths.append(each)
+            elif is_new:
+                warn_user(each.message, RuntimeWarning)
+                self._reported.add(each)
+        if not slow_paths:
+            return
+        cause = " ".join(dict.fromkeys(each.message for each in slow_paths))
+        consequence = ", and ".join(dict.fromkeys(each.consequence for each in slow_paths))
+        if self._strict:
+            raise SlowPathError(f"{cause} Without strict=True, {consequence}.")
+        warn_user(f"{cause} Meanwhile, {consequence}.", SlowPathWarning)
+        self._reported.update(slow_paths)
+
+
+def warn_user(message: str, category: type[Warning]) -> None:
+    warnings.warn(message, category, stacklevel=user_frame()[1])
+
+
+def text_of(line: Line | None) -> str | None:
+    return str(line) if line else None
+
+
+def at(line: Line | str | None) -> str:
+    return f" at {line}" if line else ""
