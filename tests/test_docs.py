@@ -17,7 +17,7 @@ from manifold_opt.driver.result import Multipliers
 from manifold_opt.problem import Evaluations
 from manifold_opt.pymanopt._result import OptimizerResult
 
-from .problems import ROOT
+from .support.problems import ROOT
 
 PAGES = {
     page.name: page.read_text(encoding="utf-8")

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from .problems import ROOT, run_python
-from .test_layers import MODULES
+from .support.modules import MODULES
+from .support.problems import ROOT, run_python
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]

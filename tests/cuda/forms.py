@@ -1,4 +1,4 @@
-"""Runs the cases of tests/programs.py on a card, in each form that generated code can take."""
+"""Runs the cases of support/programs.py on a card, in each form that generated code can take."""
 
 from functools import partial
 from unittest import mock
@@ -11,7 +11,7 @@ from manifold_opt.compiler.cuda.kernel_plan import KernelPlan
 from manifold_opt.compiler.cuda.kernel_run import OneKernel
 from manifold_opt.compiler.cuda.passes import prepared
 
-from .. import programs
+from ..support import programs
 
 
 def _one_kernel(threads, program):

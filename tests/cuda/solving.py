@@ -6,8 +6,8 @@ import torch
 import manifold_opt as mo
 from manifold_opt.helpers.trees import leaves, map_leaves
 
-from ..manifold_examples import seeded
-from ..problems import quadratic_form, symmetric, unit
+from ..support.manifold_examples import seeded
+from ..support.problems import quadratic_form, symmetric, unit
 
 A, SPHERE, X0 = symmetric(6), mo.Sphere(6), unit(6)
 

@@ -12,10 +12,10 @@ import torch
 
 import manifold_opt as mo
 
-from .. import corpus, random_costs
-from ..manifold_examples import EXAMPLES, KINDS, VARIANTS, seeded
-from ..problems import EXHAUSTIVE
-from ..solver_examples import ALL, STOCHASTIC, cost_for, name_of
+from ..support import corpus, random_costs
+from ..support.manifold_examples import EXAMPLES, KINDS, VARIANTS, seeded
+from ..support.problems import EXHAUSTIVE
+from ..support.solver_examples import ALL, STOCHASTIC, cost_for, name_of
 from .forms import FORMS, running_as
 from .solving import assert_as_native, compiled, on
 

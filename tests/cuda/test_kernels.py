@@ -15,7 +15,7 @@ from manifold_opt.compiler.ir.program import ARITHMETIC, COMPARISONS, REAL_FUNCT
 from manifold_opt.helpers import control, hashing
 from manifold_opt.helpers.derivatives import ANY_SIGNS
 
-from ..programs import (
+from ..support.programs import (
     Case,
     Compiled,
     Draw,
@@ -26,7 +26,7 @@ from ..programs import (
     with_derivatives,
     within_ulps,
 )
-from ..programs import check as check_any
+from ..support.programs import check as check_any
 from .forms import FORMS, running_as
 
 DRAW, DRAW32, INTEGERS = Draw(torch.float64), Draw(torch.float32), Draw(torch.int64)

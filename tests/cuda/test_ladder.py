@@ -12,8 +12,8 @@ from manifold_opt.compiler.cuda import capture, nests
 from manifold_opt.compiler.runtime import inductor
 from manifold_opt.driver.building import programs
 
-from ..problems import normal, quadratic_form, symmetric, unit
-from ..solver_examples import cost_for
+from ..support.problems import normal, quadratic_form, symmetric, unit
+from ..support.solver_examples import cost_for
 from .solving import assert_as_native, assert_lowest_eigenvector, compiled
 
 pytestmark = pytest.mark.usefixtures("card", "spread")

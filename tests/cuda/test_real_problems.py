@@ -7,8 +7,8 @@ import manifold_opt as mo
 from benchmarks.workloads import brockett, gset, nist, pose_graphs, rayleigh, swish_net
 from benchmarks.workloads.base import data_file, map_parts
 
-from ..problems import EXHAUSTIVE
-from ..test_known_answers import or_skip
+from ..support.data import or_skip
+from ..support.problems import EXHAUSTIVE
 
 
 def solved(workload, backend, expected):

@@ -12,8 +12,8 @@ import manifold_opt as mo
 from manifold_opt.compiler.cuda import choice, runs, teams
 
 from .. import emulator
-from ..manifold_examples import DTYPES, seeded
-from ..problems import normal, symmetric, tensor, unit
+from ..support.manifold_examples import DTYPES, seeded
+from ..support.problems import normal, symmetric, tensor, unit
 from .solving import A, assert_as_native, assert_lowest_eigenvector, compiled
 
 # Gradient descent takes hundreds of steps on this.

@@ -1,1 +1,1 @@
-"""Tests that run on the emulated card. tests/test_emulator.py starts them with scripts/emulate."""
+"""Tests that run on the emulated card. test_emulator.py starts them with scripts/emulate."""

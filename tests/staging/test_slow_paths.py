@@ -1,0 +1,98 @@
+"""What cannot be compiled runs in Python, is never frozen at x0, and says so once."""
+
+import warnings
+
+import pytest
+import torch
+
+import manifold_opt as mo
+
+from ..support.problems import assert_solved, run_python, tensor
+
+R2, START, TARGET = mo.Euclidean(2), tensor(2, 1), tensor(-1, -3)
+
+
+def pulled(x, is_far):
+    """The minimiser is TARGET, unless `is_far` is frozen at the start."""
+    return ((x - (TARGET + 0.5 if is_far else TARGET)) ** 2).sum() + 100 * bool(is_far)
+
+
+READERS = {
+    "if": lambda x: pulled(x, bool(x.sum() > 0)),
+    "max": lambda x: pulled(x, max(x[0], x[1]).item() > 0),
+    "float": lambda x: pulled(x, float(x[0].detach()) > 0),
+    "numpy": lambda x: pulled(x, x.detach().numpy()[0] > 0),
+    "data": lambda x: pulled(x, x.data.numpy()[0] > 0),
+    "tolist": lambda x: pulled(x, x.tolist()[0] > 0),
+    "format": lambda x: pulled(x, "-" not in f"{x[0]:f}"),
+    "equal": lambda x: pulled(x, torch.equal(x.abs(), x)),
+    "mask": lambda x: pulled(x, len(x[x > 0]) > 0),
+    "nonzero": lambda x: pulled(x, len(torch.nonzero(x > 0)) > 0),
+    "argmax": lambda x: pulled(x, False) + 0 * x[x.argmax()],
+    "list index": lambda x: pulled(x, False) + 0 * x[[x.argmax(), x.argmin()], None].sum(),
+    "tensor": lambda x: pulled(x, torch.tensor([x[0].detach(), x[1].detach()])[0] > 0),
+    "new_tensor": lambda x: pulled(x, x.new_tensor([x[0].detach()]) > 0),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_reading_x_runs_in_python_with_one_warning(name):
+    cost = READERS[name]
+    with pytest.warns(mo.SlowPathWarning) as caught:
+        result = mo.trust_regions(R2, cost, None, START)
+    (warning,) = caught
+    assert f"{__file__}:{cost.__code__.co_firstlineno}" in str(warning.message)
+    assert warning.filename == __file__
+    assert_solved(result, TARGET)
+
+
+def test_compiled_solve_warns_once_and_keeps_the_reason():
+    with pytest.warns(mo.SlowPathWarning):
+        solve = mo.compile(mo.trust_regions, R2, READERS["if"], None, START)
+    assert_solved(solve(), TARGET)
+    assert "your Python" in {call.op for call in solve.explain().callbacks}
+    assert "reads a value that depends on x" in str(solve.explain())
+
+
+def test_strict_raises():
+    with pytest.raises(mo.SlowPathError, match="depends on x"):
+        mo.trust_regions(R2, READERS["if"], None, START, strict=True)
+
+
+def test_asking_for_eager_is_silent():
+    with warnings.catch_warnings(action="error"):
+        result = mo.trust_regions(R2, READERS["if"], None, START, backend="eager", strict=True)
+    assert_solved(result, TARGET, "eager")
+
+
+def test_value_kept_from_the_cost_for_the_gradient():
+    store = {}
+
+    def cost(x):
+        store["error"] = x - TARGET
+        return store["error"].square().sum()
+
+    with pytest.warns(mo.SlowPathWarning, match="another of your functions"):
+        result = mo.trust_regions(
+            R2,
+            cost,
+            lambda x: 2 * store["error"],
+            START,
+            hess=lambda x, v: 0 * store["error"] + 2 * v,
+        )
+    assert_solved(result, TARGET)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "words"), [("no-such-cc", "cannot be found"), ("false", "failed")]
+)
+def test_without_a_working_compiler_it_replays(compiler, words, tmp_path):
+    script = """
+        import warnings, manifold_opt as mo
+        with warnings.catch_warnings(record=True) as caught:
+            result = mo.trust_regions(mo.Sphere(3), lambda x: x[0])
+        print(result.backend, result.converged, len(caught), caught[0].message)
+    """
+    printed = run_python(script, CC=compiler, MANIFOLD_OPT_CACHE=tmp_path)
+    assert printed.startswith("replay True 1 ")
+    assert words in printed
