@@ -109,6 +109,11 @@ def history_read():
     return result
 
 
+def batch_resumed_after_some_had_ended():
+    """Its history must join each instance's steps across the pause."""
+    return batch(resume=batch(min_gradient_norm=0.2, keep_history=True), keep_history=True)
+
+
 def seen_by_a_callback():
     seen = []
     single(callback=seen.append, max_iterations=3)
@@ -165,6 +170,7 @@ OTHERS = {
     "manifold_report": lambda: mo.check_manifold(OwnSphere(3), lambda x: x.detach()[0] * x[1]),
     "criterion": lambda: (mo.stop.step_size(1e-3) & mo.stop.iterations(2)) | mo.stop.time(600),
     "pymanopt_result": pymanopt_result,
+    "batch_resumed_after_some_had_ended": batch_resumed_after_some_had_ended,
 }
 
 
