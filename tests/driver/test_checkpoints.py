@@ -324,11 +324,17 @@ def test_it_opens_after_kills_at_random_moments(path):
         cost = lambda x: (x.cos() + x**2).sum()
         solve = mo.compile(mo.adam, mo.Euclidean(2000), cost, None, x0, min_gradient_norm=0,
                            learning_rate=1e-6, checkpoint=path, checkpoint_interval=0)
-        solve(max_iterations=1)
+        last = solve(max_iterations=1)
         random.seed(0)
         for _ in range(50):
+            began, begin = os.pipe()
             if not (child := os.fork()):
+                solve(max_iterations=int(last.iterations) + 1, resume=path)
+                os.write(begin, b".")
                 solve(max_iterations=10**9, resume=path)
+            os.close(begin)
+            os.read(began, 1)  # On a busy machine a child may need longer than the sleep to start.
+            os.close(began)
             time.sleep(random.uniform(0.01, 0.08))
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
