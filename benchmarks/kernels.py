@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import manifold_opt as mo
 from manifold_opt.compiler.cuda.driver import Api, compile_source
-from manifold_opt.compiler.runtime.ladder import Unusable
+from manifold_opt.compiler.runtime.fallback import Unusable
 from manifold_opt.driver.explanation import Explanation
 
 from . import report, workloads

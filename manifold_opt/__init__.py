@@ -3,20 +3,16 @@
 The names in `__all__` are the public API. The subpackages' other contents may change.
 """
 
+from . import _moved  # noqa: F401
+from .checks.derivatives import check_gradient, check_hessian, check_retraction
+from .checks.manifold import check_manifold
+from .checks.taylor import CheckResult
 from .compiler import cache_info, scan
-from .driver import stop
-from .driver.batches.multistart import multistart
-from .driver.building.programs import clear_cache
-from .driver.check_result import CheckResult
-from .driver.checks.derivatives import check_gradient, check_hessian
-from .driver.checks.manifold import check_manifold
-from .driver.checks.retraction import check_retraction
-from .driver.compiled import CompiledSolve
-from .driver.entry import compile
+from .driver.entry import CompiledSolve, compile, multistart
 from .driver.result import Result, Status
 from .fitting import fit
 from .helpers import schedules
-from .helpers.slow_path import RecompileWarning, SlowPathError, SlowPathWarning
+from .helpers.diagnostics import RecompileWarning, SlowPathError, SlowPathWarning
 from .manifolds import (
     BuresWasserstein,
     ComplexCircle,
@@ -54,6 +50,7 @@ from .manifolds import (
     SymmetricPositiveDefinite,
     UnitaryGroup,
 )
+from .method import stop
 from .solvers import (
     adam,
     adaptive_cubic,
@@ -67,6 +64,7 @@ from .solvers import (
     stochastic_gradient,
     trust_regions,
 )
+from .staging.cache import clear_cache
 
 __all__ = [
     "BuresWasserstein",

@@ -5,10 +5,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..driver.entry import STOCHASTIC, solver
-from ..driver.settings import Setting
-from ..driver.validation import below_one, positive
 from ..helpers.trees import Tree, map_leaves
 from ..manifolds import Manifold
+from ..method.settings import Setting, below_one, positive
 from ..problem import Needs, Problem
 from .stochastic import State, first_state, stochastic_step
 
@@ -25,13 +24,13 @@ class Adam(NamedTuple):
 
     def init(self, problem: Problem, start: Tree) -> State:
         M = problem.manifold
-        return first_state(problem, start, M._squared_components(start, M.zero_vector(start)))
+        return first_state(problem, start, M.squared_component_norms(start, M.zero_vector(start)))
 
     def step(self, problem: Problem, state: State) -> State:
         M, current = problem.manifold, state.iterate
         mean = _average(self.beta1, state.momentum, current.gradient)
         # Only those parts of a tangent vector may be scaled apart that are manifolds themselves.
-        newest = M._squared_components(current.point, current.gradient)
+        newest = M.squared_component_norms(current.point, current.gradient)
         squares = _average(self.beta2, state.squares, newest)
         k = (state.steps + 1).to(current.cost.dtype)
         first_bias, second_bias = 1 - self.beta1**k, 1 - self.beta2**k
@@ -57,13 +56,14 @@ def adam(
 ) -> Adam:
     """Minimise `cost(x, *args)` over the manifold `M` by Adam. The cost may be random.
 
-    On flat space it takes the steps of `torch.optim.Adam`, whose options these are:
-    `learning_rate`, `betas` and `eps`. Besides those of every solver, it takes:
+    On flat space it takes the steps of `torch.optim.Adam`, and `learning_rate`, `betas` and `eps`
+    mean what they do there. Besides the options of every solver, it takes:
 
     batch_size: each step sees this many rows of every tensor in `args`, shuffled on the device.
     data: a DataLoader. The entries of each batch are passed to the cost, before `args`.
     epochs: in place of `max_iterations`, the number of passes over the data.
-    schedule: from the number of steps so far, a tensor, to a factor on the learning rate.
+    schedule: a function that takes the number of steps so far, as a tensor, and returns a factor on
+        the learning rate.
     """
     if not isinstance(betas, (tuple, list)) or len(betas) != 2:
         raise TypeError(f"betas must be a pair of numbers, but is {betas!r}.")

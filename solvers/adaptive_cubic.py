@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import SECOND_ORDER, solver
-from ..driver.settings import Setting
-from ..driver.validation import count, fraction, not_negative, positive
+from ..helpers.control import accept_if
 from ..helpers.precision import cost_noise
-from ..helpers.trees import Tree, select
+from ..helpers.trees import Tree
 from ..manifolds import Manifold
+from ..method.settings import Setting, count, fraction, not_negative, positive
 from ..problem import Evaluations, Iterate, Needs, Problem
 from .cubic_model import minimise_cubic_model
 
@@ -56,7 +56,7 @@ class AdaptiveCubic(NamedTuple):
         larger = torch.fmax(4 * sigma, model.decrease / length / length**2)
         smaller = (sigma / 10).clamp(min=torch.finfo(sigma.dtype).tiny)
         return State(
-            iterate=select(accept, candidate, current),
+            iterate=accept_if(accept, candidate, current),
             sigma=torch.where(accept, torch.where(rho > _VERY_GOOD, smaller, sigma), larger),
             step_size=torch.where(accept, length, 0.0),
             evaluations=state.evaluations.plus(1, model.hessian_products),

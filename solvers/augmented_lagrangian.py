@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import SECOND_ORDER, Solver, make_method, solver
-from ..driver.method import Method
-from ..driver.result import Multipliers
-from ..driver.settings import ByDtype, Setting
-from ..driver.stalls import Records
-from ..driver.validation import count, not_negative, positive
-from ..helpers.control import while_loop
+from ..helpers.control import accept_if, while_loop
 from ..helpers.precision import huge
-from ..helpers.trees import Tree, add_scaled, select
+from ..helpers.trees import Tree, add_scaled
 from ..manifolds import Manifold
+from ..method import Method, Multipliers
+from ..method.outer_loop import BestSoFar
+from ..method.settings import ByDtype, Setting, count, not_negative, positive
 from ..problem import Evaluations, Iterate, Needs, Problem
 from ..problem.functions import Operator, Riemannian
 from .trust_regions import trust_regions
@@ -88,14 +86,6 @@ class State(NamedTuple):
     step_size: Tensor
     evaluations: Evaluations
 
-    @property
-    def is_finite(self) -> Tensor:
-        return self.iterate.is_finite & self.violation.isfinite()
-
-    @property
-    def report(self) -> dict[str, Tree]:
-        return {name: getattr(self, name) for name in ("multipliers", "violation", "is_feasible")}
-
 
 class AugmentedLagrangian(NamedTuple):
     inner: Method
@@ -153,31 +143,28 @@ class AugmentedLagrangian(NamedTuple):
         accept = inner.iterate.is_finite & (violation <= 1e3 * state.violation.clamp(min=1))
         is_closing = accept & ((gap <= state.gap / 4) | new.may_converge)
         spent = Evaluations(*map(torch.add, state.evaluations, inner.evaluations))
-        return select(accept, new, state._replace(step_size=torch.zeros_like(gap)))._replace(
+        return accept_if(accept, new, state._replace(step_size=torch.zeros_like(gap)))._replace(
             rho=torch.where(is_closing, state.rho, torch.minimum(10 * state.rho, state.max_rho)),
             evaluations=spent.plus_costs(1),
         )
 
     def _minimise(self, augmented: Problem, start: Tree, tolerance: Tensor) -> Any:
-        def go_on(progress: tuple[Any, Records, Tensor]) -> Tensor:
-            state, records, steps = progress
+        def go_on(progress: tuple[Any, BestSoFar, Tensor]) -> Tensor:
+            state, best, steps = progress
             # At least one step, or a loose tolerance would let the violation stand.
             is_due = state.iterate.gradient_norm > torch.where(steps > 0, tolerance, 0.0)
             is_bounded = state.step_size <= huge(tolerance.dtype)
             return (
-                is_due
-                & is_bounded
-                & (records.age < _PATIENCE)
-                & (steps < self.max_inner_iterations)
+                is_due & is_bounded & (best.age < _PATIENCE) & (steps < self.max_inner_iterations)
             )
 
-        def advance(progress: tuple[Any, Records, Tensor]) -> tuple[Any, Records, Tensor]:
+        def advance(progress: tuple[Any, BestSoFar, Tensor]) -> tuple[Any, BestSoFar, Tensor]:
             state = self.inner.step(augmented, progress[0])
             return state, progress[1].after(state.iterate), progress[2] + 1
 
         state = self.inner.init(augmented, start)
-        records = Records.of_start(state.iterate)
-        return while_loop(go_on, advance, (state, records, records.age))[0]
+        best = BestSoFar.of_start(state.iterate)
+        return while_loop(go_on, advance, (state, best, best.age))[0]
 
 
 def _largest(values: Tensor) -> Tensor:
@@ -200,9 +187,9 @@ def augmented_lagrangian(
     shape, or a list of them. `x0` need not meet them. The result has `multipliers` and `violation`,
     and its gradient norm is the Lagrangian's. Besides the options of every solver, it takes:
 
-    max_violation: it has converged only if no constraint is violated by more, and none that has a
-        multiplier is slack by more. By default 1e-8, and 1e-4 in float32.
-    initial_penalty: by default it follows the cost's slope at `x0`.
+    max_violation: it has converged only if no constraint is violated by more than this, and every
+        inequality with a nonzero multiplier is this near 0. By default 1e-8, and 1e-4 in float32.
+    initial_penalty: by default it is in proportion to the norm of the cost's gradient at `x0`.
     inner_solver: `trust_regions`, `adaptive_cubic`, `lbfgs`, `conjugate_gradient` or
         `gradient_descent`. `inner_options` are its own options.
     max_inner_iterations: the most steps that it takes between two updates of the multipliers.

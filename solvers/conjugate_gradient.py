@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import FIRST_ORDER, solver
-from ..driver.settings import Setting
-from ..driver.validation import one_of, positive, real
 from ..helpers.trees import Tree, add_scaled, scale, select
 from ..manifolds import Manifold
+from ..method.settings import Setting, one_of, positive, real
 from ..problem import Evaluations, Iterate, Needs, Problem
 from .line_search import LineSearch, make_line_search
 
@@ -111,10 +110,10 @@ def conjugate_gradient(
     Besides the options of every solver, and those of `gradient_descent`'s line search, it takes:
 
     beta_rule: "HestenesStiefel", "PolakRibiere", "HagerZhang", "LiuStorey" or "FletcherReeves".
-    orth_value: restart when ⟨old gradient, gradient⟩ exceeds this share of ‖gradient‖². By default
-        0.2 for "FletcherReeves", which else can crawl, and infinite for the others.
-    preconditioner: `(x, v, *args)` to an approximation of Hess⁻¹ v that is symmetric and
-        positive definite.
+    orth_value: restart when ⟨old gradient, gradient⟩ exceeds this multiple of ‖gradient‖². By
+        default 0.2 for "FletcherReeves", which is slow without restarts, and else infinite.
+    preconditioner: a function of `(x, v, *args)` that approximates Hess⁻¹ v. It must be symmetric
+        and positive definite.
     """
     if orth_value is None:
         orth_value = 0.2 if beta_rule == "FletcherReeves" else math.inf

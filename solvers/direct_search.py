@@ -9,12 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..driver.settings import ByDtype, Setting
-from ..driver.validation import not_negative, positive
 from ..helpers.control import map_rows
 from ..helpers.stacks import first_index, row
 from ..helpers.trees import Tree, map_leaves
 from ..manifolds import Manifold
+from ..method.settings import ByDtype, Setting, not_negative, positive
 from ..problem import Iterate, Problem
 
 
@@ -52,10 +51,12 @@ class Scales(NamedTuple):
         return cls(initial, not_negative("step_tolerance", step_tolerance))
 
     def first_spread(self, M: Manifold, x: Tree, share: float) -> Tensor:
-        return torch.where(self.initial > 0, self.initial, share * M._magnitude(x).clamp(min=1))
+        return torch.where(
+            self.initial > 0, self.initial, share * M.point_magnitude(x).clamp(min=1)
+        )
 
     def resolution(self, M: Manifold, x: Tree) -> Tensor:
-        return self.tolerance * M._magnitude(x).clamp(min=1)
+        return self.tolerance * M.point_magnitude(x).clamp(min=1)
 
     def next_spread(self, M: Manifold, x: Tree, collapsed_size: Tensor) -> Tensor:
         """Wide enough to reach beyond a plateau on which the search has come to rest."""
@@ -84,7 +85,7 @@ def relative_length(M: Manifold, x: Tree, v: Tree) -> Tensor:
 
 
 def _proportions(M: Manifold, x: Tree) -> Tree:
-    largest = M._magnitude(x).clamp(min=1)
+    largest = M.point_magnitude(x).clamp(min=1)
     return map_leaves(
-        lambda entries: (entries.abs().clamp(min=1) / largest).clamp(max=1), M._position(x)
+        lambda entries: (entries.abs().clamp(min=1) / largest).clamp(max=1), M.point_as_tangent(x)
     )

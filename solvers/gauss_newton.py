@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..driver.settings import Setting
 from ..helpers.control import map_rows, while_loop
 from ..helpers.hashing import normal_like
 from ..helpers.trees import Tree, dot, from_vector, leaves, map_leaves, to_vector
+from ..method.conjugate_gradients import Quadratic, conjugate_gradients
+from ..method.settings import Setting
 from ..problem import Iterate, Problem
-from .truncated_cg import Quadratic, truncated_cg
 
 _MAX_FACTORISATIONS = 20
 _PROBES = 8
@@ -54,7 +54,7 @@ class Dense(NamedTuple):
         penalty = (identity - projector) * to_vector(typical).sqrt()
         norms = (squares + penalty.square().sum(1)).sqrt()
         scales = torch.maximum(scales, norms)
-        extent = (norms * to_vector(M._position(x))).norm()
+        extent = (norms * to_vector(M.point_as_tangent(x))).norm()
         radius = _or_first(radius, extent, at)
 
         # From here on in units of the norms, in which JᵀJ has a diagonal of at most 1.
@@ -126,7 +126,7 @@ class MatrixFree(NamedTuple):
     max_products: Setting
 
     def no_scales(self, problem: Problem, x: Tree) -> Tree:
-        return problem.manifold._squared_components(x, problem.manifold.zero_vector(x))
+        return problem.manifold.squared_component_norms(x, problem.manifold.zero_vector(x))
 
     def solve(
         self, problem: Problem, at: Iterate, scales: Tree, radius: Tensor, is_near: Tensor
@@ -144,10 +144,10 @@ class MatrixFree(NamedTuple):
         _, probes = normal_like(
             radius.new_ones((), dtype=torch.int64), residuals.expand(_PROBES, -1)
         )
-        samples = map_rows(lambda w: M._squared_components(x, pulled(w)), probes)
+        samples = map_rows(lambda w: M.squared_component_norms(x, pulled(w)), probes)
         norms = map_leaves(lambda squares: squares.mean(0).sqrt(), samples)
         scales = map_leaves(torch.maximum, scales, norms)
-        scaled_point = map_leaves(torch.mul, norms, M._position(x))
+        scaled_point = map_leaves(torch.mul, norms, M.point_as_tangent(x))
         extent = dot(scaled_point, scaled_point).sqrt()
         radius = _or_first(radius, extent, at)
 
@@ -161,7 +161,7 @@ class MatrixFree(NamedTuple):
         tolerance = tolerance.clamp(torch.finfo(radius.dtype).eps ** 0.5, 0.1)
         quadratic = Quadratic(M, at, lambda v: pulled(problem.push(x, v)), precondition)
         # The radius of truncated CG is in the norm that D² gives.
-        model = truncated_cg(quadratic, radius, tolerance, self.max_products)
+        model = conjugate_gradients(quadratic, radius, tolerance, self.max_products)
         is_full = ~model.on_boundary & (model.decrease > 0)
         return ModelStep(
             step=model.step,

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import FIRST_ORDER, solver
-from ..driver.settings import Setting
-from ..driver.validation import one_of, positive
 from ..helpers.precision import relative_noise
 from ..helpers.trees import Tree, add_scaled, scale
 from ..manifolds import Manifold
+from ..method.settings import Setting, one_of, positive
 from ..problem import Evaluations, Iterate, Needs, Problem
 from .line_search import LineSearch, make_line_search
 
@@ -92,9 +91,9 @@ def gradient_descent(
         "barzilai_borwein" estimates the curvature and lets the cost rise at times; it is often
         many times faster.
     line_search: "armijo", or "wolfe" for the strong Wolfe conditions.
-    sufficient_decrease: a step must gain this share of the decrease that its slope promises.
+    sufficient_decrease: a step must achieve this fraction of the decrease that the slope predicts.
     contraction: the factor by which "armijo" shortens a step that fails.
-    curvature: "wolfe" ends where the slope has fallen to this share.
+    curvature: "wolfe" ends where the slope has fallen to this fraction of that at the start.
     """
     return GradientDescent(
         initial_step_size=positive("initial_step_size", initial_step_size),

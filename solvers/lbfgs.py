@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import FIRST_ORDER, solver
-from ..driver.settings import Fixed, Setting
-from ..driver.validation import count, positive
 from ..helpers.control import while_loop
 from ..helpers.stacks import positions, repeated, row, select_rows, with_row
 from ..helpers.trees import Tree, add_scaled, scale
 from ..manifolds import Manifold
+from ..method.settings import Fixed, Setting, count, positive
 from ..problem import Evaluations, Iterate, Needs, Problem
 from .line_search import LineSearch, make_line_search
 
@@ -129,8 +128,8 @@ def lbfgs(
     Besides the options of every solver, and those of `gradient_descent`'s line search, it takes:
 
     memory: how many past steps shape the next. Each holds two tangent vectors.
-    preconditioner: `(x, v, *args)` to an approximation of Hess⁻¹ v that is symmetric and
-        positive definite, which the past steps then correct.
+    preconditioner: a function of `(x, v, *args)` that approximates Hess⁻¹ v. It must be symmetric
+        and positive definite. The past steps then correct it.
     """
     return LBFGS(
         memory=Fixed(count("memory", memory)),

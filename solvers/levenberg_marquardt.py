@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import solver
-from ..driver.settings import ByDtype, Setting
-from ..driver.validation import count, not_negative
+from ..helpers.control import accept_if
 from ..helpers.precision import relative_noise
-from ..helpers.trees import Tree, select
+from ..helpers.trees import Tree
 from ..manifolds import Manifold
+from ..method.settings import ByDtype, Setting, count, not_negative
 from ..problem import Evaluations, Iterate, Needs, Problem
 from .gauss_newton import Dense, MatrixFree, ModelStep
 
@@ -36,13 +36,13 @@ class LevenbergMarquardt(NamedTuple):
 
     @property
     def needs(self) -> Needs:
-        return Needs.GRADIENT | Needs.RESIDUALS
+        return Needs.GRADIENT | Needs.RESIDUALS | Needs.OWN_TEST
 
     def init(self, problem: Problem, start: Tree) -> State:
         first = problem.evaluate(start)
         zero, scales = torch.zeros_like(first.cost), self.subproblem.no_scales(problem, start)
         no, eps = zero.bool(), torch.finfo(zero.dtype).eps
-        size = problem.manifold._magnitude(start).clamp(max=1)
+        size = problem.manifold.point_magnitude(start).clamp(max=1)
         negligible = eps**2 * first.cost, 10 * eps**0.5 * size
         return State(first, scales, zero, no, no, *negligible, zero, Evaluations.of_start(first))
 
@@ -71,10 +71,10 @@ class LevenbergMarquardt(NamedTuple):
         is_near = self._is_solved(current, model, is_futile | state.is_near)
         # Towards a solution at the origin the test above has nothing to be relative to.
         has_vanished = (current.cost <= state.no_cost) & (
-            M._magnitude(current.point) <= state.no_size
+            M.point_magnitude(current.point) <= state.no_size
         )
         return State(
-            iterate=select(accept, candidate, current),
+            iterate=accept_if(accept, candidate, current),
             scales=model.scales,
             radius=radius,
             is_near=is_near,
@@ -125,11 +125,11 @@ def levenberg_marquardt(
     They are a tensor of any shape, or a list of them, and may be complex. Besides the options of
     every solver, it takes:
 
-    jacobian: `(x, *args)` to the Euclidean Jacobian, of shape (residuals, *x.shape). For a product
-        it has the structure of a point. Without it, autodiff gives the products that are needed.
-    step_tolerance: it has converged when the undamped step δ has ‖Dδ‖ ≤ step_tolerance·‖Dx‖, with
-        D the norms of the Jacobian's columns, and would gain little. By default 1e-9, and 1e-5 in
-        float32. Passing `min_gradient_norm` or `stop` replaces this test.
+    jacobian: a function of `(x, *args)` that returns the Euclidean Jacobian, of shape
+        (residuals, *x.shape), or for a product a tree of those. By default autodiff is used.
+    step_tolerance: it has converged when the undamped step δ has ‖Dδ‖ ≤ step_tolerance·‖Dx‖, and
+        would barely lower the cost. D holds the norms of the Jacobian's columns. By default 1e-9,
+        and 1e-5 in float32. Passing `min_gradient_norm` or `stop` replaces this test.
     dense: whether to form and factorise JᵀJ, by default if `M.dim` is at most 64. If not, each step
         takes up to `max_inner_iterations` steps of CG, by default twice `M.dim`.
     """

@@ -6,12 +6,11 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ..driver.settings import Setting
-from ..driver.validation import fraction, one_of
 from ..helpers.control import while_loop
 from ..helpers.precision import cost_noise, huge
 from ..helpers.trees import Tree, scale, select
 from ..manifolds import Manifold
+from ..method.settings import Setting, fraction, one_of
 from ..problem import Iterate, Problem
 
 _MAX_TRIALS = 30
@@ -167,7 +166,7 @@ def make_line_search(
     sufficient_decrease = fraction("sufficient_decrease", sufficient_decrease)
     contraction, curvature = fraction("contraction", contraction), fraction("curvature", curvature)
     # On a bounded manifold a retraction saturates, and longer steps all land alike.
-    longest = float(M.typical_dist) if M._bounded else math.inf
+    longest = float(M.typical_dist) if M.has_finite_diameter else math.inf
     if one_of("line_search", name, ("armijo", "wolfe")) == "armijo":
         return Armijo(sufficient_decrease, contraction, longest)
     if curvature <= sufficient_decrease:

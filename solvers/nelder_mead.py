@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import solver
-from ..helpers.control import branch, while_loop
+from ..helpers.control import accept_if, branch, while_loop
 from ..helpers.hashing import normal_like
 from ..helpers.stacks import (
     first_index,
@@ -52,7 +52,7 @@ class NelderMead(NamedTuple):
 
     @property
     def needs(self) -> Needs:
-        return Needs.COST
+        return Needs.OWN_TEST
 
     def init(self, problem: Problem, start: Tree) -> State:
         first = problem.evaluate(start)
@@ -94,7 +94,7 @@ class NelderMead(NamedTuple):
 
         simplex = branch(improved, lambda: simplex, anew)
         new = simplex.best()
-        new = select(new.cost < best.cost, new, best)
+        new = accept_if(new.cost < best.cost, new, best)
         is_confirmed = self.scales.is_confirmed(M, state.last_start, new)
         return State(
             iterate=new,
@@ -165,9 +165,9 @@ def nelder_mead(
 ) -> NelderMead:
     """Minimise `cost(x, *args)` over the manifold `M` by a simplex, with no derivatives.
 
-    It suits a few dimensions, and takes up to 500. It ignores `grad` and `min_gradient_norm`.
-    Lengths below are relative to each entry of the point, or to 1 if that is more. Besides the
-    options of every solver, it takes:
+    It suits problems of a few dimensions, and refuses more than 500. It ignores `grad` and
+    `min_gradient_norm`. Along an entry of the point that is larger than 1, the lengths below are
+    relative to that entry. Besides the options of every solver, it takes:
 
     initial_step_size: the size of the first simplex along the largest entry, by default a tenth.
     step_tolerance: it has converged when the simplex has shrunk to this size, and a fresh one has

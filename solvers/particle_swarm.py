@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import solver
-from ..driver.settings import Fixed, Setting
-from ..driver.validation import below_one, count, not_negative
-from ..helpers.control import branch, while_loop
+from ..helpers.control import accept_if, branch, while_loop
 from ..helpers.hashing import normal_like, uniform_like
 from ..helpers.stacks import repeated, select_rows
 from ..helpers.trees import Tree, leaves, map_leaves, scale, select
 from ..manifolds import Manifold
+from ..method.settings import Fixed, Setting, below_one, count, not_negative
 from ..problem import Evaluations, Iterate, Needs, Problem
 from .direct_search import Points, Scales, distance, is_level, relative_length, stretched
 
@@ -46,7 +45,7 @@ class ParticleSwarm(NamedTuple):
 
     @property
     def needs(self) -> Needs:
-        return Needs.SEED
+        return Needs.SEED | Needs.OWN_TEST
 
     def init(self, problem: Problem, start: Tree) -> State:
         first = problem.evaluate(start)
@@ -74,7 +73,7 @@ class ParticleSwarm(NamedTuple):
         now = Points.evaluated(problem, swarm.positions)
         bests = select_rows(has_collapsed | (now.costs < bests.costs), now, bests)
         new = bests.best()
-        new = select(new.cost < best.cost, new, best)
+        new = accept_if(new.cost < best.cost, new, best)
         return State(
             iterate=new,
             swarm=swarm,
@@ -106,7 +105,7 @@ class ParticleSwarm(NamedTuple):
 
 def _scattered(M: Manifold, centre: Tree, spread: Tensor, swarm: Swarm) -> Swarm:
     """By a random walk, since on a sphere no single retraction reaches the far side."""
-    steps = 3 if M._bounded else 1
+    steps = 3 if M.has_finite_diameter else 1
 
     def walk(state: tuple[Tensor, Swarm]) -> tuple[Tensor, Swarm]:
         taken, (x, rest, counter) = state
@@ -132,12 +131,13 @@ def particle_swarm(
 ) -> ParticleSwarm:
     """Minimise `cost(x, *args)` over the manifold `M` by a swarm of points, with no derivatives.
 
-    It searches far from `x0`, and so may escape a local minimum. `generator` makes it repeat. It
-    ignores `grad` and `min_gradient_norm`. Besides the options of every solver, it takes:
+    It searches far from `x0`, and so may escape a local minimum. Pass `generator` to make a run
+    reproducible. It ignores `grad` and `min_gradient_norm`. Besides the options of every solver, it
+    takes:
 
     population_size: the number of particles, and of evaluations in a step.
-    inertia, nostalgia, social: the weights of a particle's velocity, of the way to its own best
-        point, and of the way to the swarm's.
+    inertia, nostalgia, social: the weights of a particle's velocity, of its attraction to its own
+        best point, and of its attraction to the swarm's best point.
     initial_step_size: how far from `x0` the particles start. By default `M.typical_dist`, times
         the largest entry of `x0` if that exceeds 1.
     step_tolerance: as for `nelder_mead`, with half the swarm in the place of the simplex.

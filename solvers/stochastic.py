@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..helpers.control import accept_if
 from ..helpers.trees import Tree, scale, select
 from ..problem import Evaluations, Iterate, Problem
 
@@ -53,7 +54,7 @@ def stochastic_step(
     # A NaN would stay in the moments for ever. Without the momentum the next step may turn back.
     accept = candidate.is_finite
     return State(
-        iterate=select(accept, candidate, state.iterate),
+        iterate=accept_if(accept, candidate, state.iterate),
         batch=batch,
         momentum=select(accept, momentum, M.zero_vector(x)),
         squares=squares,

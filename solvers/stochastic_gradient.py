@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 from ..driver.entry import STOCHASTIC, solver
-from ..driver.settings import Setting
-from ..driver.validation import below_one, positive
 from ..helpers.trees import Tree, add_scaled
 from ..manifolds import Manifold
+from ..method.settings import Setting, below_one, positive
 from ..problem import Needs, Problem
 from .stochastic import State, first_state, stochastic_step
 
@@ -34,10 +33,11 @@ class StochasticGradient(NamedTuple):
 def stochastic_gradient(
     M: Manifold, *, learning_rate: float = 1e-2, momentum: float = 0.0, nesterov: bool = False
 ) -> StochasticGradient:
-    """Minimise `cost(x, *args)` over the manifold `M` by steps of a set multiple of the gradient.
+    """Minimise `cost(x, *args)` over the manifold `M` by stochastic gradient descent.
 
-    On flat space it takes the steps of `torch.optim.SGD`, whose options these are: `learning_rate`,
-    `momentum` and `nesterov`. It takes random costs, minibatches and schedules as `adam` does.
+    On flat space it takes the steps of `torch.optim.SGD`, and `learning_rate`, `momentum` and
+    `nesterov` mean what they do there. It takes random costs, minibatches and schedules as `adam`
+    does.
     """
     return StochasticGradient(
         positive("learning_rate", learning_rate), below_one("momentum", momentum), bool(nesterov)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import SECOND_ORDER, solver
-from ..driver.settings import Setting
-from ..driver.validation import count, fraction, not_negative, positive, real
+from ..helpers.control import accept_if
 from ..helpers.precision import cost_noise
-from ..helpers.trees import Tree, select
+from ..helpers.trees import Tree
 from ..manifolds import Manifold
+from ..method.conjugate_gradients import Quadratic, conjugate_gradients
+from ..method.settings import Setting, count, fraction, not_negative, positive, real
 from ..problem import Evaluations, Iterate, Needs, Problem
-from .truncated_cg import Quadratic, truncated_cg
 
 
 class State(NamedTuple):
@@ -50,7 +50,7 @@ class TrustRegions(NamedTuple):
         # The residual is about the next gradient, which need not be far below what is wanted.
         enough = problem.tolerance / (10 * current.gradient_norm)
         tolerance = (current.gradient_norm**self.theta).clamp(enough, self.kappa)
-        model = truncated_cg(quadratic, radius, tolerance, self.max_inner_iterations)
+        model = conjugate_gradients(quadratic, radius, tolerance, self.max_inner_iterations)
         candidate = problem.evaluate(M.retraction(current.point, model.step))
 
         # Near a minimiser both decreases drown in roundoff. The shift then takes ρ to 1.
@@ -69,7 +69,7 @@ class TrustRegions(NamedTuple):
         larger = torch.minimum(growth * radius, self.max_radius)
         radius = torch.where(shrink, radius / 4, torch.where(grow, larger, radius))
         return State(
-            iterate=select(accept, candidate, current),
+            iterate=accept_if(accept, candidate, current),
             radius=radius,
             step_size=torch.where(accept, step_size, 0.0),
             evaluations=state.evaluations.plus(1, model.hessian_products),
@@ -90,25 +90,26 @@ def trust_regions(
     """Minimise `cost(x, *args)` over the manifold `M` by trust regions with truncated CG.
 
     `grad(x, *args)` is the Euclidean gradient and `hess(x, v, *args)` the Euclidean Hessian's
-    product with `v`. What is missing is derived; `hess="differences"` differences the gradient.
-    Without `x0` the start is random. Besides the options of every solver, it takes:
+    product with `v`. Autodiff supplies whichever you leave out. With `hess="differences"` the
+    product comes from finite differences of the gradient. Without `x0` the start is random.
+    Besides the options of every solver, it takes:
 
     initial_radius: by default an eighth of `M.typical_dist`, or of `max_radius` if that is less.
     max_radius: by default the radius grows until steps are as long as `M.typical_dist` on a
         bounded manifold, and without limit on any other.
-    rho_prime: a step is accepted if it gains more than this share of the predicted decrease.
+    rho_prime: a step is accepted if it gains more than this fraction of the predicted decrease.
     kappa, theta: CG stops at a residual of ‖grad‖·min(‖grad‖^theta, kappa), but aims no lower
         than a tenth of `min_gradient_norm`.
     max_inner_iterations: the most CG steps in one outer step, by default `M.dim`.
-    preconditioner: `(x, v, *args)` to an approximation of Hess⁻¹ v that is symmetric and
-        positive definite. Radii are then measured in the norm of its inverse.
+    preconditioner: a function of `(x, v, *args)` that approximates Hess⁻¹ v. It must be symmetric
+        and positive definite. Radii are then measured in the norm of its inverse.
     """
     if initial_radius is not None:
         initial_radius = positive("initial_radius", initial_radius)
     max_step_size = math.inf
     if max_radius is None:
         max_radius = math.inf
-        if M._bounded:
+        if M.has_finite_diameter:
             max_step_size = max(M.typical_dist, initial_radius or 0)
     max_radius = real("max_radius", max_radius, "positive", lambda radius: radius > 0)
     if initial_radius is None:

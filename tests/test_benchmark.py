@@ -236,7 +236,7 @@ def test_floor_is_a_product_for_each_evaluation(monkeypatch: pytest.MonkeyPatch)
     for name, function in w.derivatives.items():
         w.derivatives[name] = lambda *args, f=function: products.append(f) or f(*args)
     solve = CONTESTANTS["eager"].load()(w, 100)
-    products.clear()  # those of the safety nets
+    products.clear()  # those of verification
     solve(0)
     expected = 2 * len(products)
     (row,) = repeated.measure(w, ["eager", "pymanopt-torch"], 1, 100)

@@ -9,11 +9,10 @@ import pytest
 
 import manifold_opt as mo
 import manifold_opt.pymanopt
-from manifold_opt.driver.blockers import Blocker
-from manifold_opt.driver.checks.manifold import ManifoldReport
-from manifold_opt.driver.explanation import Explanation, TorchCall
-from manifold_opt.driver.history import History
-from manifold_opt.driver.result import Multipliers
+from manifold_opt.checks.manifold import ManifoldReport
+from manifold_opt.driver.explanation import Blocker, Explanation, TorchCall
+from manifold_opt.driver.result import History
+from manifold_opt.method import Multipliers
 from manifold_opt.problem import Evaluations
 from manifold_opt.pymanopt._result import OptimizerResult
 

@@ -1,6 +1,6 @@
 """Records torch code, turns it into a program, and runs that. It knows no manifold or solver.
 
-trace/ (tapes) -> ir/ (a program) -> loops/ (loop nests) -> cpu/ or cuda/ (generated code)
+trace/ (tapes) -> translation/ -> ir/ (a program) -> loops/ (loop nests) -> cpu/ or cuda/ (code)
 
 runtime/ holds what every back end offers, and the back ends that generate no code. The layers
 above import from this file alone.
@@ -8,16 +8,12 @@ above import from this file alone.
 
 from . import cache
 from .cache import cache_info, counters
-from .choose import BACKENDS, back_end, batch_back_end, plan_for_cuda, runs_natively
-from .cpu.target import host
+from .choose import BACKENDS, plan_for_cuda
+from .compiled import Compiled, compile_iteration
+from .cpu.target import this_cpu
 from .function import CompiledFunction
-from .ir.forgiving import forgive_failures
-from .ir.passes import optimize
-from .ir.program import Program
-from .ir.translate import numbers_device, translate
 from .runtime.eager import Eager
-from .runtime.interface import MAX_STEPS, Copied, Executable, Hindrance, Instances, Run, Snapshot
-from .runtime.replay import Replay
+from .runtime.interface import MAX_STEPS, Copied, Executable, Instances, Run, Snapshot
 from .runtime.residency import audit
 from .torch_private import (
     graph_leaves,
@@ -26,13 +22,13 @@ from .torch_private import (
     pull_back,
     tensor_tables,
 )
-from .trace.fingerprint import Fingerprint, fingerprint, layout_of
-from .trace.iteration import RecordedFunction, record_iteration
+from .trace.fingerprint import Captures, Fingerprint, fingerprint, layout_of
+from .trace.iteration import RecordedFunction
 from .trace.reads import ReadWatcher
-from .trace.recorder import Objection, Recorder, RecordingTooLong, active_recorder, as_when_recorded
+from .trace.recorder import Recorder, RecordingTooLong, active_recorder, as_when_recorded
 from .trace.recurrences import PlainRecurrences
 from .trace.scan import ABRIDGED_LENGTH, abridged_scans, scan
-from .trace.tape import COLLECTIVE, PYTHON, Operation, PythonCode, Tape
+from .trace.tape import COLLECTIVE, PYTHON, PythonCode, Tape
 
 __all__ = [
     "ABRIDGED_LENGTH",
@@ -40,23 +36,20 @@ __all__ = [
     "COLLECTIVE",
     "MAX_STEPS",
     "PYTHON",
+    "Captures",
+    "Compiled",
     "CompiledFunction",
     "Copied",
     "Eager",
     "Executable",
     "Fingerprint",
-    "Hindrance",
     "Instances",
-    "Objection",
-    "Operation",
     "PlainRecurrences",
-    "Program",
     "PythonCode",
     "ReadWatcher",
     "RecordedFunction",
     "Recorder",
     "RecordingTooLong",
-    "Replay",
     "Run",
     "Snapshot",
     "Tape",
@@ -64,25 +57,18 @@ __all__ = [
     "active_recorder",
     "as_when_recorded",
     "audit",
-    "back_end",
-    "batch_back_end",
     "cache",
     "cache_info",
+    "compile_iteration",
     "counters",
     "fingerprint",
-    "forgive_failures",
     "graph_leaves",
     "has_custom_backward",
-    "host",
     "inside_a_transform",
     "layout_of",
-    "numbers_device",
-    "optimize",
     "plan_for_cuda",
     "pull_back",
-    "record_iteration",
-    "runs_natively",
     "scan",
     "tensor_tables",
-    "translate",
+    "this_cpu",
 ]

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import platformdirs
 
+from ..helpers.diagnostics import Diagnostic
+
 MAX_BYTES = 256 * 2**20
 _DIGEST_BYTES = 32
 # The folder may hold the user's own files too, so only these names are ever deleted.
@@ -22,6 +24,10 @@ counters: Counter[str] = Counter()
 
 class CacheError(Exception):
     """The message is a sentence for the user."""
+
+
+def unusable(cause: str) -> Diagnostic:
+    return Diagnostic("cache_unusable", cause, consequence="the solve is compiled anew")
 
 
 class CacheInfo(NamedTuple):

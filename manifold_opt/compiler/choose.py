@@ -5,15 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..helpers.diagnostics import Diagnostic
 from .cpu import Native, NativeBatch, ToolchainError
 from .ir.copying import copy_program
 from .ir.guards import drop_repeated_checks, guard_indices
 from .ir.passes import optimize
 from .ir.program import Program
 from .ir.vectorize import vectorize, why_not_vectorized
+from .runtime.fallback import Alternative, FallbackChain
 from .runtime.inductor import Inductor
-from .runtime.interface import Executable, Instances, StepDown, Summary
-from .runtime.ladder import Ladder, Rung
+from .runtime.interface import Executable, Instances, Summary
 from .runtime.masked import Masked
 from .runtime.replay import Replay
 
@@ -47,7 +48,7 @@ def back_end(name: str, program: Program, inputs: Sequence[Tensor], *, fuse: boo
         )
     except ToolchainError as error:
         cause = str(error)
-    return Replay(program, [StepDown(cause, _ON_REPLAY)])
+    return Replay(program, [Diagnostic("backend_unavailable", cause, consequence=_ON_REPLAY)])
 
 
 def batch_back_end(
@@ -58,15 +59,19 @@ def batch_back_end(
     inputs: Sequence[Tensor],
     *,
     fuse: bool,
-) -> Executable | str:
+) -> Executable | Diagnostic:
     """`single` runs `program`, on native or on replay. Gives the reason if it has no batch."""
     if isinstance(single, Native):
         return NativeBatch(single, instances)
     if reason := why_not_vectorized(program, instances):
-        return reason
+        return Diagnostic(
+            "batch_in_sequence",
+            f"The solve {reason}, which only the native back end can do in a batch.",
+            consequence="the instances are solved one after another",
+        )
     if name in ("auto", "native") and program.device.type != "cuda":
         vectorized = vectorize(program, instances)
-        chosen = back_end("replay" if single.step_downs else name, vectorized, inputs, fuse=fuse)
+        chosen = back_end("replay" if single.diagnostics else name, vectorized, inputs, fuse=fuse)
         return Masked(chosen, instances, program.log_row)
     return _on_a_device(name, program, instances, inputs, fuse)
 
@@ -100,20 +105,24 @@ def _on_a_device(
             return kind(_guarded(program))
         return Masked(kind(_guarded(vectorize(program, instances))), instances, program.log_row)
 
-    replay = Rung(lambda: by_host(Replay), "Replay", _ON_REPLAY)
+    replay = Alternative(lambda: by_host(Replay), "Replay", _ON_REPLAY)
     if name == "replay":
         return replay.build()
     if name == "inductor":
-        first = Rung(lambda: by_host(Inductor), "Inductor's code", "")
-        return Ladder([first, replay], _guarded(program), instances, inputs)
-    from .cuda.choice import choose, rungs_of
+        first = Alternative(lambda: by_host(Inductor), "Inductor's code", "")
+        return FallbackChain([first, replay], _guarded(program), instances, inputs)
+    from .cuda.choice import alternatives_of, choose
 
     choice = choose(name, program, instances)
-    rungs = [*rungs_of(choice.plan, program, instances, fuse=fuse), replay]
+    alternatives = [*alternatives_of(choice.plan, program, instances, fuse=fuse), replay]
     is_refused = name == "cuda_kernel" and choice.plan.name != name
-    refusal = StepDown(f"{choice.reason} Leave backend at 'auto'.", rungs[0].consequence)
-    return Ladder(
-        rungs, _guarded(program), instances, inputs, choice.reason, [refusal] * is_refused
+    refusal = Diagnostic(
+        "backend_unavailable",
+        f"{choice.reason} Leave backend at 'auto'.",
+        consequence=alternatives[0].consequence,
+    )
+    return FallbackChain(
+        alternatives, _guarded(program), instances, inputs, choice.reason, [refusal] * is_refused
     )
 
 

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..helpers.precision import numbers_device
 from ..helpers.trees import Tree, leaves
 from .choose import back_end
 from .ir.passes import optimize
-from .ir.translate import numbers_device, translate
 from .runtime.interface import Executable
 from .trace.iteration import RecordedFunction, record_iteration
 from .trace.recorder import Recorder
+from .translation.translate import translate
 
 
 class CompiledFunction:
@@ -43,8 +44,8 @@ class CompiledFunction:
                 result = function(*copies)
                 callee = RecordedFunction(recorder.tape(places, leaves(result)), result)
         iteration = record_iteration(_Once(callee, device), list(examples))
-        if objection := recorder.objection or iteration.recorder.objection:
-            raise ValueError(f"The function {objection.deed}. {objection.remedy}")
+        if diagnostic := recorder.diagnostic or iteration.recorder.diagnostic:
+            raise ValueError(f"The function {diagnostic.reason}. {diagnostic.remedy}")
         self.numbers = recorder.numbers
         self.program = optimize(translate(iteration, recorder))
         self.program.is_function = True

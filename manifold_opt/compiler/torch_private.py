@@ -1,4 +1,8 @@
-"""Every use of torch's private API, so that a new release of torch can break only this file."""
+"""Every call of torch's private API, and all that we assume of torch's own Python source.
+
+Look here first when a new release of torch breaks something. Other files of the compiler name
+ATen operators, private ones included, but call no private function.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +13,39 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from ..helpers.frames import is_inside, torch_caller
+
 # These write to their running statistics, though their schemas do not say so.
 _UNDECLARED_WRITES = dict.fromkeys(
     ["native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"], (3, 4)
 )
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+
+METADATA_QUERIES = frozenset(
+    {"dense_dim", "sparse_dim", "is_same_size", "is_pinned"}
+    | {"_fused_sdp_choice", "_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"}
+)
+"""Operators that return a Python value, but look at no entry of a tensor."""
+
+AUTOGRAD_PROPERTIES = frozenset(
+    getattr(Tensor, name).__get__
+    for name in ("grad", "grad_fn", "is_leaf", "requires_grad", "_base")
+)
+"""The getters by which code can tell whether it runs under autograd."""
+
+# Most of these read their flag by `if x.all()`, which no mode can tell from a user's own branch.
+_VALIDATORS = {
+    "torch.distributions.distribution.Distribution.__init__",
+    "torch.distributions.distribution.Distribution._validate_sample",
+    "torch.distributions.constraints._Symmetric.check",
+    "torch.distributions.constraints._PositiveSemidefinite.check",
+    "torch.distributions.constraints._PositiveDefinite.check",
+    "torch.distributions.continuous_bernoulli.ContinuousBernoulli.__init__",
+    "torch.distributions.geometric.Geometric.__init__",
+    "torch.distributions.wishart.Wishart.__init__",
+    "torch.nn.functional.gaussian_nll_loss",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +116,19 @@ class Interceptor(TorchDispatchMode):
         # Or else a function mode would see, and slow down, each of the handler's own calls.
         with torch._C.DisableTorchFunction():
             return self._handle(operator_of(func), args, kwargs or {})
+
+
+def is_validating() -> bool:
+    """Whether the call being handled comes from a function of torch's that checks its arguments.
+
+    A validator that is not listed counts as any other code that reads a value, which is safe.
+    """
+    return torch_caller() in _VALIDATORS
+
+
+def is_flattening_weights() -> bool:
+    """Whether the call being handled comes from a recurrent layer that prepares for cuDNN."""
+    return is_inside(torch.nn.RNNBase.flatten_parameters)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -1,20 +1,38 @@
-"""The calling form that all solvers share."""
+"""The public ways to solve: a solver's plain call, `compile` and `multistart`.
 
+Each makes a `Request` of the user's arguments, and takes it down the path of solve.py. The files of
+solvers/ use `@solver`, and the front ends `make_request` and `solve_once`.
+"""
+
+import dataclasses
 import difflib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import math
+import numbers
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
+from ..helpers.diagnostics import Diagnostic, SlowPathWarning
+from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
 from ..manifolds.foreign import as_manifold
-from ..problem.functions import Function, Functions
-from .compiled import CompiledSolve, solve_once
-from .method import Method
-from .options import Options
-from .result import Result
-from .task import Task
+from ..method import Method
+from ..method.settings import count
+from ..problem.functions import Function, Functions, describe
+from ..staging.plan import Plan
+from .batches import leading_axis
+from .call import Call, random_start
+from .derivatives import require_differentiable, solve_differentiably
+from .explanation import Explanation, explain
+from .options import Options, Request
+from .result import Result, Status
+from .solve import explaining_errors, prepare, solve, with_retries
 
 FIRST_ORDER = ("riemannian_gradient",)
 SECOND_ORDER = *FIRST_ORDER, "hess", "riemannian_hessian"
@@ -36,7 +54,7 @@ class Solver(Protocol):
 
 
 class _Registered(NamedTuple):
-    task_of: Callable[..., Task]
+    request_of: Callable[..., Request]
     configure: Callable[..., Method]
 
 
@@ -55,9 +73,11 @@ def solver(*takes: str) -> Callable[[Callable[..., Method]], Solver]:
         common = {n: p for n, p in _keywords(Options).items() if n in takes or n not in STOCHASTIC}
         known = common | functions | own
 
-        def task_of(M: Manifold, cost: Function, grad: Function | None, **options: Any) -> Task:
+        def request_of(
+            M: Manifold, cost: Function, grad: Function | None, **options: Any
+        ) -> Request:
             _require_known(configure.__name__, options, known)
-            M = as_manifold(M)
+            M = M if isinstance(M, Manifold) else as_manifold(M)
 
             def among(names: dict[str, inspect.Parameter]) -> dict[str, Any]:
                 return {name: value for name, value in options.items() if name in names}
@@ -69,27 +89,32 @@ def solver(*takes: str) -> Callable[[Callable[..., Method]], Solver]:
                     "Pass their Jacobian as jacobian=, or nothing."
                 )
             method = configure(M, **among(own))
-            return Task(configure.__name__, M, given, method, Options(**among(common)))
+            return Request(configure.__name__, M, given, method, Options(**among(common)))
 
-        def solve(
+        def plain_call(
             M: Manifold,
             cost: Function,
             grad: Function | None = None,
             x0: Tree | None = None,
             **options: Any,
         ) -> Result:
-            return solve_once(task_of(M, cost, grad, **options), x0)
+            return solve_once(request_of(M, cost, grad, **options), x0)
 
-        signature = inspect.signature(solve)
+        signature = inspect.signature(plain_call)
         *positional, _ = signature.parameters.values()
-        functools.update_wrapper(
-            solve, configure, ("__module__", "__name__", "__qualname__", "__doc__")
-        )
-        vars(solve)["__signature__"] = signature.replace(parameters=[*positional, *known.values()])
-        _registry[solve] = _Registered(task_of, configure)
-        return solve
+        names = "__module__", "__name__", "__qualname__", "__doc__"
+        functools.update_wrapper(plain_call, configure, names)
+        parameters = [*positional, *known.values()]
+        vars(plain_call)["__signature__"] = signature.replace(parameters=parameters)
+        _registry[plain_call] = _Registered(request_of, configure)
+        return plain_call
 
     return decorate
+
+
+def solve_once(request: Request, x0: Tree | None) -> Result:
+    path = solve_differentiably if request.options.differentiable else solve
+    return path(prepare(request, x0), None, is_plain_call=True)[0]
 
 
 def compile(
@@ -99,7 +124,7 @@ def compile(
     grad: Function | None = None,
     x0: Tree | None = None,
     **options: Any,
-) -> CompiledSolve:
+) -> "CompiledSolve":
     """Record and compile `solver(M, cost, grad, x0, **options)`, without running it.
 
     Call the result as `solve(x0, *args)`, with new values of the same shapes, and with new
@@ -107,13 +132,161 @@ def compile(
     be. It reads the tensors that the functions capture as they are then. Python values that they
     capture are fixed now.
     """
-    return CompiledSolve(make_task(solver, M, cost, grad, options), x0)
+    return CompiledSolve(make_request(solver, M, cost, grad, options), x0)
 
 
-def make_task(
+class CompiledSolve:
+    """A solver bound to a problem. `mo.compile` makes one; call it as `solve(x0, *args)`."""
+
+    def __init__(self, request: Request, x0: Tree | None) -> None:
+        call = prepare(request, x0)
+        self._plan, self._x0 = _staged(call), x0
+        self._of_runs: Sequence[Diagnostic] = ()
+        # Without its checkpoint and its DataLoader's workers.
+        self._first = Call(
+            request, call.task, call.instance, False, call.warner, call.processes, None
+        )
+
+    def __call__(
+        self,
+        x0: Tree | None = None,
+        *new_args: Any,
+        args: Sequence[Any] | None = None,
+        max_iterations: int | None = None,
+        min_gradient_norm: float | None = None,
+        max_time: float | None = None,
+        generator: torch.Generator | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        resume: str | os.PathLike[str] | Result | None = None,
+    ) -> Result:
+        """Solve again. What is left out is as it was given to `mo.compile`.
+
+        So without any `x0`, each call draws a new random start.
+        """
+        given = {
+            "max_iterations": max_iterations,
+            "min_gradient_norm": min_gradient_norm,
+            "max_time": max_time,
+            "generator": generator,
+            "checkpoint": checkpoint,
+            "resume": resume,
+        }
+        changes: dict[str, Any] = {name: new for name, new in given.items() if new is not None}
+        if max_iterations is not None:
+            changes["epochs"] = None
+        if args is not None:
+            if new_args:
+                raise TypeError("Pass the arguments after x0 or as args=, but not both.")
+            new_args = tuple(dataclasses.replace(self._first.options, args=args).args)
+        call = self._call(self._x0 if x0 is None else x0, new_args, changes)
+        path = solve_differentiably if call.options.differentiable else solve
+        plan = self._plan  # once, since another thread may replace it
+        suits = plan.suits(call.at(0).arguments)
+        has_seen_shapes = suits and plan.captures and not call.task.is_batch
+        if not has_seen_shapes and call.options.data is None:
+            call.instance.arguments.require_same_shapes(self._first.instance.arguments)
+        result, self._plan = path(call, plan if suits else None, is_plain_call=False)
+        if result.diagnostics or self._of_runs:
+            earlier = self._of_runs if self._plan is plan else ()
+            new = [each for each in result.diagnostics if each.is_slow_path and each not in earlier]
+            self._of_runs = [*earlier, *new]
+        return result
+
+    def _call(self, x0: Tree | None, args: tuple[Any, ...], changes: dict[str, Any]) -> Call:
+        first, request = self._first, self._first.request
+        if changes:
+            request = request._replace(options=dataclasses.replace(first.options, **changes))
+        call = prepare(request, x0, first, args)
+        new, old = call.instance.like, first.instance.like
+        if new.dtype != old.dtype or new.device != old.device:
+            raise ValueError(
+                f"x0 has {describe(new)}, but the solve was compiled for {describe(old)}. "
+                "Convert it with .to(), or call mo.compile again."
+            )
+        if new.shape != old.shape:
+            raise ValueError(
+                f"The batch has {len(new)} instances, but the solve was compiled for {len(old)}. "
+                "Call mo.compile again, or call the solver itself."
+            )
+        return call
+
+    def explain(self, device: torch.device | str | None = None) -> Explanation:
+        """Say how the solve runs: its back end, kernels, memory and calls into torch.
+
+        With `device="cuda"` it gives the plan that "auto" would choose on a GPU, and needs none.
+        """
+        plan, options, here = self._plan, self._first.options, self._first.instance.like.device
+        kind = None if device is None else torch.device(device).type
+        if kind not in (None, here.type, "cuda"):
+            raise ValueError(
+                f"The solve is compiled for {here}, so explain() can give the plan for that device "
+                f"or for 'cuda', but not for {device!r}. Compile it with x0 on that device."
+            )
+        if kind != "cuda" or (here.type, options.backend) == ("cuda", "auto"):  # then that runs
+            return explain(plan, self._of_runs)
+        if options.backend == "eager":  # which has recorded no program
+            options = dataclasses.replace(options, backend="replay", strict=False)
+            with warnings.catch_warnings(action="ignore", category=SlowPathWarning):  # see `notes`
+                plan = _staged(prepare(self._first.request._replace(options=options), self._x0))
+        return explain(plan, self._of_runs, for_cuda=True, is_batch=options.is_batch)
+
+
+def _staged(call: Call) -> Plan:
+    with explaining_errors(call):
+        if call.options.differentiable:
+            with torch.enable_grad():
+                require_differentiable(call)
+        return with_retries(call, None, lambda plan: plan, may_skip=False)
+
+
+def multistart(
+    solver: Solver,
+    M: Manifold,
+    cost: Function,
+    grad: Function | None = None,
+    starts: int | Tree = 32,
+    **options: Any,
+) -> Result:
+    """Run `solver` from many starts as one batch, and give the best result.
+
+    `starts` is a number of random points, or points stacked along a leading axis. Other options
+    are the solver's, and all starts share `args`. The best has the lowest cost among those that are
+    finite and feasible. Its `runs` is the result of the whole batch.
+    """
+    for name in options.keys() & {"x0", "batch"}:
+        raise TypeError(
+            f"multistart takes no {name}=. Pass a number or a stack of points as starts=."
+        )
+    request = make_request(solver, M, cost, grad, options)
+    shared = dataclasses.replace(request.options, batch=[None] * len(request.options.args))
+    if isinstance(starts, numbers.Real):
+        starts = random_start(request.manifold, shared, (count("starts", starts),))
+    elif leading_axis(request.manifold, starts) is None:
+        raise TypeError(
+            "starts must be a number of random points, or points stacked along a leading axis. "
+            "For a single start, call the solver itself."
+        )
+    runs = solve_once(request._replace(options=shared), starts)
+    return dataclasses.replace(runs.instance(_best(runs)), runs=runs, _saved=runs._saved)
+
+
+def _best(runs: Result) -> int:
+    costs = runs.cost.detach().where(runs.status != Status.NONFINITE, math.inf)
+    if runs.violation is not None:  # a point that is further from feasible can cost less
+        violation = runs.violation.nan_to_num(math.inf)
+        is_feasible = runs.converged | (violation <= violation.min())
+        costs = costs.where(is_feasible, math.inf)
+    # Of runs that have found the same minimum, one that has converged is the better.
+    lowest = costs.min()
+    is_tied = costs <= lowest + PRECISION[costs.dtype].least_progress * lowest.abs()
+    winners = is_tied & runs.converged
+    return int(torch.where(winners, costs, math.inf).argmin() if winners.any() else costs.argmin())
+
+
+def make_request(
     solver: Solver, M: Manifold, cost: Function, grad: Function | None, options: dict[str, Any]
-) -> Task:
-    return _registered(solver).task_of(M, cost, grad, **options)
+) -> Request:
+    return _registered(solver).request_of(M, cost, grad, **options)
 
 
 def make_method(solver: Solver, M: Manifold, options: Mapping[str, Any]) -> Method:

@@ -1,12 +1,30 @@
-"""What `explain()` reports."""
+"""What `explain()` reports: a plan goes in, and an `Explanation` in the user's terms comes out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..compiler import PYTHON, audit, plan_for_cuda
-from .blockers import Blocker, blockers_of, line_of
-from .building.ready import Ready
+from ..helpers.diagnostics import Diagnostic, at, text_of
+from ..staging.plan import Plan
 
 _HOW_OFTEN = ("once per solve", "on each step", "on each inner step")
+
+
+@dataclass(frozen=True)
+class Blocker:
+    """An op that would make a GPU wait for the host on each step."""
+
+    op: str
+    """Its name."""
+    reason: str
+    """Why it needs the host."""
+    rewrite: str
+    """What to write in its place."""
+    line: str | None
+    """The user's line that it, or the op whose derivative it is, comes from."""
+
+    def __str__(self) -> str:
+        return f"{self.op}{at(self.line)} {self.reason}. {self.rewrite}"
 
 
 @dataclass(frozen=True)
@@ -73,35 +91,37 @@ class Explanation:
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
 
-def explain(ready: Ready, *, for_cuda: bool = False, is_batch: bool = False) -> Explanation:
+def explain(
+    plan: Plan, of_runs: Iterable[Diagnostic], *, for_cuda: bool = False, is_batch: bool = False
+) -> Explanation:
     """With `for_cuda`, of the plan that 'auto' would choose for the same program on a GPU."""
-    backend, summary = ready.whole.name, ready.whole.summary()
-    if for_cuda and ready.compiled is not None:
-        backend, summary = plan_for_cuda(ready.compiled.program, ready.instances, is_batch=is_batch)
+    backend, summary = plan.executable.name, plan.executable.summary()
+    if for_cuda and plan.compiled is not None:
+        backend, summary = plan_for_cuda(plan.compiled.program, plan.instances, is_batch=is_batch)
     callbacks = []
     for node, loop_depth in summary.torch_calls:
         shape = node.outputs[0].shape if node.outputs else None
         when = "on failure" if node.op == "check" else _HOW_OFTEN[min(loop_depth, 2)]
-        callbacks.append(TorchCall(node.name, shape, when, line_of(node.site, ready.lines)))
-    blockers = [
-        Blocker("Python", deed, remedy, str(line) if line else None)
-        for deed, remedy, line in dict.fromkeys(ready.objections.values())
-    ]
-    if ready.compiled is not None:
+        line = None if node.site is None else text_of(plan.lines[node.site])
+        callbacks.append(TorchCall(node.name, shape, when, line))
+    notes = [each.message for each in (*plan.diagnostics, *of_runs) if each.is_slow_path]
+    blockers = [Blocker("Python", each.reason, each.remedy, each.line) for each in plan.in_python]
+    if plan.compiled is not None:
         known = summary.blockers
-        found = audit(ready.compiled.program).values() if known is None else known
-        blockers += blockers_of((h for h in found if h.op != PYTHON), ready.lines)
+        found = audit(plan.compiled.program).values() if known is None else known
+        ops = [each.located(plan.lines) for each in found if each.subject != PYTHON]
+        blockers += [Blocker(each.subject, each.reason, each.remedy, each.line) for each in ops]
     elif not blockers:
-        remedy = "See the note." if ready.notes else "Leave backend at 'auto'."
+        remedy = "See the note." if notes else "Leave backend at 'auto'."
         blockers = [Blocker("Python", "drives each step", remedy, None)]
     return Explanation(
         backend=backend,
-        hessian=ready.hessian.value,
+        hessian=plan.hessian.value,
         kernels=summary.kernels,
         memory=summary.workspace_bytes,
         callbacks=tuple(callbacks),
-        blockers=tuple(blockers),
-        notes=tuple(ready.notes),
+        blockers=tuple(dict.fromkeys(blockers)),
+        notes=tuple(dict.fromkeys(notes)),
         source=summary.source,
         launches=summary.launches,
         reason=summary.reason,

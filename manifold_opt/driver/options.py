@@ -1,16 +1,24 @@
-"""The options that solvers share."""
+"""What a user has asked for: a `Request`, with the `Options` that all solvers share.
+
+entry.py makes one from the keywords of a call. Bad values and combinations are refused here.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..compiler import BACKENDS
+from ..helpers.diagnostics import Code
+from ..helpers.trees import Tree
+from ..manifolds import Manifold
+from ..method import Method
+from ..method.settings import count, not_negative, one_of, positive
+from ..method.stop import Criterion
+from ..problem.functions import Functions
 from .result import Result
-from .stop import Criterion
-from .validation import count, not_negative, one_of, positive
 
 _EXCLUSIVE = {
     ("batch", "group"): "Let each rank solve a batch of its own, without group=.",
@@ -86,10 +94,6 @@ class Options:
         return bool(self.verbose or self.progress)
 
     @property
-    def logs_instances(self) -> bool:
-        return self.keep_history or self.is_displayed
-
-    @property
     def is_watched(self) -> bool:
         """Whether the host has work between steps."""
         has_limit = self.max_time is not None or self.stop is not None
@@ -158,3 +162,17 @@ class Options:
         for (one, other), remedy in _EXCLUSIVE.items():
             if given[one] and given[other]:
                 raise TypeError(f"{one}= and {other}= do not go together. {remedy}")
+
+
+class Request(NamedTuple):
+    solver: str
+    manifold: Manifold
+    functions: Functions
+    method: Method
+    options: Options
+    given: Tree = ()  # tensors for the method itself, as in `Problem`
+    # Only `fit` and the pymanopt layer set these.
+    after_accepted_step: Callable[[Tree, tuple[Any, ...]], None] | None = None  # (point, args)
+    buffers: Sequence[torch.Tensor] = ()  # what that changes, and a checkpoint must hold
+    keeps_own_test: bool = False  # a method's test of convergence counts even beside stop=
+    expected: tuple[Code, ...] = ()  # slow paths that need no warning

@@ -1,18 +1,23 @@
-"""What a solve returns."""
+"""What a solve returns: a `Result`, with its `Status` and its `History`. run.py makes one."""
 
 import enum
 import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from ..helpers.diagnostics import Diagnostic
+from ..helpers.extras import new_axes, optional_module
 from ..helpers.trees import Tree, map_leaves
+from ..method import Multipliers
 from ..problem import Evaluations
-from .history import History
-from .saved import Saved
+from .checkpoint_format import Checkpoint
+
+_COLUMNS = "cost", "gradient_norm", "step_size"
 
 
 class Status(enum.IntEnum):
@@ -36,13 +41,83 @@ class Status(enum.IntEnum):
     __str__ = enum.Enum.__str__
 
 
-class Multipliers(NamedTuple):
-    """Vectors λ and μ ≥ 0, with which f + ⟨λ, h⟩ + ⟨μ, g⟩ is stationary at a solution."""
+class History:
+    """One entry for the start, and one for each iteration after it.
 
-    equality: Tensor
-    """λ, with an entry for each of h(x) = 0."""
-    inequality: Tensor
-    """μ, with an entry for each of g(x) ≤ 0."""
+    In a batch each entry has a value for each instance, and one that has ended repeats its last.
+    """
+
+    def __init__(self, chunks: list[Tensor], spans: tuple[Tensor, Tensor] | None = None) -> None:
+        """`spans` are the iterations of a resumed batch after the first chunk, and at the end."""
+        # The list may grow, and a callback that ignores the history must not pay for joining it.
+        self._chunks, self._count = chunks, len(chunks)
+        self._spans = spans
+
+    @functools.cached_property
+    def _rows(self) -> Tensor:
+        rows = self._chunks[0] if self._count == 1 else torch.cat(self._chunks[: self._count])
+        if not rows.numel():
+            return rows[:0]
+        if self._spans is None:
+            return rows
+        # An instance that had ended early goes on from its own last entry, not from the repeats.
+        then, now = (iterations.to(rows.device) for iterations in self._spans)
+        steps = torch.arange(int(now.max()) + 1, device=rows.device)[:, None]
+        repeats = (steps > then) * (len(self._chunks[0]) - 1 - then)
+        return rows.take_along_dim((steps + repeats).clamp(max=len(rows) - 1)[..., None], 0)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        if not len(self):
+            return "History(empty, since a batch keeps it only with keep_history=True)"
+        return f"History({len(self)} entries of iteration, cost, gradient_norm, step_size)"
+
+    @property
+    def iteration(self) -> Tensor:
+        """0, 1, 2 and so on."""
+        return torch.arange(len(self), device=self._rows.device)
+
+    @property
+    def cost(self) -> Tensor:
+        """The cost at each iterate."""
+        return self._rows[..., 0]
+
+    @property
+    def gradient_norm(self) -> Tensor:
+        """The norm of the Riemannian gradient at each iterate."""
+        return self._rows[..., 1]
+
+    @property
+    def step_size(self) -> Tensor:
+        """The length of the step to each iterate: 0 at the start, and if it was rejected."""
+        return self._rows[..., 2]
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with a row for each iteration, and in a batch for each instance."""
+        pandas = optional_module("pandas", "to_dataframe")
+        rows = self._rows.numpy(force=True)
+        frame = pandas.DataFrame(rows.reshape(-1, 3), columns=_COLUMNS, copy=True)
+        if rows.ndim == 2:
+            return frame.rename_axis("iteration")
+        axes, names = map(range, rows.shape[:2]), ["iteration", "instance"]
+        return frame.set_index(pandas.MultiIndex.from_product(list(axes), names=names))
+
+    def plot(self, column: str | None = None, ax: Any = None, **style: Any) -> Any:
+        """Draw a column against the iterations, on matplotlib's axes `ax` or new ones. Gives those.
+
+        By default it is the gradient norm, or the cost if there is none. `style` goes to `ax.plot`.
+        """
+        column = column or ("cost" if self.gradient_norm.isnan().all() else "gradient_norm")
+        if column not in _COLUMNS:
+            raise ValueError(f"column must be one of {_COLUMNS}, but is {column!r}.")
+        values, ax = getattr(self, column).numpy(force=True), ax or new_axes()
+        ax.plot(values, **style)
+        ax.set(xlabel="iteration", ylabel=column.replace("_", " "))
+        if not (values < 0).any() and (values > 0).any():
+            ax.set_yscale("log", nonpositive="mask")
+        return ax
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -81,7 +156,9 @@ class Result:
     """The largest of all |h(x)| and g(x), or 0, if the solver takes constraints."""
     runs: "Result | None" = field(default=None, repr=False)
     """From `mo.multistart`: the batch that this is the best of."""
-    _saved: Callable[[], Saved] | None = field(default=None, repr=False)
+    diagnostics: tuple[Diagnostic, ...] = field(default=(), repr=False)
+    """One for each slow path that the solve has taken, and for each doubt about its answer."""
+    _saved: Callable[[], Checkpoint] | None = field(default=None, repr=False)
     _message_of: Callable[[int], str] | None = field(default=None, repr=False)  # an instance
 
     @property
@@ -105,7 +182,7 @@ class Result:
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickle must outlive the layout that a back end gives a state.
-        saved = self._saved and functools.partial(Saved, *self._saved())
+        saved = self._saved and functools.partial(Checkpoint, *self._saved())
         return vars(self) | {"_saved": saved}
 
     def __repr__(self) -> str:
@@ -120,7 +197,7 @@ class Result:
         )
 
     def __str__(self) -> str:
-        return f"{self!r}\n{self.message}"
+        return "\n".join([repr(self), self.message, *map(str, self.diagnostics)])
 
 
 def tally(statuses: Tensor) -> dict[Status, int]:

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..driver.calls.call import example_args
-from ..driver.compiled import solve_once
-from ..driver.entry import Solver, make_task
+from ..driver.entry import Solver, make_request, solve_once
+from ..driver.minibatches import example_args
 from ..driver.result import Result
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
@@ -79,9 +78,9 @@ def fit(
             options[name] = of_point(options[name])
     if callable(callback := options.get("callback")):
         options["callback"] = lambda result: callback(written(result))
-    task = make_task(solver, trained.manifold, of_point(loss), None, options)
+    request = make_request(solver, trained.manifold, of_point(loss), None, options)
     start = trained.start()
-    example = functools.cache(lambda: example_args(task, start[0].device))
+    example = functools.cache(lambda: example_args(request.options, start[0].device))
     module = (
         parameters
         if isinstance(parameters, nn.Module)
@@ -99,10 +98,10 @@ def fit(
             buffer.data.copy_(value)
 
     if buffers and not all(map(torch.equal, buffers, buffers_after(start, example()))):
-        task = dataclasses.replace(task, after_accepted_step=update_buffers, buffers=buffers)
+        request = request._replace(after_accepted_step=update_buffers, buffers=buffers)
 
     try:
-        return written(solve_once(task, start))
+        return written(solve_once(request, start))
     except BaseException as error:
         if isinstance(result := vars(error).get("result"), Result):
             vars(error)["result"] = written(result)

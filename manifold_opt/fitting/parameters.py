@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from ..helpers.slow_path import warn_user
+from ..helpers.diagnostics import warn_user
 from ..helpers.trees import Tree
 from ..manifolds import Euclidean, Manifold, Product
 from ..manifolds.foreign import converted
+from ..manifolds.internal import conform_point
 
 Name: TypeAlias = str | int
 Model: TypeAlias = nn.Module | Tensor | Mapping[Any, Tensor] | Iterable[Tensor]
@@ -38,7 +39,7 @@ class Parameters:
         point = []
         for tensor, manifold in self._constrained.items():
             name = f"The parameter {self._names[tensor]!r}"
-            part = manifold._conform(tensor.detach().clone(), name)
+            part = conform_point(manifold, tensor.detach().clone(), name)
             if part.isfinite().all() and not manifold.contains(part):
                 warn_user(f"{name} is not on {manifold}, and is projected onto it.", UserWarning)
                 part = manifold.project_point(part)

@@ -10,7 +10,8 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from .trees import Tree, leaves, map_leaves, unflatten
+from .hints import Hint, hinted
+from .trees import Tree, leaves, map_leaves, select, unflatten
 
 T = TypeVar("T")
 
@@ -32,9 +33,14 @@ def while_loop(go_on: Callable[[T], Tensor], body: Callable[[T], T], state: T) -
     """Apply `body` while `go_on` holds. The state keeps its structure, shapes and dtypes."""
     if recorder := recording.get():
         return recorder.while_loop(go_on, body, state)
-    while go_on(state):
+    while _holds(go_on(state)):
         state = body(state)
     return state
+
+
+def _holds(condition: Tensor) -> bool:
+    with hinted(Hint.LOOP_CONDITION):  # so that a cost which comes here is told the true cause
+        return bool(condition)
 
 
 def branch(condition: Tensor, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
@@ -42,6 +48,16 @@ def branch(condition: Tensor, if_true: Callable[[], T], if_false: Callable[[], T
     if recorder := recording.get():
         return recorder.branch(condition, if_true, if_false)
     return if_true() if condition else if_false()
+
+
+def accept_if(condition: Tensor, candidate: T, current: T) -> T:
+    """The next iterate of a solver: `candidate` if the scalar `condition` holds, or else `current`.
+
+    It computes what `select` does. It also tells the compiler that the next step starts at
+    `candidate`, so that what was computed there need not be computed again (compiler/ir/reuse.py).
+    """
+    with hinted(Hint.ACCEPTANCE):
+        return select(condition, candidate, current)
 
 
 def map_rows(function: Callable[[Tree], Tree], stack: Tree) -> Tree:

@@ -1,17 +1,42 @@
-"""For formulas whose value and derivatives are best computed apart."""
+"""For manifolds' formulas whose value and derivatives are best computed apart.
 
-from torch import Tensor
-
-ANY_SIGNS = "l"
-"""As `UPLO` of `eigh`, it says that the eigenvectors' signs do not matter. To torch it is "L".
-
-Only then may a kernel of ours stand in for LAPACK, whose signs it cannot foretell.
+`frozen` and `eigh_any_signs` take part in torch's override protocol. So the compiler's function
+modes see each as a call of its own, and not as the `detach` or `eigh` that it runs.
 """
 
+from collections.abc import Callable
+from typing import TypeVar
 
+import torch
+from torch import Tensor
+from torch.overrides import wrap_torch_function
+
+from .hints import Hint, hinted
+
+T = TypeVar("T")
+
+
+def _overridable(function: Callable[[Tensor], T]) -> Callable[[Tensor], T]:
+    def operands(tensor: Tensor, /) -> tuple[Tensor]:
+        return (tensor,)
+
+    return wrap_torch_function(operands)(function)
+
+
+@_overridable
 def frozen(tensor: Tensor) -> Tensor:
-    """Detached. The caller restores the derivatives, so the safety nets take no alarm."""
+    """Detached. The caller restores the derivatives, so the recorder reports no cut."""
     return tensor.detach()
+
+
+@_overridable
+def eigh_any_signs(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """`torch.linalg.eigh`, for a caller to whom the signs of the eigenvectors do not matter.
+
+    Only then may a kernel of ours stand in for LAPACK, whose signs it cannot reproduce.
+    """
+    with hinted(Hint.ANY_SIGNS):
+        return torch.linalg.eigh(matrix)
 
 
 def with_derivatives_of(value: Tensor, smooth: Tensor) -> Tensor:

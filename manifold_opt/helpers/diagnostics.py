@@ -1,7 +1,7 @@
 """The record of a slow path or a doubt, and the warnings that tell the user of it.
 
 The recorder, the back ends, staging and the driver all make `Diagnostic`s. A solve passes them to
-its `DiagnosticLog`, which warns, and hands them to the user as `result.diagnostics`.
+its `SlowPathWarner`, and hands them to the user as `result.diagnostics`.
 """
 
 import dataclasses
@@ -77,6 +77,11 @@ class Diagnostic:
             cause = f"{self.subject} {cause}{at(self.line)}, so it cannot be compiled."
         return f"{cause} {self.remedy}".strip()
 
+    @property
+    def is_slow_path(self) -> bool:
+        """Or else it is a doubt."""
+        return bool(self.consequence)
+
     def located(self, lines: Sequence[Line | None]) -> "Diagnostic":
         """With the line that its site has in one recording."""
         if self.site is None:
@@ -87,35 +92,37 @@ class Diagnostic:
         return f"Diagnostic(code={self.code!r}, message={self.message!r}, line={self.line!r})"
 
     def __str__(self) -> str:
-        return f"{self.code}: {self.message}"
+        meanwhile = f" Meanwhile, {self.consequence}." if self.consequence else ""
+        return f"{self.code}: {self.message}{meanwhile}"
 
 
-class DiagnosticLog:
-    """Warns of each diagnostic once. Under `strict` a slow path is an error."""
+class SlowPathWarner:
+    """Warns of each slow path once. Under `strict` it raises an error in its place."""
 
     def __init__(self, *, strict: bool, expected: Container[str] = ()) -> None:
         """`expected` are the codes that need no warning."""
         self._strict, self._expected = strict, expected
-        self._reported: set[Diagnostic] = set()
+        self._warned: set[Diagnostic] = set()
 
-    def report(self, diagnostics: Iterable[Diagnostic]) -> None:
-        """The slow paths among them share one warning."""
-        slow_paths = []
-        for each in diagnostics:
-            is_new = each not in self._reported and each.code not in self._expected
-            if each.consequence and (is_new or self._strict):
-                slow_paths.append(each)
-            elif is_new:
-                warn_user(each.message, RuntimeWarning)
-                self._reported.add(each)
-        if not slow_paths:
+    def warn(self, diagnostics: Iterable[Diagnostic]) -> None:
+        """The slow paths among them share one warning. Doubts are for `warn_of_doubt`."""
+        new = [each for each in dict.fromkeys(diagnostics) if each.is_slow_path]
+        if not self._strict:
+            new = [d for d in new if d not in self._warned and d.code not in self._expected]
+        if not new:
             return
-        cause = " ".join(dict.fromkeys(each.message for each in slow_paths))
-        consequence = ", and ".join(dict.fromkeys(each.consequence for each in slow_paths))
+        last = {each.remedy: each for each in new}  # which says a shared remedy for all
+        told = [d if last[d.remedy] is d else dataclasses.replace(d, remedy="") for d in new]
+        cause = " ".join(each.message for each in told)
+        consequence = ", and ".join(dict.fromkeys(each.consequence for each in new))
         if self._strict:
             raise SlowPathError(f"{cause} Without strict=True, {consequence}.")
         warn_user(f"{cause} Meanwhile, {consequence}.", SlowPathWarning)
-        self._reported.update(slow_paths)
+        self._warned.update(new)
+
+
+def warn_of_doubt(doubt: Diagnostic) -> None:
+    warn_user(doubt.message, RuntimeWarning)
 
 
 def warn_user(message: str, category: type[Warning]) -> None:

@@ -1,4 +1,7 @@
-"""Finding the user's line on the call stack."""
+"""Reads the call stack, to find the user's line, or the function of torch's that is running.
+
+Our own code never needs to be found this way: it declares what it does (hints.py).
+"""
 
 import sys
 from collections.abc import Callable
@@ -27,7 +30,7 @@ def is_users(frame: FrameType) -> bool:
 
 
 def is_inside(function: Callable[..., object]) -> bool:
-    """Whether the user's innermost line is waiting for `function`."""
+    """Whether the user's innermost line is waiting for `function`, which is one of torch's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_users(frame) and frame.f_code is not function.__code__:
         frame = frame.f_back
@@ -35,12 +38,15 @@ def is_inside(function: Callable[..., object]) -> bool:
 
 
 def torch_caller() -> str | None:
-    """The function of torch's own Python, if any, that has made the call being handled."""
+    """The full name of the innermost running function of `torch.distributions` or `functional`.
+
+    None if code of the user's lies further in.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_users(frame):
         module = frame.f_globals.get("__name__", "")
         if module.startswith(("torch.distributions", "torch.nn.functional")):
-            return frame.f_code.co_name
+            return f"{module}.{frame.f_code.co_qualname}"
         frame = frame.f_back
     return None
 

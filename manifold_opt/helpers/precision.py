@@ -18,11 +18,21 @@ PRECISION = {
     torch.float64: Precision(1e-6, 1e-5, 2**-14, 1e3, 1e-10),
     torch.float32: Precision(1e-3, 1e-4, 2**-10, 16, 1e-6),
 }
+# A frozen branch or value is a gross fault, while a cost may well be float32 inside.
+_SAME_VALUE = {torch.float64: 1e-5, torch.float32: 1e-3}
 
 
 def cost_noise(cost: Tensor) -> Tensor:
     """The size below which a change of `cost` may be mere roundoff."""
     return cost.abs().clamp(min=1) * relative_noise(cost.dtype)
+
+
+def same_value(a: Tensor, b: Tensor, magnitude: float) -> bool:
+    """Whether two evaluations of one number agree. `magnitude` is that of the terms in them."""
+    x, y = a.item(), b.item()
+    if x == y or (x != x and y != y):
+        return True
+    return abs(x - y) <= _SAME_VALUE[a.dtype] * max(abs(x), magnitude) + cost_noise(a).item()
 
 
 def relative_noise(dtype: torch.dtype) -> float:
@@ -32,3 +42,8 @@ def relative_noise(dtype: torch.dtype) -> float:
 def huge(dtype: torch.dtype) -> float:
     """Solvers square lengths, and norms square gradients. Beyond this they may overflow."""
     return torch.finfo(dtype).max ** 0.5 / 1024
+
+
+def numbers_device(device: torch.device) -> torch.device:
+    """Where Python numbers enter a program on `device`. Some devices have no float64."""
+    return device if device.type == "cuda" else torch.device("cpu")

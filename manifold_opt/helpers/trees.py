@@ -1,9 +1,15 @@
-"""Trees of tensors: nested lists, tuples and dicts. Anything else is a leaf."""
+"""Trees of tensors: nested lists, tuples and dicts, in which anything else is a leaf.
+
+Points, tangent vectors and states are such trees. Every layer walks and combines them by these
+functions.
+"""
 
 import copy
+import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -17,15 +23,18 @@ def leaves(tree: Tree) -> list[Any]:
         return [tree]
     if isinstance(tree, dict):
         tree = list(tree.values())
-    if isinstance(tree, (list, tuple)):
-        return [leaf for branch in tree for leaf in leaves(branch)]
-    return [tree]
+    if not isinstance(tree, (list, tuple)):
+        return [tree]
+    found = []
+    for branch in tree:
+        found += leaves(branch) if isinstance(branch, _BRANCHES) else [branch]
+    return found
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` leaf by leaf. The result has the containers of the first tree."""
     if isinstance(tree, dict):
-        result = copy.copy(tree)
+        result = {} if type(tree) is dict else copy.copy(tree)
         for key, branch in tree.items():
             result[key] = map_leaves(function, branch, *(other[key] for other in others))
         return result
@@ -84,3 +93,25 @@ def from_vector(like: T, vector: Tensor) -> T:
 def variable(tree: T) -> T:
     """A copy for autograd to differentiate by."""
     return map_leaves(lambda leaf: leaf.detach().clone().requires_grad_(), tree)
+
+
+def as_tensor(value: object) -> Tensor | None:
+    """`value` if it is a tensor, else a copy as one, or None if it holds anything but numbers."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, (list, tuple)) and any(isinstance(x, Tensor) for x in leaves(value)):
+        # Stacking, unlike torch.tensor, keeps autograd's graph.
+        parts = [part for item in value if (part := as_tensor(item)) is not None]
+        fits = len(parts) == len(value) and len({part.shape for part in parts}) == 1
+        return torch.stack(parts) if fits else None
+    if not isinstance(value, (numbers.Number, numpy.ndarray, numpy.generic, list, tuple)):
+        return None
+    try:
+        array = numpy.array(value, order="C")
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+    except (TypeError, ValueError):
+        return None
+
+
+def to_numpy(tree: Tree) -> Tree:
+    return map_leaves(lambda leaf: leaf.numpy(force=True), tree)

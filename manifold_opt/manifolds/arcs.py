@@ -1,4 +1,8 @@
-"""Arcs as smooth functions of squared chords. The usual `acos` loses every angle below √eps."""
+"""Angles and ratios such as sin(s)/s, as smooth functions of a squared length.
+
+The curved manifolds use them in `exp`, `log` and `dist`. They keep their digits and derivatives
+near 0, where the usual `acos` loses every angle below √eps.
+"""
 
 import math
 
@@ -45,11 +49,11 @@ def _from_order(first: int) -> Smooth:
 
 
 SQUARED_ANGLE, ANGLE_OVER_SINE = _from_order(0), _from_order(1)
-"""Of the squared chord."""
+"""θ² and θ / sin θ, as functions of the squared chord."""
 
 
 def squared_angle(squared_chord: Tensor, angle: Tensor) -> Tensor:
-    """`angle` need be right, and smooth, only where it is not small."""
+    """θ², by a series where the chord is short. `angle` is used only for longer chords."""
     c = squared_chord
     series = c * (1 + c * (1 / 12 + c * (1 / 90 + c * (1 / 560 + c / 3150))))
     return torch.where(c < 1e-3, series, angle**2)

@@ -1,11 +1,11 @@
-"""The unit vectors of a subspace."""
+"""`SphereSubspaceIntersection` and its complement: the unit vectors of a linear subspace."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ..helpers.conversion import as_tensor
+from ..helpers.trees import as_tensor
 from .matrices import or_one
 from .spheres import Spheres
 from .tensors import real_matrix
@@ -62,7 +62,7 @@ class _CutSphere(Spheres):
 
 
 def _rank_tolerance(matrix: object, n: int, columns: int) -> float:
-    """The roundoff of float32 data would pass for further directions in their float64 copy."""
+    """The relative size below which a singular value is roundoff, in the data's own dtype."""
     given = as_tensor(matrix)
     if given is not None and given.dtype == torch.float32:
         # Not times the length of a column, as is usual: that would drop real ones for a large n.

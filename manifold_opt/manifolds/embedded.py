@@ -1,4 +1,7 @@
-"""Submanifolds of a space of tensors, with the metric that they inherit from it."""
+"""`EmbeddedManifold`, the base of sets of tensors that have the metric of the space around them.
+
+A subclass, ours or a user's, gives two projections. This derives the rest of the geometry.
+"""
 
 from abc import abstractmethod
 
@@ -6,21 +9,23 @@ import torch
 from torch import Tensor
 
 from .matrices import real_product
+from .subclasses import is_built_in, require_declared_if_complex
 from .tensors import TensorManifold
 
 
 class EmbeddedManifold(TensorManifold):
-    """A smooth set of real tensors of one shape, with the Euclidean metric.
+    """A smooth set of tensors of one shape, with the Euclidean metric.
 
     A subclass calls `super().__init__(shape, dim)`, and gives `projection` and `project_point`.
-    The retraction, the transport and the Hessian's curvature term follow from those.
+    The retraction, the transport and the Hessian's curvature term follow from those. For complex
+    tensors, also set `has_complex_points = True`.
     """
 
-    _is_embedded = True
+    has_euclidean_metric = True
 
     @abstractmethod
     def project_point(self, point: Tensor) -> Tensor:
-        """The nearest point of the manifold, or at least a smooth map onto it that fixes it."""
+        """The nearest point of the manifold. Any smooth map onto it that fixes its points does."""
 
     def weingarten(self, point: Tensor, tangent_vector: Tensor, normal_vector: Tensor) -> Tensor:
         """How the tangent projection of a normal vector changes along `tangent_vector`."""
@@ -53,7 +58,7 @@ class EmbeddedManifold(TensorManifold):
 
     def _second_order_step(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
         moved = self.project_point(point + tangent_vector)
-        if self._is_built_in:
+        if is_built_in(type(self)):
             return moved
         # A map that does not find the nearest point also accelerates along the manifold.
         excess = self.projection(point, moved - point) - tangent_vector
@@ -61,4 +66,6 @@ class EmbeddedManifold(TensorManifold):
 
     def _violation(self, point: Tensor) -> Tensor:
         finite = torch.where(point.isfinite(), point, 1.0)  # `svd` and `eigh` raise on NaN
-        return (point - self.project_point(finite)) / point.abs().clamp(min=1)
+        projected = self.project_point(finite)
+        require_declared_if_complex(self, projected, "The result of project_point")
+        return (point - projected) / point.abs().clamp(min=1)

@@ -1,4 +1,4 @@
-"""Flat spaces."""
+"""The flat spaces: `Euclidean`, `ComplexEuclidean`, `Symmetric` and `SkewSymmetric`."""
 
 import math
 
@@ -37,7 +37,7 @@ class Euclidean(_LinearSpace):
 
     def __init__(self, *shape: int) -> None:
         shape = positive_sizes(self, *shape)
-        dim = math.prod(shape) * (2 if self._is_complex else 1)
+        dim = math.prod(shape) * (2 if self.has_complex_points else 1)
         super().__init__(shape, dim, ", ".join(map(str, shape)))
 
     def project_point(self, point: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ class Euclidean(_LinearSpace):
 class ComplexEuclidean(Euclidean):
     """All complex tensors of one shape."""
 
-    _is_complex = True
+    has_complex_points = True
 
 
 class Symmetric(_LinearSpace):

@@ -1,4 +1,4 @@
-"""Matrices of fixed rank, as a submanifold of all matrices (Vandereycken, 2013).
+"""`FixedRankEmbedded`: matrices of one rank, as a submanifold of all (Vandereycken, 2013).
 
 A cost sees the factors (u, s, vt), and may count on u and v being orthonormal. So its derivatives
 count only along curves that keep them so, and those turn at a rate of 1/(sᵢ - sⱼ). Where two
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree
+from .internal import conform_tree
 from .jacobi import svd
-from .manifold import Device, Manifold, conform_tree, standard_normal
+from .manifold import Device, Manifold, standard_normal
 from .matrices import diagonal_of, identity_like, skew_part, symmetric_part
 from .orthonormal import q_factor
 from .stiefel import Stiefel
@@ -35,7 +36,7 @@ class Tangent(NamedTuple):
 
 
 class _Frame:
-    """A point, with what its formulas share."""
+    """A point's factors, and the functions of its singular values that several formulas need."""
 
     def __init__(self, point: Tree) -> None:
         self.u, s, vt = point
@@ -51,7 +52,7 @@ class _Frame:
         return Tangent(left - u @ (u.mT @ left), core, right - v @ (v.mT @ right))
 
     def core(self, P: Tensor, Q: Tensor, diagonal: Tensor) -> Tensor:
-        """UᵀGV, from what the derivatives by u and by v each make of it, and from those by s."""
+        """UᵀGV for the ambient gradient G, from the derivatives by u (P), by v (Q) and by s."""
         D = (P - Q) / 2
         full = (P + Q) / 2 + self.ratio * symmetric_part(D) + self.inverse_ratio * skew_part(D)
         return torch.where(self.identity == 1, diagonal[..., None], full)
@@ -109,7 +110,7 @@ class FixedRankEmbedded(Manifold):
         return Tangent(*map(torch.zeros_like, (u, s.diag_embed(), vt.mT.contiguous())))
 
     def euclidean_to_riemannian_gradient(self, point: Tree, euclidean_gradient: Tree) -> Tangent:
-        """From the derivatives by u, s and vt."""
+        """`euclidean_gradient` holds the cost's derivatives by u, s and vt."""
         at, (du, ds, dvt) = _Frame(point), euclidean_gradient
         A, B = du / at.s, dvt.mT / at.s  # GV and GᵀU
         return at.tangent(A, at.core(at.u.mT @ A, B.mT @ at.v, ds), B)
@@ -123,7 +124,7 @@ class FixedRankEmbedded(Manifold):
         """
         at, (du, ds, dvt), (du1, ds1, dvt1) = _Frame(point), euclidean_gradient, euclidean_hessian
         u, v, s = at.u, at.v, at.s
-        u1, s1, vt1 = self._velocity(point, tangent_vector)
+        u1, s1, vt1 = self.point_velocity(point, tangent_vector)
         s1, v1 = s1[..., None, :], vt1.mT
         A, B = du / s, dvt.mT / s
         A1, B1 = (du1 - A * s1) / s, (dvt1.mT - B * s1) / s
@@ -196,19 +197,19 @@ class FixedRankEmbedded(Manifold):
         s = 2 - (torch.arange(k, device=noise.device) + noise.sigmoid() / 2) / k
         return Point(u, s, v.mT.contiguous())
 
-    def _velocity(self, point: Tree, tangent_vector: Tree) -> Point:
+    def point_velocity(self, point: Tree, tangent_vector: Tree) -> Point:
         at, (Up, M, Vp) = _Frame(point), tangent_vector
         turn_u, turn_v = at.turns(M)
         return Point(at.u @ turn_u + Up / at.s, diagonal_of(M), (at.v @ turn_v + Vp / at.s).mT)
 
-    def _position(self, point: Tree) -> Tangent:
+    def point_as_tangent(self, point: Tree) -> Tangent:
         at = _Frame(point)
         return Tangent(at.u * at.s, at.identity * at.s, at.v * at.s)
 
-    def _magnitude(self, point: Tree) -> Tensor:
+    def point_magnitude(self, point: Tree) -> Tensor:
         return point[1].amax()
 
-    def _invariants(self, point: Tree) -> Tensor:
+    def point_invariants(self, point: Tree) -> Tensor:
         u, s, vt = point
         return (u * s[..., None, :] @ vt).flatten()
 
@@ -220,8 +221,8 @@ class FixedRankEmbedded(Manifold):
         m, n, k = self._m, self._n, self._k
         return conform_tree(value, Tangent(_of(m, k), _of(k, k), _of(n, k)), counts, name, self)
 
-    def _cache_key(self) -> Hashable | None:
-        return repr(self) if self._is_built_in else None
+    def _constructor_key(self) -> Hashable | None:
+        return self._m, self._n, self._k
 
 
 def _of(*shape: int) -> Tensor:

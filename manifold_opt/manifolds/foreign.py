@@ -1,4 +1,8 @@
-"""Manifolds as users may pass them: ours, or pymanopt's."""
+"""Turns what a user passes as a manifold, ours or pymanopt's, into one of ours.
+
+The solvers' entry, the checks, `Product` and `Power` call it. One of pymanopt's own manifolds
+becomes our class of the same name. Any other pymanopt manifold becomes a `Wrapped`.
+"""
 
 import sys
 from collections.abc import Callable
@@ -61,7 +65,7 @@ def _retraction(M: Any) -> str:
 
 
 def _span(M: Any, *, is_inside: bool) -> numpy.ndarray:
-    """Of its matrix, pymanopt keeps only the projector onto the sphere's subspace."""
+    """A basis of the sphere's subspace, or of its complement. pymanopt keeps only a projector."""
     values, vectors = numpy.linalg.eigh(M._subspace_projector)
     return vectors[:, (values > 0.5) == is_inside]
 
@@ -99,4 +103,4 @@ _BUILDERS: dict[str, Callable[[Any, Any], Manifold]] = {
     }.items()
     for name in names.split()
 }
-"""By the name of the class: our class and their instance, to our instance."""
+"""For each class name, a function that takes our class and pymanopt's instance, and makes ours."""

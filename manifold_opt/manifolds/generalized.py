@@ -1,4 +1,7 @@
-"""Matrices with XᵀBX = I, in the metric tr(UᵀBV). X ↦ LᵀX, with B = LLᵀ, makes them ordinary."""
+"""`GeneralizedStiefel` and `GeneralizedGrassmann`: matrices with XᵀBX = I, in the metric tr(UᵀBV).
+
+With B = LLᵀ, the map X ↦ LᵀX takes them to the ordinary `Stiefel` and `Grassmann` manifolds.
+"""
 
 import torch
 from torch import Tensor
@@ -10,7 +13,7 @@ from .tensors import TensorManifold, real_matrix
 
 
 class _Generalized(TensorManifold):
-    _bounded = True
+    has_finite_diameter = True
     _has_units = False
     _rank = 2
 
@@ -78,8 +81,8 @@ class _Generalized(TensorManifold):
     def _violation(self, point: Tensor) -> Tensor:
         return self._plain._violation(self._whitened(point))
 
-    def _invariants(self, point: Tensor) -> Tensor:
-        return self._plain._invariants(self._whitened(point))
+    def point_invariants(self, point: Tensor) -> Tensor:
+        return self._plain.point_invariants(self._whitened(point))
 
 
 class GeneralizedStiefel(_Generalized):
@@ -93,7 +96,7 @@ class GeneralizedStiefel(_Generalized):
 
 
 class GeneralizedGrassmann(_Generalized):
-    """The spans of such matrices. A cost must not depend on the choice of basis."""
+    """The spans of n×p matrices with XᵀBX = I. A cost must not depend on the choice of basis."""
 
     def __init__(self, n: int, p: int, B: object, *, k: int = 1) -> None:
         super().__init__(Grassmann(n, p, k=k), B)

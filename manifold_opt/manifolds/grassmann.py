@@ -1,4 +1,4 @@
-"""Subspaces, each given by a matrix with orthonormal columns."""
+"""`Grassmann` and `ComplexGrassmann`: subspaces, each given by an orthonormal basis."""
 
 import math
 
@@ -22,7 +22,7 @@ class Grassmann(OrthonormalColumns):
 
     def __init__(self, n: int, p: int, *, k: int = 1) -> None:
         n, p, k = positive_sizes(self, n, p, k)
-        super().__init__(n, p, k, p * (n - p) * (2 if self._is_complex else 1))
+        super().__init__(n, p, k, p * (n - p) * (2 if self.has_complex_points else 1))
 
     def projection(self, point: Tensor, vector: Tensor) -> Tensor:
         return vector - point @ (point.mH @ vector)
@@ -58,16 +58,16 @@ class Grassmann(OrthonormalColumns):
         squares = _doubled(normal).trace(SQUARED_ANGLE, (2 * angles) ** 2) / 4
         return self._total(squares[..., None, None])
 
-    def _invariants(self, point: Tensor) -> Tensor:
-        return super()._invariants(point @ point.mH)
+    def point_invariants(self, point: Tensor) -> Tensor:
+        return super().point_invariants(point @ point.mH)
 
 
 def _doubled(normal: Tensor) -> Spectrum:
-    """Its eigenvalues 4 sin²θ are the squared chords of twice the principal angles."""
+    """A spectrum with the eigenvalues 4 sin²θ: the squared chords of twice the principal angles."""
     return Spectrum(4 * normal.mH @ normal)
 
 
 class ComplexGrassmann(Grassmann):
-    """As `Grassmann`, for the subspaces of Cⁿ."""
+    """p-dimensional subspaces of Cⁿ. The arguments are those of `Grassmann`."""
 
-    _is_complex = True
+    has_complex_points = True

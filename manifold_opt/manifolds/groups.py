@@ -1,4 +1,4 @@
-"""Rotations, unitary matrices and rigid motions."""
+"""The matrix groups: `SpecialOrthogonalGroup`, `UnitaryGroup` and `SpecialEuclideanGroup`."""
 
 import math
 
@@ -17,13 +17,13 @@ from .tensors import TensorManifold, copies, positive_sizes, unless
 class _Group(TensorManifold):
     """A tangent vector V at X is skew, and stands for the velocity XV."""
 
-    _bounded = True
+    has_finite_diameter = True
     _rank = 2
 
     def __init__(self, n: int, *, k: int = 1, retraction: str = "qr") -> None:
         n, k = positive_sizes(self, n, k)
         self._polar = is_polar(retraction)
-        dim = n * n if self._is_complex else n * (n - 1) // 2
+        dim = n * n if self.has_complex_points else n * (n - 1) // 2
         super().__init__(*copies(k, (n, n), dim, f"{n}" + ", retraction='polar'" * self._polar))
 
     @property
@@ -70,7 +70,7 @@ class _Group(TensorManifold):
         return self._total(squared_log_norm(self._change(point_a, point_b))[..., None, None])
 
     def _change(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        """aᴴb - I, with its digits where it is small."""
+        """aᴴb - I, computed so that it keeps its digits when a and b are near."""
         a, b = alike(self._promoted(point_a), point_b)
         return a.mH @ (b - a)
 
@@ -95,7 +95,7 @@ class SpecialOrthogonalGroup(_Group):
 
 
 def _determinant(matrix: Tensor) -> Tensor:
-    """Written out for the sizes of which users have thousands."""
+    """The determinant, written out for 2×2 and 3×3, where stacks often hold thousands."""
 
     def minor(top: int, i: int, j: int) -> Tensor:
         a, b = matrix[..., top, :], matrix[..., top + 1, :]
@@ -112,7 +112,7 @@ def _determinant(matrix: Tensor) -> Tensor:
 class UnitaryGroup(_Group):
     """Unitary n×n matrices. It is as `SpecialOrthogonalGroup`, with skew-Hermitian tangents."""
 
-    _is_complex = True
+    has_complex_points = True
 
     def project_point(self, point: Tensor) -> Tensor:
         u, _, vt = torch.linalg.svd(self._promoted(point))

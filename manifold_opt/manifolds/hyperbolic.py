@@ -1,4 +1,7 @@
-"""Two models of hyperbolic space, of curvature -1. In both, δ = sinh²(d/2) for the distance d."""
+"""`PoincareBall` and `Lorentz`: two models of hyperbolic space, of curvature -1.
+
+Both compute the distance d through δ = sinh²(d/2).
+"""
 
 import torch
 from torch import Tensor
@@ -81,7 +84,7 @@ class PoincareBall(_Hyperbolic):
         return factor * self.mobius_addition(-point_a, point_b)
 
     def transport(self, point_a: Tensor, point_b: Tensor, tangent_vector_a: Tensor) -> Tensor:
-        """Parallel along the geodesic: a gyration, and a change of scale."""
+        """Parallel transport along the geodesic: a gyration, and a change of scale."""
         a, b, v = point_a, point_b, tangent_vector_a
         aa, bb, ab, av, bv = _dot(a, a), _dot(b, b), _dot(a, b), _dot(a, v), _dot(b, v)
         turn = (2 * ab * av - av - aa * bv) * b + (bv - bb * av) * a
@@ -147,7 +150,7 @@ class Lorentz(_Hyperbolic):
         return self.projection(point, _flipped(euclidean_hessian)) + curvature
 
     def exp(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
-        square = self._squared_components(point, tangent_vector)
+        square = self.squared_component_norms(point, tangent_vector)
         cosh = 1 + square / 2 * sinh_ratio(square / 4) ** 2
         return self.project_point(cosh * point + sinh_ratio(square) * tangent_vector)
 
@@ -158,7 +161,7 @@ class Lorentz(_Hyperbolic):
         )
 
     def transport(self, point_a: Tensor, point_b: Tensor, tangent_vector_a: Tensor) -> Tensor:
-        """Parallel along the geodesic."""
+        """Parallel transport along the geodesic."""
         along = _minkowski(point_b - point_a, tangent_vector_a)
         share = along / (2 + 2 * self._delta(point_a, point_b))
         return tangent_vector_a + share * (point_a + point_b)

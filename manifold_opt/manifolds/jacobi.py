@@ -1,4 +1,7 @@
-"""Singular values and eigenvalues of small matrices, with no host sync in a compiled solve."""
+"""The SVD, eigenvalues and Lyapunov equations of small matrices, for the manifolds' own methods.
+
+In a compiled solve they use Jacobi sweeps, since torch's `svd` and `eigh` make a GPU wait.
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,8 @@
-"""The geometry that solvers rely on."""
+"""`Manifold`, the base class: all that solvers may ask of the set that they optimise over.
+
+Its public members are the interface that a user's manifold implements. Points and tangent vectors
+go in and come out as tensors, or as lists, tuples and dicts of tensors.
+"""
 
 import functools
 import inspect
@@ -10,15 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..helpers.conversion import as_tensor
 from ..helpers.matmul_precision import in_full_precision
 from ..helpers.trees import Tree, largest_entry, leaves, map_leaves, scale, to_vector
+from .internal import conform_tree
 from .matrices import or_one, safe_sqrt
+from .subclasses import require_declared_if_complex
 
 Device = torch.device | str | None
 
-# The other methods that multiply matrices, and are called from outside a manifold.
-_PRIVATE_GEOMETRY = {"__init__", "_invariants", "_random_points", "_second_order_step", "_velocity"}
+# Besides the public methods, these multiply matrices and are called from outside a manifold.
+_PRIVATE_GEOMETRY = {"__init__", "_random_points", "_second_order_step"}
 
 
 class Manifold(ABC):
@@ -34,18 +39,21 @@ class Manifold(ABC):
     """
 
     dim: int
-    """The dimension."""
+    """The dimension, in real numbers: a complex entry counts as two."""
 
-    _bounded = False
-    """Whether `typical_dist` limits the length of a useful step."""
-    _is_embedded = False
-    """Whether tangents are ambient vectors, with the Euclidean metric."""
-    _is_complex = False
-    _has_units = True
-    """Whether lengths grow with a point's entries."""
+    has_complex_points: bool = False
+    """Whether any tensor of a point is complex. `dim` counts real dimensions even so."""
+
+    has_euclidean_metric: bool = False
+    """Whether tangent vectors are ambient vectors, and the metric is that of the ambient space."""
+
+    has_finite_diameter: bool = False
+    """Whether distances are bounded. If so, solvers take no step much beyond `typical_dist`."""
+
+    _has_units = True  # whether lengths grow with a point's entries; see `point_magnitude`
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Geometry keeps full precision under TF32, whoever has written it and whoever calls it."""
+        """Wrap a subclass's methods, so that they keep full precision when TF32 is on."""
         super().__init_subclass__(**options)
         for name, method in list(vars(cls).items()):
             is_entry = not name.startswith("_") or name in _PRIVATE_GEOMETRY
@@ -151,12 +159,16 @@ class Manifold(ABC):
         dtype: torch.dtype = torch.float64,
         device: Device = None,
     ) -> Tree:
-        """A random point: uniform on a compact manifold, and standard normal on a flat one."""
+        """A random point: uniform on a compact manifold, and standard normal on a flat one.
+
+        `dtype` gives only the precision. Complex points have the dtype `dtype.to_complex()`.
+        """
 
     def random_tangent_vector(
         self, point: Tree, *, generator: torch.Generator | None = None
     ) -> Tree:
         """A random tangent vector of unit length."""
+        require_declared_if_complex(self, point, "The point")
         zero = self.zero_vector(point)
         if self.dim == 0:
             return zero
@@ -166,35 +178,66 @@ class Manifold(ABC):
         length = or_one(self.norm(point, vector))
         return map_leaves(lambda leaf: leaf / spread_over(length, leaf), vector)
 
-    # What follows is for the package's own use.
+    # Few manifolds need to override the next five methods. Solvers and checks call them.
 
-    def _squared_components(self, point: Tree, tangent_vector: Tree) -> Tree:
-        """The squared lengths of the parts that can be scaled apart, shaped to do so."""
+    def point_velocity(self, point: Tree, tangent_vector: Tree) -> Tree:
+        """How fast the tensors of `point` change along a tangent vector, in the shapes of `point`.
+
+        The cost's Euclidean Hessian is applied to this. Override it if a point is stored as
+        factors, so that `embedding` gives something else.
+        """
+        return self.embedding(point, tangent_vector)
+
+    def point_as_tangent(self, point: Tree) -> Tree:
+        """The sizes of the point's entries, in the shapes of a tangent vector.
+
+        Solvers compare each entry of a step with these. Override it if tangent vectors do not have
+        the shapes of points. `zero_vector(point)` will do where nothing better is known.
+        """
+        return point
+
+    def point_magnitude(self, point: Tree) -> Tensor:
+        """The size of `point` in the units of the metric: by default, its largest entry.
+
+        A step that is shorter than eps times this is lost in roundoff. Return 1 if the metric
+        measures relative changes, as that of `Positive` does.
+        """
+        return largest_entry(point) if self._has_units else leaves(point)[0].real.new_ones(())
+
+    def point_invariants(self, point: Tree) -> Tensor:
+        """A real vector that is equal for two sets of tensors only if they are the same point.
+
+        `check_manifold` compares points by it, and builds its default cost on it. Override it on a
+        quotient, where many tensors stand for one point.
+        """
+        return to_vector([torch.view_as_real(x) if x.is_complex() else x for x in leaves(point)])
+
+    def squared_component_norms(self, point: Tree, tangent_vector: Tree) -> Tree:
+        """The squared length of each part of a tangent vector that stays tangent if scaled alone.
+
+        The result broadcasts against the vector. Adam and Levenberg-Marquardt give each part a
+        scale of its own. By default the whole vector is one part; in a flat space each entry is.
+        """
         total = self.inner_product(point, tangent_vector, tangent_vector)
         return map_leaves(lambda leaf: spread_over(total, leaf), tangent_vector)
 
-    def _velocity(self, point: Tree, tangent_vector: Tree) -> Tree:
-        """How the point's own tensors change along a tangent vector."""
-        return self.embedding(point, tangent_vector)
+    def geometry_key(self) -> object:
+        """Every value that this class's methods read and that can change. It turns on caching.
 
-    def _position(self, point: Tree) -> Tree:
-        """The point's entries in the shape of a tangent vector, to compare a step with."""
-        return point
+        A solve is reused, with no new recording, while the class and this key stay the same.
+        Return numbers, strings, tensors, arrays and manifolds, in tuples, lists or dicts. A change
+        in place is seen. What was passed to a built-in base class is covered already. None turns
+        caching off. A subclass that overrides a method must give its own key to be cached.
+        """
+        return ()
 
-    def _magnitude(self, point: Tree) -> Tensor:
-        """The length beside which a step can vanish in roundoff."""
-        return largest_entry(point) if self._has_units else leaves(point)[0].real.new_ones(())
+    # The rest is no part of the interface. Other folders reach it through internal.py.
 
     def _second_order_step(self, point: Tree, tangent_vector: Tree) -> Tree:
-        """Along a curve with no acceleration, if the manifold has one."""
         try:
             return self.exp(point, tangent_vector)
         except NotImplementedError:
             return self.retraction(point, tangent_vector)
-
-    def _invariants(self, point: Tree) -> Tensor:
-        """A real vector that tells points apart, whichever tensors stand for them."""
-        return to_vector([torch.view_as_real(x) if x.is_complex() else x for x in leaves(point)])
 
     def _random_points(
         self,
@@ -214,8 +257,10 @@ class Manifold(ABC):
         return self.random_point(generator=torch.Generator().manual_seed(0))
 
     def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
-        """`value` in the containers of a point. If it does not fit, the error calls it `name`."""
-        return conform_tree(value, self._example, counts, name, self)
+        require_declared_if_complex(self, self._example, "The result of random_point")
+        point = conform_tree(value, self._example, counts, name, self)
+        require_declared_if_complex(self, point, name)
+        return point
 
     def _conform_tangent(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
         return conform_tree(value, self.zero_vector(self._example), counts, name, self)
@@ -225,18 +270,13 @@ class Manifold(ABC):
         own = type(self).euclidean_to_riemannian_hessian
         return own is not Manifold.euclidean_to_riemannian_hessian
 
-    @property
-    def _is_built_in(self) -> bool:
-        """A subclass from elsewhere may read any state at all."""
-        return type(self).__module__.startswith(f"{__package__}.")
-
-    def _cache_key(self) -> Hashable | None:
-        """Equal for manifolds that compute the same, or None if that cannot be known."""
-        return None
+    def _constructor_key(self) -> Hashable | None:
+        """What a built-in class was constructed with, or None if that cannot be compared."""
+        return ()
 
 
 def spread_over(values: Tensor, leaf: Tensor) -> Tensor:
-    """A value for each point, ready to broadcast against one of its tensors."""
+    """Add trailing axes to one value per point, so that it broadcasts against `leaf`."""
     return values.reshape(values.shape + (1,) * (leaf.ndim - values.ndim))
 
 
@@ -246,32 +286,3 @@ def standard_normal(
     # Drawn where the generator lives, so that one seed gives the same point on every device.
     source = generator.device if generator else device
     return torch.randn(shape, generator=generator, dtype=dtype, device=source).to(device)
-
-
-def conform_tensor(value: object, shape: tuple[int, ...], name: str, owner: Manifold) -> Tensor:
-    if (tensor := as_tensor(value)) is None:
-        raise TypeError(
-            f"{name} must be a tensor of shape {shape} for {owner}, "
-            f"but is of type {type(value).__name__}."
-        )
-    if tensor.shape != shape:
-        raise ValueError(
-            f"{name} has shape {tuple(tensor.shape)}, but {owner} needs shape {shape}. "
-            "Reshape it, or change the manifold's sizes."
-        )
-    return tensor
-
-
-def conform_tree(
-    value: object, like: Tree, counts: tuple[int, ...], name: str, owner: Manifold
-) -> Tree:
-    def conform(example: Tensor, leaf: object) -> Tensor:
-        return conform_tensor(leaf, counts + tuple(example.shape), name, owner)
-
-    if isinstance(like, Tensor):
-        return conform(like, value)
-    kinds = dict if isinstance(like, dict) else (list, tuple)
-    if not isinstance(value, kinds) or len(value) != len(like):
-        shapes = map_leaves(lambda example: [*counts, *example.shape], like)
-        raise TypeError(f"{name} must hold tensors of shapes {shapes} for {owner}.")
-    return map_leaves(conform, like, value)

@@ -1,4 +1,4 @@
-"""Small pieces of linear algebra, for real and complex stacks of matrices."""
+"""Small pieces of linear algebra that the manifolds share, for real and complex stacks."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ F = TypeVar("F", bound=Callable[..., Tensor])
 
 
 def identity_like(square: Tensor) -> Tensor:
-    """Real, even for a complex matrix."""
+    """The identity with as many columns as `square`. It is real, even for a complex matrix."""
     return torch.eye(square.shape[-1], dtype=square.dtype.to_real(), device=square.device)
 
 
@@ -36,7 +36,7 @@ def real_product(u: Tensor, v: Tensor) -> Tensor:
 
 
 def alike(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """In the dtype of their sum. A product of matrices refuses real beside complex, say."""
+    """Both tensors in their common dtype, since a product of matrices refuses mixed dtypes."""
     dtype = torch.promote_types(a.dtype, b.dtype)
     return (a, b) if a.dtype == b.dtype else (a.to(dtype), b.to(dtype))
 
@@ -51,7 +51,7 @@ def safe_sqrt(square: Tensor) -> Tensor:
 
 
 def as_real(matrix: Tensor) -> Tensor:
-    """With a block [[a, -b], [b, a]] for each a + ib. It multiplies and factorises alike."""
+    """The real matrix with a block [[a, -b], [b, a]] for each a + ib. Products carry over."""
     re, im = matrix.real, matrix.imag
     blocks = torch.stack([torch.stack([re, -im], -1), torch.stack([im, re], -1)], -3)
     return blocks.flatten(-2).flatten(-3, -2)
@@ -64,7 +64,7 @@ def as_complex(blocks: Tensor) -> Tensor:
 
 
 def also_complex(function: F) -> F:
-    """Extends a function of real matrices, so that one compiled kernel serves both."""
+    """Extend a function of real matrices to complex ones, so that one kernel serves both."""
 
     @functools.wraps(function)
     def extended(*matrices: Tensor, **options: Any) -> Tensor:

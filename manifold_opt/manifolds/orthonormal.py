@@ -1,4 +1,7 @@
-"""Orthonormal factors that need no host sync, unlike those from `svd` and `eigh`."""
+"""The Q factor and the polar factor of a matrix, for retractions.
+
+Unlike factors from `svd` and `eigh`, these never make a GPU wait for the host.
+"""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Matrices with positive entries."""
+"""`Positive`: matrices with positive entries, and the metric of their logarithms."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from .tensors import TensorManifold, copies, positive_sizes, unless
 
 
 class Positive(TensorManifold):
-    """m×n matrices with positive entries, as far apart as their logarithms are.
+    """m×n matrices with positive entries. Distance is the Euclidean one between their logarithms.
 
     For k > 1, stacks of k of them. Transport leaves a vector as it is, or with
     `use_parallel_transport` scales it with the point.
@@ -66,7 +66,7 @@ class Positive(TensorManifold):
 
 
 def made_positive(point: Tensor) -> Tensor:
-    """The set is open, so an entry that is not positive becomes small, and yet can still grow."""
+    """Replace each entry that is not positive by √eps, from which a solver can still grow it."""
     return torch.where(point <= 0, torch.finfo(point.dtype).eps ** 0.5, point)
 
 

@@ -1,4 +1,7 @@
-"""Positive definite matrices, with the affine-invariant metric tr(X⁻¹UX⁻¹V)."""
+"""Positive definite matrices, real and complex, with the affine-invariant metric tr(X⁻¹UX⁻¹V).
+
+The base class `PositiveDefinite` also serves the metrics of spd_metrics.py.
+"""
 
 import torch
 from torch import Tensor
@@ -19,7 +22,7 @@ from .tensors import TensorManifold, copies, positive_sizes, unless
 
 
 class PositiveDefinite(TensorManifold):
-    """The set alone, for which subclasses give a metric."""
+    """The set of positive definite matrices. Each subclass gives it a metric."""
 
     _rank = 2
 
@@ -28,7 +31,7 @@ class PositiveDefinite(TensorManifold):
         super().__init__(*copies(k, (n, n), self._dim_of_one(n), str(n)))
 
     def _dim_of_one(self, n: int) -> int:
-        return n * n if self._is_complex else n * (n + 1) // 2
+        return n * n if self.has_complex_points else n * (n + 1) // 2
 
     def projection(self, point: Tensor, vector: Tensor) -> Tensor:
         return symmetric_part(vector)
@@ -97,7 +100,7 @@ class SymmetricPositiveDefinite(PositiveDefinite):
         return self._total(spectrum.trace(SQUARED_LOG, logs**2)[..., None, None])
 
     def _restored(self, point: Tensor) -> Tensor:
-        """Without what roundoff has added."""
+        """Put a point that roundoff has moved back on the manifold."""
         return symmetric_part(point)
 
 
@@ -122,13 +125,13 @@ def _quotient(a: Tensor, b: Tensor) -> tuple[Spectrum, Tensor]:
 
 
 class HermitianPositiveDefinite(SymmetricPositiveDefinite):
-    """As `SymmetricPositiveDefinite`, for complex matrices."""
+    """Hermitian positive definite n×n matrices, with the affine-invariant metric."""
 
-    _is_complex = True
+    has_complex_points = True
 
 
 class SpecialHermitianPositiveDefinite(HermitianPositiveDefinite):
-    """Those of determinant 1. Their geodesics are those of all positive definite matrices."""
+    """Hermitian positive definite matrices of determinant 1, with the affine-invariant metric."""
 
     def _dim_of_one(self, n: int) -> int:
         return n * n - 1

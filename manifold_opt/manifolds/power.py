@@ -1,4 +1,4 @@
-"""Many copies of one manifold, in one stack."""
+"""`Power`: n copies of one manifold, stacked along a first axis, with no loop over them."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree, scale
+from .internal import manifold_key, restore_pickled
 from .manifold import Device, Manifold
 from .tensors import positive_sizes
 
@@ -26,7 +27,7 @@ class Power(Manifold):
     """The product of n copies of `manifold`. A point's tensors have a first axis of length n."""
 
     manifold: Manifold
-    """What is copied."""
+    """The manifold of one copy."""
     n: int
     """The number of copies."""
 
@@ -38,8 +39,11 @@ class Power(Manifold):
             raise TypeError(f"Power takes a manifold and a count, but got {manifold!r}.")
         self.manifold, (self.n,) = manifold, positive_sizes(self, n)
         self.dim = self.n * manifold.dim
-        self._bounded, self._is_embedded = manifold._bounded, manifold._is_embedded
-        self._is_complex = manifold._is_complex
+        self.has_complex_points = manifold.has_complex_points
+        self.has_euclidean_metric = manifold.has_euclidean_metric
+        self.has_finite_diameter = manifold.has_finite_diameter
+
+    __setstate__ = restore_pickled
 
     def __repr__(self) -> str:
         return f"Power({self.manifold!r}, {self.n})"
@@ -60,12 +64,12 @@ class Power(Manifold):
     exp = _as_the_base("exp")
     log = _as_the_base("log")
     project_point = _as_the_base("project_point")
-    _squared_components = _as_the_base("_squared_components")
-    _velocity = _as_the_base("_velocity")
-    _position = _as_the_base("_position")
-    _magnitude = _as_the_base("_magnitude")
+    squared_component_norms = _as_the_base("squared_component_norms")
+    point_velocity = _as_the_base("point_velocity")
+    point_as_tangent = _as_the_base("point_as_tangent")
+    point_magnitude = _as_the_base("point_magnitude")
     _second_order_step = _as_the_base("_second_order_step")
-    _invariants = _as_the_base("_invariants")
+    point_invariants = _as_the_base("point_invariants")
 
     def inner_product(self, point: Tree, tangent_vector_a: Tree, tangent_vector_b: Tree) -> Tensor:
         return self.manifold.inner_product(point, tangent_vector_a, tangent_vector_b).sum(-1)
@@ -110,6 +114,6 @@ class Power(Manifold):
     def _has_hessian(self) -> bool:
         return self.manifold._has_hessian
 
-    def _cache_key(self) -> Hashable | None:
-        key = self.manifold._cache_key()
-        return (Power, key, self.n) if key is not None and self._is_built_in else None
+    def _constructor_key(self) -> Hashable | None:
+        key = manifold_key(self.manifold)
+        return None if key is None else (key, self.n)

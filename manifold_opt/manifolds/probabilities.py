@@ -1,6 +1,7 @@
-"""Positive numbers that sum to 1, with Fisher's metric Σ uv/x (Douik and Hassibi, 2019).
+"""`Simplex` and `DoublyStochastic`: positive numbers that sum to 1.
 
-The faces are at a finite distance, and a solver converges onto one geometrically.
+The metric is Fisher's, Σ uv/x (Douik and Hassibi, 2019). In it the faces, where an entry is 0, are
+at a finite distance, and a solver converges onto one geometrically.
 """
 
 import math
@@ -18,7 +19,7 @@ _MAX_BALANCING_STEPS = 100
 
 
 class _Fisher(TensorManifold):
-    _bounded = True
+    has_finite_diameter = True
 
     @property
     def typical_dist(self) -> float:
@@ -107,7 +108,10 @@ class DoublyStochastic(_Fisher):
         return vector - point * _potentials(point, *_sums(vector))
 
     def _normalized(self, positive: Tensor) -> Tensor:
-        """By Newton's method, since Sinkhorn's alone crawls near a face. NaN if that fails."""
+        """Scale rows and columns to sums of 1, or give NaN if that fails.
+
+        It takes Newton steps, since Sinkhorn's iteration alone is slow near a face.
+        """
         tolerance = 4 * positive.shape[-1] ** 0.5 * torch.finfo(positive.dtype).eps
 
         def sinkhorn(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Products of manifolds."""
+"""`Product`: a list, tuple or dict of manifolds as one. Each method goes to every factor."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree, leaves, map_leaves
+from .internal import manifold_key, restore_pickled
 from .manifold import Device, Manifold
 
 
@@ -36,9 +37,11 @@ class Product(Manifold):
             )
         self.manifolds = map_leaves(lambda factor: factor, manifolds)
         self.dim = sum(factor.dim for factor in self._factors)
-        self._bounded = all(factor._bounded for factor in self._factors)
-        self._is_embedded = all(factor._is_embedded for factor in self._factors)
-        self._is_complex = any(factor._is_complex for factor in self._factors)
+        self.has_complex_points = any(factor.has_complex_points for factor in self._factors)
+        self.has_euclidean_metric = all(factor.has_euclidean_metric for factor in self._factors)
+        self.has_finite_diameter = all(factor.has_finite_diameter for factor in self._factors)
+
+    __setstate__ = restore_pickled
 
     def __repr__(self) -> str:
         return f"Product({self.manifolds!r})"
@@ -125,23 +128,23 @@ class Product(Manifold):
 
         return map_leaves(weighted, self.manifolds, point)
 
-    def _squared_components(self, point: Tree, tangent_vector: Tree) -> Tree:
-        return self._each("_squared_components", point, tangent_vector)
+    def squared_component_norms(self, point: Tree, tangent_vector: Tree) -> Tree:
+        return self._each("squared_component_norms", point, tangent_vector)
 
-    def _velocity(self, point: Tree, tangent_vector: Tree) -> Tree:
-        return self._each("_velocity", point, tangent_vector)
+    def point_velocity(self, point: Tree, tangent_vector: Tree) -> Tree:
+        return self._each("point_velocity", point, tangent_vector)
 
-    def _position(self, point: Tree) -> Tree:
-        return self._each("_position", point)
+    def point_as_tangent(self, point: Tree) -> Tree:
+        return self._each("point_as_tangent", point)
 
-    def _magnitude(self, point: Tree) -> Tensor:
-        return functools.reduce(torch.maximum, leaves(self._each("_magnitude", point)))
+    def point_magnitude(self, point: Tree) -> Tensor:
+        return functools.reduce(torch.maximum, leaves(self._each("point_magnitude", point)))
 
     def _second_order_step(self, point: Tree, tangent_vector: Tree) -> Tree:
         return self._each("_second_order_step", point, tangent_vector)
 
-    def _invariants(self, point: Tree) -> Tensor:
-        return torch.cat(leaves(self._each("_invariants", point)))
+    def point_invariants(self, point: Tree) -> Tensor:
+        return torch.cat(leaves(self._each("point_invariants", point)))
 
     def _random_points(
         self,
@@ -166,9 +169,10 @@ class Product(Manifold):
     def _has_hessian(self) -> bool:
         return all(factor._has_hessian for factor in self._factors)
 
-    def _cache_key(self) -> Hashable | None:
-        keys = tuple(factor._cache_key() for factor in self._factors)
-        return None if None in keys or not self._is_built_in else (repr(self), keys)
+    def _constructor_key(self) -> Hashable | None:
+        keys = tuple(map(manifold_key, leaves(self.manifolds)))
+        containers = repr(map_leaves(lambda _: None, self.manifolds))
+        return None if None in keys else (containers, keys)
 
 
 def _conform(factors: Tree, value: object, name: str, conform: Callable[..., Tree]) -> Tree:

@@ -1,4 +1,4 @@
-"""Positive semidefinite matrices YYᵀ of rank k, each given by its n×k factor Y.
+"""`PSDFixedRank`, its complex form and `Elliptope`: matrices YYᵀ, given by the n×k factor Y.
 
 Y and YQ stand for the same matrix if Q is orthogonal, so tangent vectors are those that do not
 turn it: YᵀV is symmetric (Journée, Bach, Absil and Sepulchre, 2010).
@@ -33,8 +33,8 @@ class _Factors(EmbeddedManifold):
         inverse = solve_lyapunov(gram, 2 * identity_like(gram).to(gram.dtype))
         return self.projection(point_a, (change - point_a @ inverse @ turn @ gram) @ inverse)
 
-    def _invariants(self, point: Tensor) -> Tensor:
-        return super()._invariants(point @ point.mH)
+    def point_invariants(self, point: Tensor) -> Tensor:
+        return super().point_invariants(point @ point.mH)
 
 
 class PSDFixedRank(_Factors):
@@ -45,7 +45,9 @@ class PSDFixedRank(_Factors):
 
     def __init__(self, n: int, k: int) -> None:
         n, k = positive_sizes(self, n, k)
-        super().__init__(n, k, 2 * n * k - k * k if self._is_complex else n * k - k * (k - 1) // 2)
+        super().__init__(
+            n, k, 2 * n * k - k * k if self.has_complex_points else n * k - k * (k - 1) // 2
+        )
 
     def euclidean_to_riemannian_hessian(
         self,
@@ -85,7 +87,7 @@ class PSDFixedRank(_Factors):
 class PSDFixedRankComplex(PSDFixedRank):
     """As `PSDFixedRank`, for Hermitian matrices YYᴴ."""
 
-    _is_complex = True
+    has_complex_points = True
 
 
 class Elliptope(_Factors):
@@ -94,7 +96,7 @@ class Elliptope(_Factors):
     A cost must depend only on YYᵀ.
     """
 
-    _bounded = True
+    has_finite_diameter = True
 
     def __init__(self, n: int, k: int) -> None:
         n, k = positive_sizes(self, n, k)

@@ -1,4 +1,8 @@
-"""A complex manifold as solvers see it, with each complex tensor as two real ones."""
+"""`RealView`: a complex manifold as solvers see it, with each complex tensor as two real ones.
+
+The driver wraps a complex manifold by `real_view`. It converts the user's points by `split` on the
+way in, and by `joined` on the way out.
+"""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -7,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree, map_leaves
+from .internal import manifold_key, restore_pickled
 from .manifold import Manifold
 
 
@@ -16,10 +21,12 @@ class Parts(NamedTuple):
 
 
 def split(tree: Tree) -> Tree:
+    """Replace each complex tensor by its real and imaginary parts."""
     return map_leaves(lambda z: Parts(z.real, z.imag) if z.is_complex() else z, tree)
 
 
 def joined(tree: Tree) -> Tree:
+    """The inverse of `split`."""
     if type(tree) is Parts:
         return torch.complex(*tree)
     if isinstance(tree, dict):
@@ -40,7 +47,10 @@ def _on_parts(name: str) -> Callable[..., Any]:
 class RealView(Manifold):
     def __init__(self, manifold: Manifold) -> None:
         self.complex, self.dim = manifold, manifold.dim
-        self._bounded, self._is_embedded = manifold._bounded, manifold._is_embedded
+        self.has_euclidean_metric = manifold.has_euclidean_metric
+        self.has_finite_diameter = manifold.has_finite_diameter
+
+    __setstate__ = restore_pickled
 
     def __repr__(self) -> str:
         return repr(self.complex)
@@ -68,15 +78,15 @@ class RealView(Manifold):
     project_point = _on_parts("project_point")
     random_point = _on_parts("random_point")
     random_tangent_vector = _on_parts("random_tangent_vector")
-    _velocity = _on_parts("_velocity")
-    _position = _on_parts("_position")
-    _magnitude = _on_parts("_magnitude")
+    point_velocity = _on_parts("point_velocity")
+    point_as_tangent = _on_parts("point_as_tangent")
+    point_magnitude = _on_parts("point_magnitude")
     _second_order_step = _on_parts("_second_order_step")
-    _invariants = _on_parts("_invariants")
+    point_invariants = _on_parts("point_invariants")
 
-    def _squared_components(self, point: Tree, tangent_vector: Tree) -> Tree:
+    def squared_component_norms(self, point: Tree, tangent_vector: Tree) -> Tree:
         vector = joined(tangent_vector)
-        squares = self.complex._squared_components(joined(point), vector)
+        squares = self.complex.squared_component_norms(joined(point), vector)
         return map_leaves(lambda v, s: Parts(s, s) if v.is_complex() else s, vector, squares)
 
     def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
@@ -89,9 +99,9 @@ class RealView(Manifold):
     def _has_hessian(self) -> bool:
         return self.complex._has_hessian
 
-    def _cache_key(self) -> Hashable | None:
-        return self.complex._cache_key()
+    def _constructor_key(self) -> Hashable | None:
+        return manifold_key(self.complex)
 
 
 def real_view(manifold: Manifold) -> Manifold:
-    return RealView(manifold) if manifold._is_complex else manifold
+    return RealView(manifold) if manifold.has_complex_points else manifold

@@ -1,4 +1,7 @@
-"""The logarithm of a rotation R, and its squared norm, from D = R - I. Both hold up to π."""
+"""The logarithm of a rotation or unitary matrix R, and its squared norm, for groups.py.
+
+Both take D = R - I, which keeps the digits of a small rotation. They hold for angles up to π.
+"""
 
 import torch
 from torch import Tensor
@@ -36,7 +39,7 @@ def rotation_log(D: Tensor) -> Tensor:
 
 
 def _single_angle(D: Tensor) -> tuple[Tensor, Tensor]:
-    """Up to three dimensions only one plane turns. Gives its squared chord and its angle."""
+    """The squared chord and the angle of a rotation in two or three dimensions, which has one."""
     c = D.square().sum((-2, -1), keepdim=True) / 2
     sine = safe_sqrt(skew_part(D).square().sum((-2, -1), keepdim=True) / 2)
     return c, torch.atan2(sine, 1 - c / 2)
@@ -67,7 +70,10 @@ def _angles(D: Tensor) -> tuple[Spectrum, Tensor]:
 
 
 def _general_log(D: Tensor, quarter_turn: Tensor | None) -> Tensor:
-    """Each plane's angle, times its quarter turn. At π that is free, and `quarter_turn` decides."""
+    """The logarithm in any dimension: the sum, over the planes, of angle times quarter turn.
+
+    At an angle of π the direction of the turn is not unique, and `quarter_turn` chooses it.
+    """
     spectrum, angles = _angles(D)
     basis, n = spectrum.basis, D.shape[-1]
     if quarter_turn is None:  # eigenvectors in pairs, from the largest angle down

@@ -1,4 +1,4 @@
-"""Two more metrics on symmetric positive definite matrices."""
+"""`LogEuclidean` and `BuresWasserstein`: two more metrics on positive definite matrices."""
 
 from collections.abc import Callable
 
@@ -147,8 +147,8 @@ class BuresWasserstein(PositiveDefinite):
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
         return self._total(_displacement(*alike(point_a, point_b)) ** 2)
 
-    def _magnitude(self, point: Tensor) -> Tensor:
-        return super()._magnitude(point).sqrt()
+    def point_magnitude(self, point: Tensor) -> Tensor:
+        return super().point_magnitude(point).sqrt()
 
 
 def _lyapunov(point: Tensor, right_side: Tensor) -> Tensor:

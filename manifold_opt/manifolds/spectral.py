@@ -1,4 +1,4 @@
-"""Functions of symmetric matrices, with right first and second derivatives, and no more.
+"""Functions of symmetric matrices, for `log` and `dist`. Two derivatives are right, not a third.
 
 Autodiff of `eigh` divides by the gaps between eigenvalues, and fails where those repeat. So the
 eigenvectors are frozen, and the function is expanded around them by Daleckii and Krein's formula.
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..helpers.derivatives import ANY_SIGNS, frozen
+from ..helpers.derivatives import eigh_any_signs, frozen
 from .matrices import diagonal_of, real_product, symmetric_part
 
 
@@ -68,16 +68,16 @@ class Differences:
 
 
 class Spectrum:
-    """Of a symmetric or Hermitian matrix. A caller may replace `eigenvalues`."""
+    """The eigenvalues and basis of a Hermitian matrix. A caller may put in better `eigenvalues`."""
 
     def __init__(self, matrix: Tensor) -> None:
         matrix = symmetric_part(matrix)
         finite = torch.where(frozen(matrix).isfinite(), frozen(matrix), 0.0)  # it raises on NaN
-        self.eigenvalues, self.basis = torch.linalg.eigh(finite, ANY_SIGNS)
+        self.eigenvalues, self.basis = eigh_any_signs(finite)
         self._change = self.basis.mH @ (matrix - frozen(matrix)) @ self.basis
 
     def apply(self, function: Smooth, values: Tensor | None = None) -> Tensor:
-        """`values` are the function's at the eigenvalues, if the caller has more digits of them."""
+        """f(matrix). A caller that has more digits of f(eigenvalues) passes them as `values`."""
         values = function.f(self.eigenvalues) if values is None else values
         table, change = Differences(function, self.eigenvalues), self._change
         inside = (

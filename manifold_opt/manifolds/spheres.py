@@ -1,4 +1,4 @@
-"""The sphere, and products of spheres: in each column, or in each complex entry."""
+"""`Sphere`, and two products of spheres: `Oblique` (columns) and `ComplexCircle` (entries)."""
 
 import math
 
@@ -14,7 +14,7 @@ from .tensors import positive_sizes
 class Spheres(EmbeddedManifold):
     """Tensors that have unit norm along `_unit_axes`."""
 
-    _bounded = True
+    has_finite_diameter = True
     _unit_axes: tuple[int, ...]
 
     def projection(self, point: Tensor, vector: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class Spheres(EmbeddedManifold):
         )
 
     def _any_tangent(self, point: Tensor) -> Tensor:
-        """The longer projection of two directions, since `point` may be parallel to one."""
+        """Some nonzero tangent vector. It tries two directions, since one may be normal."""
         count = math.prod(self.shape)
         ramp = torch.arange(count, dtype=point.dtype, device=point.device).reshape(self.shape)
         ramp = ramp - ramp.mean(self._unit_axes, keepdim=True)
@@ -64,7 +64,7 @@ class Spheres(EmbeddedManifold):
         v = self.projection(point, self._normalize(torch.ones_like(ramp)))
         return torch.where(self._dot(u, u) >= self._dot(v, v), u, v)
 
-    def _squared_components(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
+    def squared_component_norms(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
         return self._dot(tangent_vector, tangent_vector)
 
     def _violation(self, point: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ class Oblique(Spheres):
 class ComplexCircle(Spheres):
     """Vectors of n complex numbers, each of modulus 1."""
 
-    _is_complex = True
+    has_complex_points = True
 
     def __init__(self, n: int = 1) -> None:
         (n,) = positive_sizes(self, n)

@@ -1,4 +1,4 @@
-"""Matrices with orthonormal columns."""
+"""`Stiefel`: matrices with orthonormal columns. Its base class also serves `Grassmann`."""
 
 import math
 
@@ -12,7 +12,7 @@ from .tensors import copies, positive_sizes
 
 
 class OrthonormalColumns(EmbeddedManifold):
-    _bounded = True
+    has_finite_diameter = True
     _rank = 2
 
     def __init__(self, n: int, p: int, k: int, dim_of_one: int, more_arguments: str = "") -> None:

@@ -1,4 +1,8 @@
-"""What all manifolds share whose points are single tensors."""
+"""`TensorManifold`, the internal base of all manifolds whose point is one tensor.
+
+From a shape and a few formulas it derives the inner product, `contains` and random points. The
+functions below it check the arguments of the built-in manifolds' constructors.
+"""
 
 import operator
 from abc import abstractmethod
@@ -7,18 +11,22 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from ..helpers.conversion import as_tensor
 from ..helpers.precision import PRECISION
-from .manifold import Device, Manifold, conform_tensor, standard_normal
+from ..helpers.trees import as_tensor
+from .internal import conform_tensor, made_complex
+from .manifold import Device, Manifold, standard_normal
 from .matrices import real_product
+from .subclasses import require_declared_if_complex
 
 
 class TensorManifold(Manifold):
+    """A manifold of tensors of one shape. `arguments` is the text that `repr` shows."""
+
     shape: tuple[int, ...]
-    """Of one point."""
+    """The shape of one point."""
 
     _rank: int | None = None
-    """How many of the last axes one copy takes. By default all."""
+    """If a point is a stack of independent copies, how many axes one copy has. None means all."""
 
     def __init__(self, shape: tuple[int, ...], dim: int, arguments: str = "") -> None:
         if isinstance(shape, int):
@@ -27,17 +35,17 @@ class TensorManifold(Manifold):
         self.dim = dim
         self._arguments = arguments
         self._axes = tuple(range(-len(shape), 0))
-        self._data_key: object = None  # set by one that holds data, which `arguments` cannot show
+        self._data_key: object = None  # unique to an instance that holds a matrix
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._arguments})"
 
     @abstractmethod
     def _violation(self, point: Tensor) -> Tensor:
-        """The residuals of the manifold's equations, with as many axes as the point."""
+        """How far `point` is from the manifold; 0 if it lies on it. It keeps the point's axes."""
 
     def _terms(self, point: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        """Of the inner product, with as many axes as the point."""
+        """The terms whose sum is the inner product, with as many axes as the point."""
         return real_product(u, v)
 
     def inner_product(
@@ -47,7 +55,7 @@ class TensorManifold(Manifold):
 
     def contains(self, point: Tensor) -> Tensor:
         has_shape = point.shape[point.ndim - len(self.shape) :] == self.shape
-        if not has_shape or (point.is_complex() and not self._is_complex):
+        if not has_shape or (point.is_complex() and not self.has_complex_points):
             return torch.tensor(False, device=point.device)
         point = self._promoted(
             point if point.is_floating_point() or point.is_complex() else point.double()
@@ -77,13 +85,13 @@ class TensorManifold(Manifold):
         return self._from_noise(standard_normal(shape, generator, self._own(dtype), device))
 
     def _own(self, dtype: torch.dtype) -> torch.dtype:
-        """Only its precision counts, since one dtype serves all the factors of a product."""
-        return dtype.to_complex() if self._is_complex else dtype.to_real()
+        """The dtype of points at this precision. A product passes one dtype to all its factors."""
+        return dtype.to_complex() if self.has_complex_points else dtype.to_real()
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         return self.project_point(noise)
 
-    def _squared_components(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
+    def squared_component_norms(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
         terms = self._terms(point, tangent_vector, tangent_vector)
         axes = self._axes if self._rank is None else tuple(range(-self._rank, 0))
         return terms.sum(axes, keepdim=True) if axes else terms
@@ -93,18 +101,19 @@ class TensorManifold(Manifold):
         return entries.sum(self._axes) if self._axes else entries
 
     def _promoted(self, tensor: Tensor) -> Tensor:
-        if tensor.is_complex() or not self._is_complex:
-            return tensor
-        return tensor.to(torch.complex64 if tensor.dtype == torch.float32 else torch.complex128)
+        return made_complex(tensor) if self.has_complex_points else tensor
 
     def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tensor:
-        return self._promoted(conform_tensor(value, counts + self.shape, name, self))
+        tensor = conform_tensor(value, counts + self.shape, name, self)
+        if tensor.is_complex() and not self.has_complex_points:
+            require_declared_if_complex(self, tensor, name)
+        return self._promoted(tensor)
 
     def _conform_tangent(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tensor:
         return self._conform(value, name, counts)
 
-    def _cache_key(self) -> Hashable | None:
-        return (type(self), self._arguments, self._data_key) if self._is_built_in else None
+    def _constructor_key(self) -> Hashable | None:
+        return tuple(self.shape), self._arguments, self._data_key
 
 
 def positive_sizes(owner: object, *sizes: int) -> tuple[int, ...]:
@@ -122,7 +131,7 @@ def positive_sizes(owner: object, *sizes: int) -> tuple[int, ...]:
 def copies(
     k: int, shape: tuple[int, ...], dim: int, arguments: str
 ) -> tuple[tuple[int, ...], int, str]:
-    """The shape, the dimension and the arguments of k copies. One copy has no axis for that."""
+    """The shape, dimension and `repr` arguments of a stack of k copies. k = 1 adds no axis."""
     return (shape, dim, arguments) if k == 1 else ((k, *shape), k * dim, f"{arguments}, k={k}")
 
 
@@ -138,5 +147,5 @@ def real_matrix(owner: object, name: str, value: object) -> Tensor:
 
 
 def unless(holds: Tensor) -> Tensor:
-    """As a violation."""
+    """A condition as a term of `_violation`: 0 where it holds, and NaN where it does not."""
     return torch.where(holds, 0.0, torch.nan)

@@ -1,17 +1,21 @@
-"""A manifold written for pymanopt that has no counterpart here, so its own NumPy methods run."""
+"""`Wrapped`: a pymanopt manifold that has no counterpart here, behind our interface.
+
+foreign.py makes it. Each method turns tensors into arrays, calls the manifold's own NumPy method,
+and turns the result back. It cannot be compiled, so its solves run eagerly.
+"""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 
-from ..helpers.conversion import as_tensor
-from ..helpers.trees import Tree, leaves, map_leaves, unflatten
-from .manifold import Device, Manifold, conform_tree
+from ..helpers.trees import Tree, as_tensor, leaves, map_leaves, unflatten
+from .internal import conform_tree, restore_pickled
+from .manifold import Device, Manifold
 
 # What a method takes or gives. A Euclidean gradient has the form of a point.
 _POINT, _TANGENT, _AMBIENT, _NUMBER = "point", "tangent", "ambient", "number"
@@ -39,7 +43,7 @@ class Forms(NamedTuple):
 
 @contextlib.contextmanager
 def _numpy_seeded(seed: int) -> Iterator[None]:
-    """pymanopt draws from NumPy's global stream, which must not move."""
+    """Seed NumPy's global generator, which pymanopt draws from, and restore it afterwards."""
     state = numpy.random.get_state()
     numpy.random.seed(seed)
     try:
@@ -49,7 +53,7 @@ def _numpy_seeded(seed: int) -> Iterator[None]:
 
 
 def _its_own(name: str, *takes: str, gives: str) -> Callable[..., Any]:
-    """Where it has no such method, that of our base class may do."""
+    """A method that calls pymanopt's of this name, or `Manifold`'s if that one is missing."""
 
     def method(self: "Wrapped", *trees: Tree) -> Any:
         try:
@@ -63,17 +67,19 @@ def _its_own(name: str, *takes: str, gives: str) -> Callable[..., Any]:
 
 
 class Wrapped(Manifold):
-    """`relative` makes our counterpart of the class that `given` is derived from."""
+    """If `given` subclasses one of pymanopt's manifolds, `relative` makes our version of that."""
 
     def __init__(self, given: Any, relative: Callable[[], Manifold] | None = None) -> None:
         self.given, self.dim, self._forms = given, int(given.dim), Forms.of(given)
         self._point, self._tangent = map_leaves(as_tensor, self._forms)
-        self._is_complex = any(leaf.is_complex() for leaf in leaves(self._point))
+        self.has_complex_points = any(leaf.is_complex() for leaf in leaves(self._point))
         # pymanopt has no method that says how factors such as (u, s, vt) follow a tangent vector.
         self._is_factored = _shapes(self._point) != _shapes(self._tangent)
         if not self._is_factored:  # its zero may be real where its points are not
             self._tangent = unflatten(self._tangent, map(torch.zeros_like, leaves(self._point)))
         self._relative = relative() if relative and self._is_factored else None
+
+    __setstate__ = restore_pickled
 
     def __repr__(self) -> str:
         return f"{type(self.given).__name__}({str(self.given)!r})"
@@ -141,31 +147,34 @@ class Wrapped(Manifold):
             point = self.given.random_point()
         return _as_tensors(point, self._point, torch.empty((), dtype=dtype, device=device))
 
-    def _velocity(self, point: Tree, tangent_vector: Tree) -> Tree:
+    def point_velocity(self, point: Tree, tangent_vector: Tree) -> Tree:
         if self._relative:
-            return unflatten(self._point, leaves(self._relative._velocity(point, tangent_vector)))
-        return super()._velocity(point, tangent_vector)
+            return unflatten(
+                self._point, leaves(self._relative.point_velocity(point, tangent_vector))
+            )
+        return super().point_velocity(point, tangent_vector)
 
-    def _position(self, point: Tree) -> Tree:
+    def point_as_tangent(self, point: Tree) -> Tree:
         if self._is_factored and not self._relative:
             return self.zero_vector(point)
-        position = self._relative._position(point) if self._relative else point
+        position = self._relative.point_as_tangent(point) if self._relative else point
         return unflatten(self._tangent, leaves(position))
 
-    def _invariants(self, point: Tree) -> Tensor:
-        return self._relative._invariants(point) if self._relative else super()._invariants(point)
+    def point_invariants(self, point: Tree) -> Tensor:
+        return (
+            self._relative.point_invariants(point)
+            if self._relative
+            else super().point_invariants(point)
+        )
 
     def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
-        return self._conform_to(self._point, value, name, counts)
+        return conform_tree(value, self._point, counts, name, self)
 
     def _conform_tangent(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
-        return self._conform_to(self._tangent, value, name, counts)
+        return conform_tree(value, self._tangent, counts, name, self)
 
-    def _conform_to(self, form: Tree, value: object, name: str, counts: tuple[int, ...]) -> Tree:
-        def promoted(example: Tensor, leaf: Tensor) -> Tensor:
-            return leaf + 0j if example.is_complex() else leaf
-
-        return map_leaves(promoted, form, conform_tree(value, form, counts, name, self))
+    def _constructor_key(self) -> Hashable | None:
+        return None  # the methods of `given` may read anything
 
     @functools.cached_property
     def _has_hessian(self) -> bool:
@@ -201,7 +210,7 @@ class Wrapped(Manifold):
         return map_leaves(lambda *rows: torch.stack(rows).unflatten(0, counts), *results)
 
     def _call_once(self, name: str, arguments: list[Tree], form: Tree) -> Tree:
-        """Solvers try steps that overflow, and reject them by their NaN."""
+        """Gives NaN where an input that is not finite makes it raise. Solvers reject such steps."""
         try:
             with numpy.errstate(all="ignore"):
                 return getattr(self.given, name)(*arguments)

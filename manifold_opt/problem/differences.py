@@ -1,118 +1,41 @@
-"""Finite differences: a gradient where autograd has none, and tests of derivatives."""
+"""Central differences, which stand in for derivatives that autograd cannot give.
 
-import itertools
+A function goes in, and its slope along one direction, or along each entry of a point, comes out.
+"""
+
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ..helpers.trees import Tree, add_scaled, leaves, scale, unflatten
-from .live import LiveOracle
-from .problem import Iterate, Problem
+from ..helpers.trees import Tree, from_vector, to_vector
+
+Step = TypeVar("Step", float, Tensor)
 
 MAX_DIFFERENCED_ENTRIES = 1000
 
-# Relative to the point's size. The first is where a right derivative agrees soonest.
-_STEPS = {
-    torch.float64: (1e-5, 1e-4, 1e-3, 1e-2, 1e-6, 1e-7, 1e-8),
-    torch.float32: (1e-2, 3e-3, 3e-2, 1e-3, 3e-4),
-}
-_AGREEMENT = {torch.float64: 1e-3, torch.float32: 3e-2}
+
+def central_difference(function: Callable[[Step], Tensor], step: Step) -> Tensor:
+    """The slope of `function` at 0."""
+    return (function(step) - function(-step)) / (2 * step)
 
 
-class DifferencedOracle(LiveOracle):
-    """Takes central differences of the cost, at two evaluations for each entry of the point."""
-
-    _is_intrinsic = False
-
-    def _cost_and_gradient(self, point: Tree) -> tuple[Tensor, Tree]:
-        parts = [leaf.clone(memory_format=torch.contiguous_format) for leaf in leaves(point)]
-        moved, gradient = unflatten(point, parts), [torch.empty_like(part) for part in parts]
-        relative_step = torch.finfo(parts[0].dtype).eps ** (1 / 3)
-        for part, slopes in zip(parts, gradient, strict=True):
-            for entry, slope in zip(part.view(-1), slopes.view(-1), strict=True):
-                centre = entry.clone()
-                step = relative_step * centre.abs().clamp(min=1)
-                high, low = centre + step, centre - step
-                entry.copy_(high)
-                above = self.cost(moved)
-                entry.copy_(low)
-                slope.copy_((above - self.cost(moved)).detach() / (high - low))
-                entry.copy_(centre)
-        return self.cost(moved).detach(), unflatten(point, gradient)
+def best_step(size: Tensor) -> Tensor:
+    """Where the errors of truncation and of roundoff are equal, for a variable of this size."""
+    return torch.finfo(size.dtype).eps ** (1 / 3) * size
 
 
-def gradient_is_wrong(
-    problem: Problem, cost: Callable[[Tree], Tensor], at: Iterate, v: Tree, tolerance: float
-) -> bool:
-    """Whether the slope along `v` is off, by more than `tolerance` too."""
-    M, x = problem.manifold, at.point
-    curve = _Curve(lambda t: cost(M.retraction(x, scale(t, v))), at.cost, abs, at.cost.abs())
-    return _refuted(M.inner_product(x, at.gradient, v), curve, M._magnitude(x), tolerance)
+def jacobian(function: Callable[[Tree], Tensor], point: Tree, least_size: float) -> Tensor:
+    """With a last axis over the entries of `point`, at two evaluations for each."""
+    x = to_vector(point)
+    sizes, positions = x.abs(), torch.arange(len(x), device=x.device)
+    steps = (sizes + best_step(sizes.clamp(min=least_size))) - sizes  # which x ± step holds exactly
 
+    def column(entry: int) -> Tensor:
+        def moved(t: Tensor) -> Tensor:
+            return function(from_vector(point, x + t * (positions == entry))).detach()
 
-def hessian_is_wrong(problem: Problem, product: Tree, at: Iterate, v: Tree) -> bool:
-    M, x = problem.manifold, at.point
+        return central_difference(moved, steps[entry])
 
-    if not M._is_embedded:
-        # Its transport need not be parallel. But in any metric ½‖grad‖² changes by ⟨Hv, grad⟩.
-        def energy(t: float) -> Tensor:
-            return problem.evaluate(M.retraction(x, scale(t, v))).gradient_norm ** 2 / 2
-
-        start = at.gradient_norm**2 / 2
-        slope = M.inner_product(x, product, at.gradient)
-        return _refuted(slope, _Curve(energy, start, abs, start), M._magnitude(x), 0)
-
-    def gradient(t: float) -> Tree:
-        nearby = problem.evaluate(M.retraction(x, scale(t, v)))
-        return M.transport(nearby.point, x, nearby.gradient)
-
-    curve = _Curve(gradient, at.gradient, lambda u: M.norm(x, u), at.steepness)
-    return _refuted(product, curve, M._magnitude(x), 0)
-
-
-class _Curve(NamedTuple):
-    at: Callable[[float], Tree]
-    at_zero: Tree
-    norm: Callable[[Tree], Tensor]
-    magnitude: Tensor  # of the numbers that its values are computed from
-
-
-class _Sample(NamedTuple):
-    estimate: Tree
-    error: Tensor
-    noise: Tensor
-    bend: Tensor  # it falls with the step on a smooth curve, stays at a kink, and grows in chaos
-
-
-def _refuted(derivative: Tree, curve: _Curve, magnitude: Tensor, tolerance: float) -> bool:
-    """True only if no step confirms `derivative`, and two agree on something else.
-
-    Noise, kinks and the edge of a domain leave the matter open, and so raise no false alarm.
-    """
-    dtype, norm = curve.magnitude.dtype, curve.norm
-    size = max(magnitude.item(), 1)
-    samples: dict[float, _Sample] = {}
-    for step in (size * relative for relative in _STEPS[dtype]):
-        try:
-            ahead, behind = (add_scaled(curve.at(t), -1, curve.at_zero) for t in (step, -step))
-        except Exception:  # the user's function may refuse a point that no solver would visit
-            continue
-        estimate = scale(0.5 / step, add_scaled(ahead, -1, behind))
-        error = norm(add_scaled(estimate, -1, derivative))
-        if error < _AGREEMENT[dtype] * norm(estimate):
-            return False
-        # Rounding the point moves the value too, by its slope times the point's last digit.
-        noise = 100 * torch.finfo(dtype).eps * (curve.magnitude + norm(ahead) * size / step) / step
-        samples[step] = _Sample(estimate, error, noise, norm(add_scaled(ahead, 1, behind)) / step)
-    # The shortest step that shows a clear error decides: longer ones show only a cost's trend.
-    ordered = [samples[step] for step in sorted(samples)]
-    for short, long in itertools.pairwise(ordered):
-        is_clear = short.error > short.noise + 2 * short.bend + tolerance
-        # A cost that rounds to fewer digits inside looks flat over short steps only.
-        if is_clear and (norm(short.estimate) > 0 or long is ordered[-1]):
-            is_smooth = short.bend <= long.bend + short.noise
-            change = norm(add_scaled(short.estimate, -1, long.estimate))
-            return bool(is_smooth and change < 0.02 * short.error)
-    return False
+    return torch.stack([column(entry) for entry in range(len(x))], -1)

@@ -1,12 +1,20 @@
-"""The functions that a user gives."""
+"""The `Functions` that a user gives, their `Arguments`, and the `Oracle` that calls them.
+
+The driver collects the first two from a call. live.py and recorded.py are the two oracles.
+"""
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from ..helpers.trees import Tree
+import torch
+from torch import Tensor
+
+from ..helpers.trees import Tree, leaves, map_leaves, to_numpy
+from ..manifolds import Manifold
+from ..manifolds.real_view import joined
 
 Function: TypeAlias = Callable[..., Any]
 Operator: TypeAlias = Callable[[Tree], Tree]
@@ -22,6 +30,8 @@ ARITY |= dict.fromkeys(["hess", "riemannian_hessian", "preconditioner"], 2)
 # What an oracle can be asked for. Each but HESSIAN names a method of the live one.
 EVALUATE, HESSIAN, PRECONDITION, SCHEDULE = "evaluate", "hessian", "precondition", "schedule"
 VALUES, PULL, PUSH, CURVATURE = "values", "pull", "push", "curvature"
+
+_IMMUTABLE = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 
 
 class Hessian(enum.Enum):
@@ -100,6 +110,78 @@ class Functions:
         return Hessian.OF_GRADIENT if self.has_derivative else Hessian.OF_COST
 
 
+class Arguments:
+    """`args`, with each tensor in it replaced by a contiguous alias that autograd ignores."""
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        self.originals = args
+        self.tensors: list[Tensor] = []
+        self._others: list[Any] = []
+        self._outline = list(map(_outline, args))
+        self.values = tuple(map(self._with_aliases, args))
+
+    def _with_aliases(self, arg: Any) -> Any:
+        if isinstance(arg, Tensor):
+            return self._alias(arg)
+        count = len(self.tensors)
+        aliased = map_leaves(self._alias, arg)
+        return aliased if len(self.tensors) > count else arg
+
+    def _alias(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            self._others.append(leaf)
+            return leaf
+        if leaf.is_inference():  # which autograd would refuse
+            with torch.inference_mode(False):
+                leaf = leaf.clone()
+        leaf = leaf.detach()
+        if leaf.layout is torch.strided:
+            leaf = leaf.resolve_conj().resolve_neg().contiguous()
+        self.tensors.append(leaf)
+        return leaf
+
+    def require_same_shapes(self, compiled: "Arguments") -> None:
+        if len(self.values) != len(compiled.values):
+            raise TypeError(
+                f"The solve was compiled with {len(compiled.values)} args, but got "
+                f"{len(self.values)}. Call it as solve(x0, *args), or as solve(x0) to keep them."
+            )
+        for index, (new, old) in enumerate(zip(self._outline, compiled._outline, strict=True)):
+            if old is True and isinstance(new, tuple):
+                raise TypeError(
+                    f"args[{index}] is a {new[0].__name__}, but the solve was compiled for a "
+                    "tensor. Pass each argument by itself, as in solve(x0, A, B)."
+                )
+        for new, old in zip(self.tensors, compiled.tensors, strict=False):
+            if new.shape != old.shape or new.dtype != old.dtype or new.device != old.device:
+                index = next(i for i, v in enumerate(self.values) if id(new) in map(id, leaves(v)))
+                raise ValueError(
+                    f"args[{index}] has {describe(new)}, but the solve was compiled for "
+                    f"{describe(old)}. Call mo.compile again for the new kind of data."
+                )
+
+    def differs_only_in_tensors_from(self, other: "Arguments") -> bool:
+        """An object that may have changed inside counts as different."""
+        return (
+            self._outline == other._outline
+            and all(isinstance(leaf, _IMMUTABLE) for leaf in self._others)
+            and repr(self._others) == repr(other._others)
+        )
+
+
+def _outline(tree: Any) -> Any:
+    """The containers, with their keys in order, and which of the leaves are tensors."""
+    if isinstance(tree, dict):
+        return [(key, _outline(branch)) for key, branch in tree.items()]
+    if isinstance(tree, (list, tuple)):
+        return type(tree), *map(_outline, tree)
+    return isinstance(tree, Tensor)
+
+
+def describe(tensor: Tensor) -> str:
+    return f"shape {tuple(tensor.shape)} and {tensor.dtype} on {tensor.device}"
+
+
 class Riemannian(NamedTuple):
     """In the place of a Euclidean gradient."""
 
@@ -116,3 +198,22 @@ class Oracle(Protocol):
     def call(self, name: str, *arguments: Tree) -> Tree: ...
 
     def hessian_at(self, point: Tree) -> Operator: ...
+
+
+def as_solvers_call(functions: Functions, manifold: Manifold, takes_numpy: bool) -> Functions:
+    """Solvers have real tensors, where a user's functions may take complex ones or NumPy arrays.
+
+    Their results need no wrapper, since any function may return arrays or complex tensors.
+    """
+    # With another metric the gradient's derivative is not the Hessian.
+    is_intrinsic = functions.riemannian_gradient is not None and not manifold.has_euclidean_metric
+    is_underivable = functions.hessian is Hessian.OF_GRADIENT and (takes_numpy or is_intrinsic)
+    if is_underivable or (takes_numpy and functions.has_constraints):
+        functions = replace(functions, hess="differences", riemannian_hessian=None)
+    if takes_numpy:
+        functions = functions.wrapped(to_numpy)
+    if manifold.has_complex_points:
+        if functions.jacobian is not None:
+            raise TypeError(f"On {manifold}, which is complex, leave the Jacobian to autodiff.")
+        functions = functions.wrapped(joined)
+    return functions

@@ -1,14 +1,21 @@
-"""Calls of the user's functions, and what autodiff derives from them."""
+"""The oracle that calls the user's functions in Python, and derives the rest by autodiff.
 
-from typing import Any, Self
+Points and vectors go in, and checked values come out. The recorder watches it, the comparisons take
+it as the truth, and a function that cannot be compiled runs through it on each step.
+"""
+
+import dataclasses
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..compiler import PlainRecurrences, has_custom_backward, pull_back
-from ..helpers.conversion import as_tensor
-from ..helpers.trees import Tree, leaves, map_leaves, unflatten, variable
+from ..helpers.trees import Tree, as_tensor, from_vector, leaves, map_leaves, unflatten, variable
 from ..manifolds import Manifold
+from ..manifolds.internal import conform_point, conform_tangent
+from .differences import jacobian
 from .functions import (
     CURVATURE,
     EVALUATE,
@@ -25,37 +32,39 @@ from .needs import Needs
 from .vector_functions import Differenced, VectorFunction, WithJacobian
 
 
+@dataclasses.dataclass(eq=False)
 class LiveOracle:
-    """Calls the user's Python."""
+    _manifold: Manifold
+    _functions: Functions
+    _args: tuple[Any, ...]
+    _needs: Needs = Needs.GRADIENT
+    differences_gradient: bool = False
+    differences_jacobian: bool = False  # of residuals or constraints
 
-    def __init__(
-        self,
-        manifold: Manifold,
-        functions: Functions,
-        args: tuple[Any, ...],
-        needs: Needs = Needs.GRADIENT,
-        *,
-        differenced: bool = False,
-    ) -> None:
-        """`differenced` is for the Jacobian of residuals or constraints."""
-        self._manifold, self._functions, self._args = manifold, functions, args
-        self._needs = needs
-        self._gradient_name = "grad" if functions.grad is not None else "riemannian_gradient"
+    @property
+    def uses_autodiff(self) -> bool:
+        functions = self._functions
         # Beside `hess`, the curvature term needs the normal part, which only autodiff then has.
-        self.uses_autodiff = Needs.GRADIENT in needs and (
+        return Needs.GRADIENT in self._needs and (
             not functions.has_derivative
             or (functions.grad is None and functions.hessian is Hessian.EUCLIDEAN)
         )
-        self.vector_function = _vector_function(functions, args, needs, differenced)
+
+    @functools.cached_property
+    def vector_function(self) -> VectorFunction:
+        return _vector_function(self._functions, self._args, self._needs, self.differences_jacobian)
+
+    @property
+    def _gradient_name(self) -> str:
+        return "grad" if self._functions.grad is not None else "riemannian_gradient"
 
     def call(self, name: str, *arguments: Tree) -> Tree:
         if name in (PULL, PUSH, CURVATURE):
             return getattr(self.vector_function, name)(*arguments)
         return getattr(self, name)(*arguments)
 
-    def on_batch(self, indices: Tensor) -> Self:
-        args = take_samples(self._args, indices)
-        return type(self)(self._manifold, self._functions, args, self._needs)
+    def on_batch(self, indices: Tensor) -> "LiveOracle":
+        return dataclasses.replace(self, _args=take_samples(self._args, indices))
 
     def cost(self, point: Tree) -> Tensor:
         with torch.enable_grad():  # the cost may take derivatives itself
@@ -102,6 +111,8 @@ class LiveOracle:
         return cost.detach(), _detach(gradient)
 
     def _cost_and_gradient(self, point: Tree) -> tuple[Tensor, Tree]:
+        if self.differences_gradient:
+            return self.cost(point), from_vector(point, jacobian(self.cost, point, least_size=1))
         if self.uses_autodiff:
             return self._differentiate(variable(point), twice=False)
         cost, gradient = self.cost(point), self._call(self._gradient_name, point)
@@ -109,7 +120,7 @@ class LiveOracle:
 
     def examples(self, point: Tree) -> tuple[Tree, Tree]:
         """In the shapes of the gradient that `evaluate` gives, and of a tangent vector."""
-        tangent = self._manifold._position(point)
+        tangent = self._manifold.point_as_tangent(point)
         if Needs.GRADIENT not in self._needs:
             return (), tangent
         return Riemannian(tangent) if self._is_intrinsic else point, tangent
@@ -117,10 +128,15 @@ class LiveOracle:
     @property
     def _is_intrinsic(self) -> bool:
         is_used = self._functions.riemannian_gradient is not None and not self.uses_autodiff
-        return is_used and not self._manifold._is_embedded
+        return is_used and not (self._manifold.has_euclidean_metric or self.differences_gradient)
 
     def values(self, point: Tree) -> list[Tensor]:
         return self.vector_function.parts(point)
+
+    def violation(self, point: Tree) -> Tensor:
+        """The largest of all |h(x)| and g(x), or 0."""
+        h, g = self.values(point)
+        return torch.cat([h.abs(), g, h.new_zeros(1)]).amax()
 
     def schedule(self, step: Tensor) -> Tensor:
         assert self._functions.schedule is not None
@@ -155,7 +171,7 @@ class LiveOracle:
 
     def _hessian_of_cost(self, point: Tree, given_gradient: Tree) -> Operator:
         _, gradient, hessian = self.linearize(point)
-        if not self._manifold._is_embedded:
+        if not self._manifold.has_euclidean_metric:
             return hessian
         # The solver adds the curvature term of the given gradient, whose normal part may differ.
         missing = map_leaves(torch.sub, gradient, _detach(given_gradient))
@@ -171,8 +187,8 @@ class LiveOracle:
         with torch.enable_grad():
             result = _run(getattr(self._functions, name), *_copy((point, *vectors)), *self._args)
         M = self._manifold
-        conform = M._conform if name in ("grad", "hess") else M._conform_tangent
-        result = conform(result, f"The result of {name}")
+        conform = conform_point if name in ("grad", "hess") else conform_tangent
+        result = conform(M, result, f"The result of {name}")
         if any(leaf.is_complex() for leaf in leaves(result)):
             raise TypeError(f"The result of {name} must be real, but is complex. Take .real.")
         return map_leaves(lambda leaf: leaf.to_dense().to(leaves(point)[0]), result)

@@ -1,4 +1,4 @@
-"""What an algorithm asks of a problem, which decides what is recorded and checked."""
+"""What a method declares of itself. That decides what is recorded, checked and tested."""
 
 import enum
 
@@ -10,4 +10,5 @@ class Needs(enum.Flag):
     RESIDUALS = enum.auto()  # the cost gives a vector r, and stands for ½‖r‖²
     CONSTRAINTS = enum.auto()
     NOISE = enum.auto()  # it takes costs that are random, and steps that go uphill
-    SEED = enum.auto()
+    SEED = enum.auto()  # it draws random numbers, from `Problem.seed`
+    OWN_TEST = enum.auto()  # it tests for convergence itself

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree, add_scaled, dot, leaves, map_leaves, scale
 from ..manifolds import Manifold
+from .differences import best_step, central_difference
 from .functions import (
     CURVATURE,
     EVALUATE,
@@ -129,7 +130,7 @@ class Problem:
         if self.hessian_source is Hessian.RIEMANNIAN:
             return product
         return lambda v: M.euclidean_to_riemannian_hessian(
-            x, at.euclidean_gradient, product(M._velocity(x, v)), v
+            x, at.euclidean_gradient, product(M.point_velocity(x, v)), v
         )
 
     def precondition(self, point: Tree, vector: Tree) -> Tree:
@@ -147,26 +148,27 @@ class Problem:
 
     def push(self, point: Tree, tangent: Tree) -> Tensor:
         """The derivative of c along a tangent vector."""
-        v = self.manifold._velocity(point, tangent)
+        v = self.manifold.point_velocity(point, tangent)
         if self.hessian_source is not Hessian.DIFFERENCES:
             return self.oracle.call(PUSH, point, v)
         # The probe is relative to those entries that it moves.
         length = dot(v, v).sqrt()
         length = torch.where(length > 0, length, 1.0)
         size = dot(map_leaves(torch.abs, point), map_leaves(torch.abs, v)) / length
-        t = torch.finfo(size.dtype).eps ** (1 / 3) * size.clamp(min=1e-3) / length
-        ahead, behind = (torch.cat(self.values(add_scaled(point, s, v))) for s in (t, -t))
-        return (ahead - behind) / (2 * t)
+        step = best_step(size.clamp(min=1e-3)) / length
+        return central_difference(lambda t: torch.cat(self.values(add_scaled(point, t, v))), step)
 
     def curvature(self, point: Tree, weights: Tensor, tangent: Tree) -> Tree:
         """The Euclidean Hessian of ⟨weights, c⟩ along a tangent vector."""
-        return self.oracle.call(CURVATURE, point, weights, self.manifold._velocity(point, tangent))
+        return self.oracle.call(
+            CURVATURE, point, weights, self.manifold.point_velocity(point, tangent)
+        )
 
     def _differenced_hessian(self, at: Iterate) -> Operator:
         M, x = self.manifold, at.point
         dtype = leaves(x)[0].dtype
         # Far from the origin a probe of fixed length would vanish in roundoff.
-        probe = M._magnitude(x) * torch.finfo(dtype).eps ** 0.5
+        probe = M.point_magnitude(x) * torch.finfo(dtype).eps ** 0.5
         probe = probe.clamp(min=PRECISION[dtype].difference_probe)
 
         def product(v: Tree) -> Tree:

@@ -1,13 +1,18 @@
-"""A problem's functions as tapes. One that cannot be recorded stays a call of its Python."""
+"""A problem's functions as tapes. One that cannot be recorded stays a call of its Python.
+
+A `Recording` runs a `LiveOracle` once and keeps the tapes. Staging then picks the tapes that it
+trusts, and gives them to a `RecordedOracle`, which the solver calls while it is itself recorded.
+"""
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from ..compiler import Objection, PythonCode, RecordedFunction, Recorder, RecordingTooLong
+from ..compiler import PythonCode, RecordedFunction, Recorder, RecordingTooLong, Tape
+from ..helpers.diagnostics import Diagnostic
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten
 from . import bound
 from .functions import (
@@ -21,58 +26,56 @@ from .functions import (
     VALUES,
     Hessian,
     Operator,
+    Riemannian,
 )
 from .live import LiveOracle
 
 
-class RecordedOracle:
-    """Only a recording can call this oracle.
+class Recording:
+    """The recorder's first captured tensors are `arguments`, whether or not they are used."""
 
-    The recorder's first captured tensors are `arguments`, whether or not they are used.
-    """
-
-    def __init__(self, point: Tree, arguments: Sequence[Tensor], live: LiveOracle) -> None:
+    def __init__(self, point: Tree, arguments: Sequence[Tensor]) -> None:
+        self._point, self._inputs = point, "x"
         self.recorder = Recorder()
         self.recorder.places(arguments)
-        self._first_recorder = self.recorder
         self.tapes: dict[str, RecordedFunction] = {}
-        self.objections: dict[str, Objection] = {}
+        self.in_python: dict[str, Diagnostic] = {}
+        """The functions that have no tape, and why."""
         self.hessian_error: RuntimeError | None = None
         """Why autodiff could not give Hessian products."""
-        self._point, self._arguments = point, arguments
-        self._gradient, self._tangent = live.examples(point)
-        self._values: list[Tensor] = []
 
     def record(
         self, live: LiveOracle, names: Sequence[str], hessian: Hessian, batch: Tensor | None
     ) -> None:
         """Runs each of the named functions once. `batch` is an example of a minibatch's indices."""
-        x = self._point
+        x, tangent = self._point, live.examples(self._point)[1]
+        v = x  # recording needs only its shape
+        self._inputs = "x" if batch is None else "x or on the minibatch"
         if hessian is Hessian.OF_COST:
             self._record_linearization(live)
         else:
             self._record(EVALUATE, live.evaluate, x, *([] if batch is None else [batch]))
-        v, tangent = x, self._tangent  # recording needs only their shapes
         if HESSIAN in names and hessian is not Hessian.OF_COST:
             along = tangent if hessian is Hessian.RIEMANNIAN else v
             with self._noting_hessian_error(hessian is Hessian.OF_GRADIENT):
                 self._record(HESSIAN, lambda x, v: live.hessian_at(x)(v), x, along)
+        w = None
         if VALUES in names:
             self._record(VALUES, live.values, x)
-            self.learn_shapes(live)
-        w = torch.cat(self._values) if self._values else None
-        examples = {PRECONDITION: (x, tangent), SCHEDULE: (self._scalar(),), PULL: (x, w)}
+            w = torch.cat(example_values(self.tapes, live, x))
+        examples = {PRECONDITION: (x, tangent), SCHEDULE: (_scalar(x),), PULL: (x, w)}
         for name, arguments in (examples | {PUSH: (x, v), CURVATURE: (x, w, v)}).items():
             if name in names:
                 with self._noting_hessian_error(name in (PUSH, CURVATURE)):
                     self._record(name, functools.partial(live.call, name), *arguments)
         if shared := self.recorder.shared_state:
-            self.leave_to_python(shared, *names)
+            self.refuse(shared, *names)
 
-    def learn_shapes(self, live: LiveOracle) -> None:
-        """Those of the residuals or constraints, which a call of Python must declare."""
-        tape = self.tapes.get(VALUES)
-        self._values = tape.example_result if tape else live.values(self._point)
+    def refuse(self, why: Diagnostic, *names: str) -> None:
+        """Leave these functions to Python."""
+        for name in names:
+            self.tapes.pop(name, None)
+            self.in_python[name] = why
 
     @contextlib.contextmanager
     def _noting_hessian_error(self, is_derived: bool) -> Iterator[None]:
@@ -83,73 +86,14 @@ class RecordedOracle:
                 raise
             self.hessian_error = error
 
-    def leave_to_python(self, objection: Objection, *names: str) -> None:
-        for name in names:
-            self.tapes.pop(name, None)
-            self.objections[name] = objection
-
-    def expect_euclidean_gradient(self) -> None:
-        self._gradient = self._point
-
-    def drop_hessian(self) -> None:
-        for name in (HESSIAN, PUSH, CURVATURE):
-            self.tapes.pop(name, None)
-            self.objections.pop(name, None)
-
-    def forget_unless_taped(self) -> None:
-        """So that the path which Python took at the start is no part of the program."""
-        if not self.tapes:
-            self.recorder = Recorder()
-            self.recorder.places(self._arguments)
-
-    @property
-    def is_cut(self) -> bool:
-        """Whether autograd loses track of x somewhere."""
-        return self._first_recorder.cut is not None
-
-    @property
-    def structure(self) -> Hashable:
-        """Equal for oracles that differ only in their numbers and their tensors' values."""
-        tapes = tuple((name, function.tape) for name, function in self.tapes.items())
-        point = tuple((leaf.dtype, leaf.device) for leaf in leaves(self._point))
-        inputs = tuple(self.recorder.memory.captured_places), len(self.recorder.numbers)
-        return tapes, tuple(self.objections), point, inputs, tuple(map(len, self._values))
-
-    def call(self, name: str, *arguments: Tree) -> Tree:
-        python = functools.partial(bound.call, name, map_leaves(lambda _: None, arguments))
-        return self._function(name, python, self._example_result(name))(*arguments)
-
-    def _example_result(self, name: str) -> Tree:
-        if name == EVALUATE:
-            return self._scalar(), self._gradient
-        if name == PUSH:
-            return leaves(self._point)[0].new_zeros(sum(map(len, self._values)))
-        others = {SCHEDULE: self._scalar(), VALUES: self._values, PRECONDITION: self._tangent}
-        return others.get(name, self._point)
-
-    def hessian_at(self, point: Tree) -> Operator:
-        if HESSIAN not in self.tapes:
-            point = self._function(HESSIAN, bound.linearize, self._scalar())(point)
-
-        def product(vector: Tree) -> Tree:
-            python = functools.partial(bound.hessian_product, map_leaves(lambda _: None, vector))
-            return self._function(HESSIAN, python, vector)(point, vector)
-
-        return product
-
-    def _function(self, name: str, python: Callable[..., Tree], example: Tree) -> RecordedFunction:
-        return self.tapes.get(name) or RecordedFunction(PythonCode(python), example)
-
-    def _scalar(self) -> Tensor:
-        return leaves(self._point)[0].new_zeros(())
-
     @contextlib.contextmanager
     def _recording(self, *names: str) -> Iterator[None]:
-        self.recorder.objection = None
-        with contextlib.suppress(RecordingTooLong), self.recorder.recording():
+        self.recorder.diagnostic = None
+        inputs = "the step" if SCHEDULE in names else self._inputs
+        with contextlib.suppress(RecordingTooLong), self.recorder.recording(inputs=inputs):
             yield
-        if self.recorder.objection:
-            self.leave_to_python(self.recorder.objection, *names)
+        if self.recorder.diagnostic:
+            self.refuse(self.recorder.diagnostic, *names)
 
     def _record(self, name: str, function: Callable[..., Tree], *examples: Tree) -> None:
         recorder = self.recorder
@@ -172,3 +116,69 @@ class RecordedOracle:
                 product = map_leaves(torch.Tensor.detach, hessian(unflatten(point, v)))
                 tape = recorder.tape(x_places + v_places, leaves(product))
                 self.tapes[HESSIAN] = RecordedFunction(tape, product, len(v_places))
+
+
+def example_values(
+    tapes: Mapping[str, RecordedFunction], live: LiveOracle, point: Tree
+) -> list[Tensor]:
+    """In the shapes of the residuals or constraints, which a call of Python must declare."""
+    return tapes[VALUES].example_result if VALUES in tapes else live.values(point)
+
+
+class RecordedOracle:
+    """Only a recording can call this oracle. What has no tape goes to the `bound` one."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        tapes: Mapping[str, RecordedFunction],
+        live: LiveOracle,
+        point: Tree,
+        values: list[Tensor],
+    ) -> None:
+        """`recorder` has made the tapes. The other arguments give the shapes of the results."""
+        self.recorder, self.tapes, self._point, self._values = recorder, tapes, point, values
+        self._gradient, self._tangent = live.examples(point)
+
+    @property
+    def structure(self) -> Hashable:
+        """Equal for oracles that differ only in their numbers and their tensors' values."""
+        tapes = tuple((name, function.tape) for name, function in self.tapes.items())
+        point = tuple((leaf.dtype, leaf.device) for leaf in leaves(self._point))
+        inputs = tuple(self.recorder.memory.captured_places), len(self.recorder.numbers)
+        is_riemannian = type(self._gradient) is Riemannian
+        return tapes, point, inputs, tuple(map(len, self._values)), is_riemannian
+
+    def describe(self) -> list[str]:
+        tapes = (function.tape for function in self.tapes.values())
+        return self.recorder.describe(tape for tape in tapes if isinstance(tape, Tape))
+
+    def call(self, name: str, *arguments: Tree) -> Tree:
+        python = functools.partial(bound.call, name, map_leaves(lambda _: None, arguments))
+        return self._function(name, python, self._example_result(name))(*arguments)
+
+    def _example_result(self, name: str) -> Tree:
+        scalar = _scalar(self._point)
+        if name == EVALUATE:
+            return scalar, self._gradient
+        if name == PUSH:
+            return scalar.new_zeros(sum(map(len, self._values)))
+        others = {SCHEDULE: scalar, VALUES: self._values, PRECONDITION: self._tangent}
+        return others.get(name, self._point)
+
+    def hessian_at(self, point: Tree) -> Operator:
+        if HESSIAN not in self.tapes:
+            point = self._function(HESSIAN, bound.linearize, _scalar(point))(point)
+
+        def product(vector: Tree) -> Tree:
+            python = functools.partial(bound.hessian_product, map_leaves(lambda _: None, vector))
+            return self._function(HESSIAN, python, vector)(point, vector)
+
+        return product
+
+    def _function(self, name: str, python: Callable[..., Tree], example: Tree) -> RecordedFunction:
+        return self.tapes.get(name) or RecordedFunction(PythonCode(python), example)
+
+
+def _scalar(point: Tree) -> Tensor:
+    return leaves(point)[0].new_zeros(())

@@ -7,8 +7,17 @@ import torch
 from torch import Tensor
 
 from ..compiler import active_recorder, pull_back
-from ..helpers.conversion import as_tensor
-from ..helpers.trees import Tree, from_vector, leaves, map_leaves, to_vector, unflatten, variable
+from ..helpers.trees import (
+    Tree,
+    as_tensor,
+    from_vector,
+    leaves,
+    map_leaves,
+    to_vector,
+    unflatten,
+    variable,
+)
+from .differences import jacobian
 
 
 class VectorFunction:
@@ -133,11 +142,4 @@ class Differenced(_WithMatrix):
     """Takes central differences, at two evaluations for each entry of the point."""
 
     def _jacobian_at(self, point: Tree) -> Tensor:
-        x = to_vector(point)
-        steps = torch.finfo(x.dtype).eps ** (1 / 3) * x.abs().clamp(min=1e-3)
-        columns = [
-            (self.value(from_vector(point, x + h)) - self.value(from_vector(point, x - h)))
-            / ((x + h) - (x - h)).sum()
-            for h in torch.diag(steps)
-        ]
-        return torch.stack(columns, 1)
+        return jacobian(self.value, point, least_size=1e-3)

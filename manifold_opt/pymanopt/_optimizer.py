@@ -5,20 +5,11 @@ import math
 import time
 from typing import Any
 
-from ..driver.building.build import build
-from ..driver.building.shortcuts import build_or_reuse
-from ..driver.calls.preparation import first_call
-from ..driver.entry import Solver, make_task
-from ..driver.error_notes import Explaining
+from ..driver.entry import Solver, make_request, solve_once
 from ..driver.result import Result
-from ..driver.running.solving import solve
-from ..driver.safety.concessions import NUMPY, Concessions, slow_paths
-from ..driver.settings import pack
-from ..driver.task import Task
-from ..driver.validation import MAX_COUNT
 from ..helpers.trees import Tree
+from ..method.settings import MAX_COUNT
 from ..problem import Needs
-from ..problem.functions import EVALUATE, PRECONDITION
 from ._problem import Translated
 from ._result import OptimizerResult, stopping_criterion
 
@@ -80,8 +71,15 @@ class Optimizer:
             "strict": self._strict,
         }
         cost, grad = options.pop("cost"), options.pop("grad", None)
-        task = make_task(solver, problem.manifold, cost, grad, options)
-        result = _solve(task, start, has_callback=problem.has_callback)
+        request = make_request(solver, problem.manifold, cost, grad, options)
+        has_gradient = Needs.GRADIENT in request.method.needs
+        request = request._replace(
+            # A limit on evaluations comes as stop=, which would replace the test of convergence.
+            keeps_own_test=not has_gradient,
+            # That functions on arrays stay in Python is no news to a user of pymanopt.
+            expected=("numpy_function",) if problem.has_callback else (),
+        )
+        result = solve_once(request, start)
 
         seconds, norm = time.time() - began, result.gradient_norm.item()
         evaluations = earlier_evaluations + int(result.evaluations.cost)
@@ -97,7 +95,7 @@ class Optimizer:
             time=seconds,
             cost_evaluations=evaluations,
             step_size=result.history.step_size[-1].item(),
-            gradient_norm=norm if Needs.GRADIENT in task.needs else None,
+            gradient_norm=norm if has_gradient else None,
             log={
                 "optimizer": str(self),
                 "stopping_criteria": dict(limits),
@@ -112,28 +110,6 @@ class Optimizer:
 def as_count(limit: float) -> int:
     """Scripts write limits as 1e5 and numpy.inf too."""
     return math.ceil(min(limit, MAX_COUNT))
-
-
-def _solve(task: Task, start: Tree, *, has_callback: bool) -> Result:
-    """As a solver's plain call, but for two things that its options cannot say."""
-    task, call = first_call(task, start)
-    if Needs.GRADIENT not in task.needs:
-        # A limit on evaluations comes as stop=, which would replace the test of convergence.
-        limits = call.limits._replace(uses_own_test=1)
-        inputs = call.inputs._replace(settings=pack((limits, task.method), call.like))
-        call = call._replace(limits=limits, inputs=inputs)
-    with Explaining(call):
-        ready = (
-            build(task, call, said=_expected(task)) if has_callback else build_or_reuse(task, call)
-        )
-        return solve(task, call, ready, 0.0, is_plain_call=True)[0]
-
-
-def _expected(task: Task) -> list[str]:
-    """That functions on arrays stay in Python is no news here, so that warning counts as given."""
-    of_cost = {EVALUATE: NUMPY._replace(line=task.cost_line)}
-    objections = of_cost if task.takes_numpy else {PRECONDITION: NUMPY}
-    return [cause for cause, _ in slow_paths(Concessions(), objections, None, "x")]
 
 
 def _entries(result: Result, visits: dict[int, tuple[float, Tree]]) -> dict[str, list[Any]]:

@@ -9,12 +9,12 @@ import numpy
 import torch
 
 from ..compiler import active_recorder
-from ..driver.safety.concessions import NUMPY
-from ..helpers.trees import Tree, leaves, map_leaves, unflatten
+from ..helpers.trees import Tree, leaves, map_leaves, to_numpy, unflatten
 from ..manifolds.foreign import as_manifold, is_pymanopts
+from ..manifolds.internal import conform_point
 from ..manifolds.wrapped import Forms
-from ..problem.conversions import to_numpy
 from ..problem.functions import Function
+from ..staging.stage import NUMPY
 
 # Our names for the derivatives, and pymanopt's.
 _GRADIENTS = {"grad": "euclidean_gradient", "riemannian_gradient": "riemannian_gradient"}
@@ -40,7 +40,7 @@ class Translated:
 
     def our_point(self, point: Tree, name: str = "initial_point") -> Tree:
         """A start of arrays tells a solver that the functions take arrays."""
-        tensors = self.manifold._conform(point, name)
+        tensors = conform_point(self.manifold, point, name)
         wide = map_leaves(lambda x: x.to(torch.promote_types(x.dtype, torch.float64)), tensors)
         is_single = leaves(tensors)[0].dtype in (torch.float32, torch.complex64)
         if not self.manifold.contains(tensors if is_single else wide):
@@ -118,7 +118,7 @@ class Translated:
 
         def calling_back(point: Tree, vector: Tree) -> Tree:
             if recorder := active_recorder.get():
-                recorder.objection = NUMPY  # which leaves it to Python, and the cost compiled
+                recorder.diagnostic = NUMPY  # which leaves it to Python, and the cost compiled
                 return vector
             return on_arrays(point, vector)
 

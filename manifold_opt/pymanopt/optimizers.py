@@ -7,10 +7,11 @@ from typing import Any
 import numpy
 import torch
 
-from ..driver import stop
 from ..driver.entry import Solver
-from ..helpers.slow_path import warn_user
+from ..helpers.diagnostics import warn_user
 from ..helpers.trees import Tree
+from ..manifolds.internal import conform_point
+from ..method import stop
 from ..solvers import (
     conjugate_gradient,
     gradient_descent,
@@ -147,7 +148,7 @@ class _DirectSearch(Optimizer):
             limits["max_cost_evaluations"] = max(evaluations, 2 * M.dim)
         if limits["max_iterations"] is None:
             limits["max_iterations"] = max(iterations, 4 * M.dim)
-        points = [M._conform(x, f"initial_point[{i}]") for i, x in enumerate(population)]
+        points = [conform_point(M, x, f"initial_point[{i}]") for i, x in enumerate(population)]
         costs = [numpy.asarray(problem.problem.cost(problem.their_point(x))).item() for x in points]
         best = points[int(numpy.nan_to_num(costs, nan=math.inf).argmin())]
         edges = [M.inverse_retraction(best, x) for x in points if x is not best]

@@ -14,11 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import manifold_opt as mo
 from manifold_opt.compiler import PlainRecurrences, as_when_recorded
-from manifold_opt.compiler.ir.rules import RULES
-from manifold_opt.compiler.ir.rules.table import Rule
-from manifold_opt.driver.checkpoints.resuming import saved_for
-from manifold_opt.driver.entry import make_task
-from manifold_opt.driver.running.ranks import Ranks
+from manifold_opt.compiler.translation.rules import RULES
+from manifold_opt.compiler.translation.rules.table import Rule
+from manifold_opt.driver.groups import Ranks
 from manifold_opt.helpers.trees import leaves
 
 from ..support.manifold_examples import assert_near
@@ -200,9 +198,8 @@ def test_objects_travel_by_the_device_of_the_start():
         mock.patch("torch.distributed.all_gather_object", collective),
         mock.patch("torch.distributed.broadcast_object_list", collective),
     ):
-        Ranks(group, second).gathered(1)
-        Ranks(group, second).from_first(int)
-        task = make_task(mo.lbfgs, PLANE, logistic, None, {"group": group})
-        saved_for(task, task.options, {"part": mock.Mock(Tensor, device=second)})
-        Ranks(group, torch.device("cpu")).gathered(1)
+        Ranks(group, None, second).gathered(1)
+        Ranks(group, None, second).from_first(int)
+        Ranks(group, {"part": mock.Mock(Tensor, device=second)}).from_first(int)
+        Ranks(group, torch.zeros(1), second).gathered(1)
     assert seen == [second] * 3

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from manifold_opt.compiler.cuda import nests, runs
-from manifold_opt.driver.building import programs
+from manifold_opt.staging import cache as memory_cache
 
 from .. import emulator
 
@@ -19,9 +19,9 @@ def pytest_runtest_setup():
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
     monkeypatch.setattr(runs, "SECONDS_PER_LAUNCH", math.inf)  # so that no count depends on a clock
-    programs.forget_programs()
+    memory_cache.forget_programs()
     yield
-    programs.forget_programs()
+    memory_cache.forget_programs()
     if emulator.card:
         emulator.card.reset()
 

@@ -44,8 +44,8 @@ def test_every_manifold_class_is_tried():
 @pytest.mark.parametrize("M", MANIFOLDS, ids=lambda M: repr(M).replace(" ", "")[:50])
 def test_every_manifold(backend, M):
     x0, target = (M.random_point(generator=seeded(seed)) for seed in range(2))
-    problem = {"M": M, "x0": x0, "args": (M._invariants(target),), "max_iterations": 2}
-    problem["cost"] = lambda x, wanted: (M._invariants(x) - wanted).square().sum()
+    problem = {"M": M, "x0": x0, "args": (M.point_invariants(target),), "max_iterations": 2}
+    problem["cost"] = lambda x, wanted: (M.point_invariants(x) - wanted).square().sum()
     solve = compiled(backend, **problem, strict=True, check=False)
     assert solve.explain().device_resident
     assert_as_native(solve(), backend, **problem, check=False)

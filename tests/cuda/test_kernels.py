@@ -10,10 +10,10 @@ import torch.nn.functional as F
 
 from manifold_opt.compiler import CompiledFunction
 from manifold_opt.compiler.cuda import gathers
-from manifold_opt.compiler.ir import outline
 from manifold_opt.compiler.ir.program import ARITHMETIC, COMPARISONS, REAL_FUNCTIONS
+from manifold_opt.compiler.translation import outline
 from manifold_opt.helpers import control, hashing
-from manifold_opt.helpers.derivatives import ANY_SIGNS
+from manifold_opt.helpers.derivatives import eigh_any_signs
 
 from ..support.programs import (
     Case,
@@ -196,7 +196,7 @@ def test_cholesky_and_triangular_solves(check):
 
 def test_small_eigenproblems(check):
     def parts(a):
-        values, vectors = torch.linalg.eigh(a, ANY_SIGNS)
+        values, vectors = eigh_any_signs(a)
         return values, vectors * values[..., None, :] @ vectors.mT
 
     matrices = [_definite(1), _definite(40, 3), _definite(2, 11) - 2, torch.eye(4).double()]
@@ -244,7 +244,7 @@ def _nearly(actual, expected):
 
 
 @pytest.mark.parametrize("backend", ["auto", "cuda_graph"])
-def test_a_plain_function_takes_the_ladder(backend):
+def test_a_plain_function_is_checked_and_can_fall_back(backend):
     x = DRAW.normal(40).cuda()
     function = CompiledFunction(lambda x: {"y": (3.0 * x).sin().sum()}, [x], backend=backend)
     torch.testing.assert_close(function(x, numbers=[2.0])["y"], (2 * x).sin().sum())

@@ -64,7 +64,7 @@ def test_new_values_compile_nothing(backend):
 
 def test_kernels_are_cached_on_disk(backend):
     compiled(backend)
-    mo.driver.building.programs.forget_programs()
+    mo.staging.cache.forget_programs()
     before = mo.cache_info()
     assert_lowest_eigenvector(compiled(backend)(), backend)
     after = mo.cache_info()
@@ -354,7 +354,7 @@ def test_batch_with_shared_sparse_data_and_a_call_before_its_loop(backend):
 
 
 def test_a_batchs_memory_counts_in_the_cache(monkeypatch):
-    programs = mo.driver.building.programs
+    programs = mo.staging.cache
     first = compiled("cuda_graph", args=(MATRICES,), batch=True)
     monkeypatch.setattr(programs, "MAX_BYTES", first.explain().memory)
     compiled("cuda_graph", lambda x, A: -x @ A @ x, args=(MATRICES,), batch=True)

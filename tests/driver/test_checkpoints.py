@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import manifold_opt as mo
-from manifold_opt.driver.checkpoints import files
-from manifold_opt.driver.running.supervisor import Supervisor
+from manifold_opt.driver import checkpoint_format as files
+from manifold_opt.driver.run import HostLoop
 
 from ..support.manifold_examples import assert_near, seeded
 from ..support.problems import ROOT, normal, quadratic_form, run_python, symmetric, tensor, unit
@@ -204,7 +204,7 @@ def test_it_is_written_at_the_interval_and_when_interrupted(error, path):
 
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(files, "write", 2), (Supervisor, "_keep", 3)],
+    [(files, "write", 2), (HostLoop, "keep", 3)],
     ids=["in the last write", "as a row is handed over"],
 )
 def test_ctrl_c_at_an_awkward_moment_loses_nothing(owner, name, call, path, monkeypatch):

@@ -78,15 +78,15 @@ def test_procrustes_has_the_derivatives_of_svd(M):
 @pytest.mark.parametrize("M", KINDS, ids=repr)
 def test_derivatives_match_differences_on_every_manifold(M):
     x0 = M.random_point(generator=seeded())
-    centre = M._invariants(x0)
+    centre = M.point_invariants(x0)
     shift, weights = normal(len(centre), seed=1), normal(len(centre), seed=2)
 
     def loss(t):
         def cost(x, t):
-            return (M._invariants(x) - centre - t * shift).square().sum()
+            return (M.point_invariants(x) - centre - t * shift).square().sum()
 
         point = mo.trust_regions(M, cost, None, x0, args=(t,), backend="eager", **TIGHT).point
-        return M._invariants(point) @ weights
+        return M.point_invariants(point) @ weights
 
     t, h = tensor(1e-3)[0], 1e-5
     expected = (loss(t + h) - loss(t - h)) / (2 * h)

@@ -191,14 +191,14 @@ def test_a_product_that_the_solver_shares_with_the_cost_is_exact():
 def test_each_mode_has_its_own_program():
     def program():
         solve = mo.compile(mo.lbfgs, M, distance, None, X0, backend="replay")
-        return solve, solve._latest[1].executable
+        return solve, solve._plan.executable
 
     solve, rounded = program()
     assert solve().compile_time == 0
     reset()
     assert program()[1] is not rounded
     assert solve().compile_time > 0
-    assert solve._latest[1].executable is program()[1]
+    assert solve._plan.executable is program()[1]
 
 
 def test_the_safety_nets_and_the_checks_do_not_mistake_rounding_for_a_fault():

@@ -60,7 +60,7 @@ def test_the_shared_suite(M):
 @each(KINDS)
 def test_public_checks_pass_a_right_cost_and_fail_a_wrong_hessian(M):
     def cost(x):
-        return M._invariants(x).sin().sum()
+        return M.point_invariants(x).sin().sum()
 
     assert mo.check_hessian(M, cost, generator=seeded())
     assert mo.check_retraction(M, generator=seeded())
@@ -261,7 +261,7 @@ def test_log_at_the_cut_locus(M, opposite, expected):
 @each(KINDS)
 def test_steps_that_are_long_or_have_lost_tangency_stay_on_the_manifold(M):
     x, u, _ = site(M)
-    for length in (1e-20, 3, *[1e3] * M._bounded):
+    for length in (1e-20, 3, *[1e3] * M.has_finite_diameter):
         assert M.contains(M.retraction(x, scale(length, u)))
     if not isinstance(M, mo.FixedRankEmbedded):
         crooked = map_leaves(lambda leaf: 0.1 * leaf + 0.01 * normal(*leaf.shape), u)
@@ -272,11 +272,11 @@ def test_steps_that_are_long_or_have_lost_tangency_stay_on_the_manifold(M):
 @each(KINDS)
 def test_float32_does_not_drift_in_ten_thousand_compiled_steps(M):
     x, _, _ = site(M, torch.float32)
-    target = M._invariants(x)
+    target = M.point_invariants(x)
     options = {"learning_rate": 0.05, "max_iterations": 10_000, "min_gradient_norm": 0}
 
     def noisy(x, shifts):
-        return (M._invariants(x) - target - shifts[0]).square().sum()
+        return (M.point_invariants(x) - target - shifts[0]).square().sum()
 
     shifts = 0.1 * normal(100, len(target), dtype=torch.float32)
     result = mo.adam(M, noisy, x0=x, args=(shifts,), batch_size=1, check=False, **options)
@@ -285,7 +285,7 @@ def test_float32_does_not_drift_in_ten_thousand_compiled_steps(M):
     exact = map_leaves(
         lambda leaf: leaf.to(torch.promote_types(leaf.dtype, torch.float64)), result.point
     )
-    assert_near(M._invariants(M.project_point(exact)), M._invariants(exact), 2e-6)
+    assert_near(M.point_invariants(M.project_point(exact)), M.point_invariants(exact), 2e-6)
     if isinstance(M, mo.SpecialOrthogonalGroup):
         assert torch.linalg.matrix_norm(exact.mT @ exact - torch.eye(3)).max() < 1e-6
 
@@ -469,7 +469,9 @@ def test_conventions_are_pymanopts(name, sizes, options):
     theirs = getattr(pytest.importorskip("pymanopt.manifolds"), name)(*sizes, **options)
     M = getattr(mo, name)(*sizes, **options)
     (x, u, v), y = site(M), M.random_point(generator=seeded(5))
-    gradient = joined(torch.func.grad(lambda z: M._invariants(joined(z)).sin().sum())(split(x)))
+    gradient = joined(
+        torch.func.grad(lambda z: M.point_invariants(joined(z)).sin().sum())(split(x))
+    )
     calls = {"inner_product": (x, u, v), "euclidean_to_riemannian_gradient": (x, gradient)}
     if name == "FixedRankEmbedded":
         calls |= {"projection": (x, dense(y)), "embedding": (x, u), "transport": (x, y, u)}

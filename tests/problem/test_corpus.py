@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import manifold_opt as mo
-from manifold_opt.driver.building import programs
+from manifold_opt.staging import cache as memory_cache
 
 from ..support import corpus
 from ..support.corpus import CHANGING, CORPUS, RANDOM, START, TARGET, Entry
@@ -196,7 +196,7 @@ def test_determinant_has_the_derivatives_of_its_polynomial():
 class TestNoFalseAlarm:
     @staticmethod
     def solve(manifold, cost, start, **options):
-        programs.shortcuts.clear()
+        memory_cache.shortcuts.clear()
         result = mo.trust_regions(manifold, cost, x0=start, **options)
         assert result.backend == "native"
         assert "disagrees" not in result.message

@@ -18,8 +18,9 @@ import manifold_opt as mo
 from manifold_opt import pymanopt as ours
 from manifold_opt.helpers.trees import leaves
 from manifold_opt.manifolds.foreign import as_manifold
+from manifold_opt.manifolds.internal import conform_point
 
-# The safety nets warn of a wrong derivative. pymanopt warns of its own random fixed-rank points.
+# Verification warns of a wrong derivative. pymanopt warns of its own random fixed-rank points.
 pytestmark = pytest.mark.filterwarnings(
     "error::RuntimeWarning", "error::UserWarning", "ignore:.*negative strides"
 )
@@ -165,7 +166,7 @@ def test_manifold_converts(name, args, options):
     given, expected = getattr(pm, name)(*args, **options), getattr(mo, name)(*args, **options)
     M = as_manifold(given)
     assert (type(M), repr(M), M.dim) == (type(expected), repr(expected), expected.dim)
-    assert M.contains(M._conform(given.random_point(), "x"))
+    assert M.contains(conform_point(M, given.random_point(), "x"))
     assert expected.contains(M.random_point())
 
 
@@ -269,9 +270,9 @@ def test_unknown_class_runs_its_own_methods(name):
 )
 def test_subclass_is_unknown(kind, args, solver):
     M = as_manifold(kind(*args))
-    target = M._invariants(M.random_point())
+    target = M.point_invariants(M.random_point())
     result = solved_eagerly(
-        solver, subclass(kind, *args), lambda x: (M._invariants(x) - target).square().sum()
+        solver, subclass(kind, *args), lambda x: (M.point_invariants(x) - target).square().sum()
     )
     assert result.converged and result.cost < 1e-10
 

@@ -34,7 +34,7 @@ def planted_cases():
 
 @pytest.mark.parametrize(("M", "solver", "dtype"), list(planted_cases()))
 def test_solver_finds_a_planted_point(M, solver, dtype):
-    eps, features = torch.finfo(dtype).eps, M._invariants
+    eps, features = torch.finfo(dtype).eps, M.point_invariants
     answer = M.random_point(generator=seeded(1), dtype=dtype)
     x0 = M.retraction(answer, scale(0.5, M.random_tangent_vector(answer, generator=seeded(2))))
     target = features(answer)

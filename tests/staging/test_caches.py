@@ -9,7 +9,8 @@ import torch
 
 import manifold_opt as mo
 from manifold_opt.compiler.trace.recorder import Recorder
-from manifold_opt.driver.building import programs
+from manifold_opt.helpers.derivatives import eigh_any_signs
+from manifold_opt.staging import cache as memory_cache
 
 from ..support.problems import (
     assert_solved,
@@ -26,7 +27,7 @@ R3, ORIGIN = mo.Euclidean(3), tensor(0, 0, 0)
 
 
 def minimize(cost, **options):
-    # Without the safety nets, which would hide a stale answer by mending it.
+    # Without verification, which would hide a stale answer by mending it.
     return mo.trust_regions(R3, cost, None, ORIGIN, strict=True, check=False, **options)
 
 
@@ -329,7 +330,7 @@ def test_same_calls_of_torch_with_other_derivatives(alter):
         repeats = [first_step(usual) for _ in range(3)]
         assert torch.equal(repeats[0], repeats[2])
         altered = first_step(alter)
-        programs.forget_programs()
+        memory_cache.forget_programs()
         assert torch.equal(altered, first_step(alter))
 
 
@@ -344,3 +345,18 @@ def test_looking_for_a_shortcut_writes_to_nothing():
         result = minimize(cost, args=(data, centred))
     assert_solved(result, tensor(1, 0, 1))
     assert torch.equal(data, tensor(1, 2, 3))
+
+
+def test_costs_that_differ_only_in_whether_signs_matter_share_no_program():
+    def cost(x):
+        values, vectors = decompose(torch.outer(x, x) + torch.diag(torch.arange(3.0)))
+        return values[-1] + vectors[0, 0] ** 2
+
+    M, x0 = mo.Sphere(3), torch.ones(3, dtype=torch.float64) / 3**0.5
+    for decompose in [eigh_any_signs, torch.linalg.eigh] * 2:
+        for _ in range(2):  # the second call is recognised by its fingerprint
+            with torch.profiler.profile() as profile:
+                result = mo.gradient_descent(M, cost, None, x0, max_iterations=8)
+        assert result.backend == "native"
+        count = sum(event.name == "aten::_linalg_eigh" for event in profile.events())
+        assert (count > result.iterations) == (decompose is torch.linalg.eigh)

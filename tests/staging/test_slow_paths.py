@@ -4,8 +4,12 @@ import warnings
 
 import pytest
 import torch
+import torch.distributions as D
 
 import manifold_opt as mo
+from manifold_opt.compiler import Recorder
+from manifold_opt.helpers.control import while_loop
+from manifold_opt.helpers.derivatives import frozen
 
 from ..support.problems import assert_solved, run_python, tensor
 
@@ -19,6 +23,7 @@ def pulled(x, is_far):
 
 READERS = {
     "if": lambda x: pulled(x, bool(x.sum() > 0)),
+    "all": lambda x: pulled(x, bool((x > 0).all())),
     "max": lambda x: pulled(x, max(x[0], x[1]).item() > 0),
     "float": lambda x: pulled(x, float(x[0].detach()) > 0),
     "numpy": lambda x: pulled(x, x.detach().numpy()[0] > 0),
@@ -96,3 +101,58 @@ def test_without_a_working_compiler_it_replays(compiler, words, tmp_path):
     printed = run_python(script, CC=compiler, MANIFOLD_OPT_CACHE=tmp_path)
     assert printed.startswith("replay True 1 ")
     assert words in printed
+
+
+def recorder_after(function):
+    recorder = Recorder()
+    with recorder.recording():
+        (x,), _ = recorder.fresh([START])
+        function(x.requires_grad_())
+    return recorder
+
+
+class Checked(D.constraints.Constraint):
+    def check(self, value):
+        return torch.tensor(bool((value > 0).all()))
+
+
+class OwnDistribution(D.Distribution):
+    arg_constraints = {"rate": Checked()}  # noqa: RUF012
+
+    def __init__(self, rate):
+        self.rate = rate
+        super().__init__()
+
+
+VALIDATED = {
+    "parameter": lambda x: D.Normal(x, x),
+    "sample": lambda x: D.Exponential(1.0).log_prob(x),
+    "definite": lambda x: D.MultivariateNormal(x, x.diag()),
+    "semidefinite": lambda x: D.constraints.positive_semidefinite.check(x.diag()),
+    "geometric": lambda x: D.Geometric(x / 3),
+    "continuous bernoulli": lambda x: D.ContinuousBernoulli(x / 3, validate_args=True),
+    "wishart": lambda x: D.Wishart(x.sum(), x.diag()),
+    "loss": lambda x: torch.nn.functional.gaussian_nll_loss(x, TARGET, x),
+}
+
+
+@pytest.mark.parametrize("name", VALIDATED)
+def test_torchs_validation_is_recorded(name):
+    assert recorder_after(VALIDATED[name]).diagnostic is None
+
+
+def test_a_users_own_validation_reads_a_value():
+    assert recorder_after(OwnDistribution).diagnostic.code == "reads_value"
+
+
+def test_a_loop_on_x_is_told_from_other_reads():
+    def halved(x):
+        return while_loop(lambda y: y.sum() > 1, lambda y: y / 2, x)
+
+    assert recorder_after(halved).diagnostic.code == "manifold_loop"
+    assert recorder_after(lambda x: bool(x.sum() > 1)).diagnostic.code == "reads_value"
+
+
+def test_frozen_is_no_cut_where_detach_is():
+    assert recorder_after(lambda x: frozen(x)).cut is None
+    assert recorder_after(lambda x: x.detach()).cut is not None

@@ -9,7 +9,7 @@ import torch
 
 import manifold_opt as mo
 from manifold_opt.compiler.trace import recorder
-from manifold_opt.driver.building import programs
+from manifold_opt.staging import cache as memory_cache
 
 from ..support.problems import assert_solved, normal, symmetric, tensor, unit
 
@@ -203,9 +203,9 @@ def test_cache_in_memory_is_bounded():
         mo.compile(mo.gradient_descent, mo.Sphere(n), lambda x: x[0], backend="replay")
         return mo.cache_info().memory_hits > hits
 
-    for n in range(2, programs.MAX_PROGRAMS + 3):
+    for n in range(2, memory_cache.MAX_PROGRAMS + 3):
         solve(n)
-    assert solve(programs.MAX_PROGRAMS + 2)
+    assert solve(memory_cache.MAX_PROGRAMS + 2)
     assert not solve(2)
 
 

@@ -23,12 +23,12 @@ class Example:
     def cost(self, dtype):
         """A seeded smooth cost that is bounded below, and whose Hessian is not constant."""
         point = self.manifold.random_point(generator=seeded(), dtype=dtype)
-        size = len(self.manifold._invariants(point))
+        size = len(self.manifold.point_invariants(point))
         target = torch.randn(size, generator=seeded(100), dtype=torch.float64).to(dtype)
         weights = torch.linspace(1, 3, size, dtype=dtype)
 
         def cost(x):
-            z = self.manifold._invariants(x)
+            z = self.manifold.point_invariants(x)
             return (weights * (z - target) ** 2 + z**4).sum() / size
 
         return cost

@@ -12,7 +12,7 @@ LANE = "n"
 """The index of the loop that the groups of a strip share."""
 
 
-class Arguments:
+class KernelArguments:
     def __init__(
         self, target: Target, local: Container[Buffer] = (), *, by_rows: bool = False
     ) -> None:

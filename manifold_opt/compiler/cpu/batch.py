@@ -13,7 +13,7 @@ from ...helpers.trees import Tree
 from ..runtime.interface import Instances, Summary
 from .executable import Native
 from .source import OUT_OF_FUEL, PAUSED
-from .states import Packed, field_of
+from .states import PackedState, field_of
 from .workspace import address
 
 _LONGEST_TURN = 64  # instances that a thread takes at once
@@ -23,7 +23,7 @@ _MAX_LOG_BYTES = 2**26  # in one advance
 
 class NativeBatch:
     name = "native"
-    step_downs = ()
+    diagnostics = ()
     was_compiled = False
     held_bytes = 0
 
@@ -128,8 +128,8 @@ class _BatchRun:
     def outputs(self) -> Tree:
         return self._layout.read(self._states, self._native.program.outputs)
 
-    def snapshot(self) -> Packed:
-        return Packed(self._layout, self._states.copy())
+    def snapshot(self) -> PackedState:
+        return PackedState(self._layout, self._states.copy())
 
     def load(self, state: Tree, running: Tensor) -> None:
         self._layout.write(self._states, state, running)

@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from ...helpers.trees import Tree, unflatten
+from .. import cache
 from ..ir.program import Program
 from ..ir.sharing import share_products
-from ..runtime.interface import StepDown, Summary
-from .plan import Plan
+from ..runtime.interface import Summary
+from .plan import NativePlan
 from .source import OUT_OF_FUEL, PAUSED, c_source, tables
-from .states import Layout, Packed
-from .target import host
+from .states import PackedState, StateLayout
+from .target import this_cpu
 from .toolchain import Library
-from .workspace import ROWS_LOGGED, RUNNING, Workspace
+from .workspace import ROWS_LOGGED, RUNNING, NativeWorkspace
 
 
 class Native:
@@ -23,26 +24,26 @@ class Native:
     def __init__(self, program: Program) -> None:
         self.program = program
         share_products(program)
-        self.plan = Plan(program, host()._replace(fixes_rounding=program.has_ranks))
-        self.layout = Layout.of(self.plan, program.state)
+        self.plan = NativePlan(program, this_cpu()._replace(fixes_rounding=program.has_ranks))
+        self.layout = StateLayout.of(self.plan, program.state)
         self._source = c_source(self.plan)
         self._tables = tables(self.plan)
         self.library = Library(self._source, self.plan.target)
         self.was_compiled, trouble = self.library.was_compiled, self.library.cache_trouble
-        self.step_downs = [StepDown(trouble, "the solve is compiled anew")] if trouble else []
+        self.diagnostics = [cache.unusable(trouble)] if trouble else []
         self.held_bytes = self.plan.workspace_bytes
-        self.idle: list[Workspace] = []
+        self.idle: list[NativeWorkspace] = []
 
     def start(self, inputs: Sequence[Tensor]) -> "_NativeRun":
         return _NativeRun(self, inputs)
 
-    def borrow(self) -> Workspace:
+    def borrow(self) -> NativeWorkspace:
         try:
             return self.idle.pop()
         except IndexError:
-            return Workspace(self.program, self.plan, self._tables)
+            return NativeWorkspace(self.program, self.plan, self._tables)
 
-    def give_back(self, workspace: Workspace) -> None:
+    def give_back(self, workspace: NativeWorkspace) -> None:
         workspace.hold(())
         self.idle.append(workspace)
 
@@ -80,8 +81,8 @@ class _NativeRun:
         copies = [torch.from_numpy(output.copy()) for output in self._workspace.outputs]
         return unflatten(self._native.program.outputs, copies)
 
-    def snapshot(self) -> Packed:
-        return Packed(self._native.layout, self._workspace.state.copy())
+    def snapshot(self) -> PackedState:
+        return PackedState(self._native.layout, self._workspace.state.copy())
 
     def load(self, state: Tree, running: Tensor) -> None:
         self._native.layout.write(self._workspace.state, state, running)

@@ -13,7 +13,7 @@ from . import c
 from .schedule import VectorSchedule
 
 
-class _Check(NamedTuple):
+class _IndexCheck(NamedTuple):
     kernel: Kernel
     indices: Array
     failed: Array
@@ -40,7 +40,7 @@ def checked(schedule: VectorSchedule, index: Array, length: int, wraps: bool) ->
     return out.seen_as(whole(distinct.shape).expand(index.shape))
 
 
-def _check(schedule: VectorSchedule, index: Array, length: int, wraps: bool) -> _Check:
+def _check(schedule: VectorSchedule, index: Array, length: int, wraps: bool) -> _IndexCheck:
     size = round_up(index.window.size, schedule.target.lanes(torch.int32))
     out, failed = schedule.allocate((size,), torch.int32), schedule.allocate((), torch.bool)
     counters = [f"i{axis}" for axis in range(len(index.shape))]
@@ -63,4 +63,4 @@ def _check(schedule: VectorSchedule, index: Array, length: int, wraps: bool) -> 
         wrong = indices[(indices < -length * wraps) | (indices >= length)]
         refuse_index(wrong[0], length)
 
-    return _Check(kernel, out, failed, Callback(None, refuse, [index], []))
+    return _IndexCheck(kernel, out, failed, Callback(None, refuse, [index], []))

@@ -14,7 +14,7 @@ from ..loops.steps import Kernel, Statement
 from ..loops.target import Target
 from ..windows import Shape, Window
 from . import c
-from .arguments import Arguments
+from .arguments import KernelArguments
 from .expressions import expression, type_name
 from .schedule import VectorSchedule
 
@@ -33,7 +33,7 @@ def loop_kernel(target: Target, group: Group, needed: Container[Buffer]) -> Kern
     first, *others = group.statements
     source = first.operands[0]
     if others or first.op != "copy" or not isinstance(source, Array) or source == first.result:
-        return LoopWriter(nest_of(group, needed), Arguments(target)).kernel()
+        return LoopWriter(nest_of(group, needed), KernelArguments(target)).kernel()
     if first.result.buffer not in needed:
         return None
     # A model of thousands of tensors makes as many copies, most of them alike.
@@ -56,13 +56,13 @@ def _copy_lines(
     source = Array(Buffer(0, dtype, None if in_workspace else 0), Window(shape, source_strides))
     result = Array(Buffer(0, dtype), Window(shape, strides))
     group = Group(Statement("copy", [source], result, padded, lane_bytes))
-    kernel = LoopWriter(nest_of(group, {result.buffer}), Arguments(target)).kernel()
+    kernel = LoopWriter(nest_of(group, {result.buffer}), KernelArguments(target)).kernel()
     assert kernel is not None
     return kernel.lines
 
 
 class LoopWriter:
-    def __init__(self, nest: Nest, arguments: Arguments) -> None:
+    def __init__(self, nest: Nest, arguments: KernelArguments) -> None:
         self._reduced, self._arguments = nest.reduced_axes, arguments
         self._shape, self._lane_bytes = nest.shape, nest.lane_bytes
         self.lanes = arguments.target.vector_bytes // self._lane_bytes if self._lane_bytes else 1

@@ -14,13 +14,13 @@ from ..loops.fuse import Fused, Group, fuse, loads
 from ..loops.lower import lower
 from ..loops.steps import Bundle, Callback, If, Kernel, Step, While, sequences
 from ..loops.target import Target
-from ..runtime.interface import MAX_STEPS, TorchCall
+from ..runtime.interface import MAX_STEPS, CallSite
 from .lowering import CpuSchedule
 from .strip_kernels import strip_kernel, work_of
 from .strips import Strip, join_strips
 
 
-class Code(enum.IntEnum):
+class Opcode(enum.IntEnum):
     KERNEL = enum.auto()
     CALL = enum.auto()
     JUMP = enum.auto()
@@ -31,21 +31,21 @@ class Code(enum.IntEnum):
 
 @dataclass(slots=True)
 class Instruction:
-    code: Code
+    code: Opcode
     argument: int
     arrays: Sequence[Array] = ()
     work: int = 0
     may_pause: bool = True  # False while the state is half old and half new
 
 
-class Plan:
+class NativePlan:
     def __init__(self, program: Program, target: Target) -> None:
         self.target = target
         self.parameter_count = len(program.body.parameters)
         self.instructions: list[Instruction] = []
         self.kernels: dict[tuple[str, ...], int] = {}  # equal code is compiled once
         self.callbacks: list[Callback] = []
-        self.torch_calls: list[TorchCall] = []
+        self.torch_calls: list[CallSite] = []
         self._loops: list[tuple[int, int]] = []
         steps, self.state, self.is_remembered = lower(program, CpuSchedule(target, program.dtype))
         self._state_buffers = {array.buffer for array in self.state}
@@ -67,16 +67,16 @@ class Plan:
         self.flag, row = main.flag, self.state[program.log_row]
         self.log = row_major_array((MAX_STEPS + 1, *row.shape), row.dtype)
         self._add_fused(start, 0)
-        head = self._add(Code.LOG, row.window.size * row.dtype.itemsize, [row, self.log])
-        self._add(Code.STEP, 0, [main.flag])
+        head = self._add(Opcode.LOG, row.window.size * row.dtype.itemsize, [row, self.log])
+        self._add(Opcode.STEP, 0, [main.flag])
         self._add_steps(main.body, 1)
-        self._loops.append((head, self._add(Code.JUMP, head)))
+        self._loops.append((head, self._add(Opcode.JUMP, head)))
         self._keep_state_whole(head)
         self.offsets, self.workspace_bytes = self._allocate()
         last = self.state[-1].buffer
         self.state_bytes = round_up(self.offsets[last] + last.size * last.dtype.itemsize, 8)
 
-    def _add(self, code: Code, argument: int, arrays: Sequence[Array] = (), work: int = 0) -> int:
+    def _add(self, code: Opcode, argument: int, arrays: Sequence[Array] = (), work: int = 0) -> int:
         self.instructions.append(Instruction(code, argument, arrays, work))
         return len(self.instructions) - 1
 
@@ -92,11 +92,11 @@ class Plan:
                 private = {b for group in item.groups for b in group.writes if self._users[b] == 1}
                 self._add_work(strip_kernel(self.target, item, self._needed, private), depth)
                 continue
-            test = self._add(Code.JUMP_UNLESS, 0, [item.flag])
+            test = self._add(Opcode.JUMP_UNLESS, 0, [item.flag])
             self._add_steps(item.body, depth + (isinstance(item, While) and item.is_inner))
             if isinstance(item, While) and not item.is_inner:
                 self._remembered = self._shared_by_the_halves(test + 1)
-            jump = self._add(Code.JUMP, test)
+            jump = self._add(Opcode.JUMP, test)
             self.instructions[test].argument = jump + 1
             if isinstance(item, If):
                 self._add_steps(item.otherwise, depth)
@@ -109,14 +109,14 @@ class Plan:
             self._first_update = min(self._first_update, len(self.instructions))
         if isinstance(step, Kernel):
             number = self.kernels.setdefault(tuple(step.lines), len(self.kernels))
-            self._add(Code.KERNEL, number, step.arrays, step.work)
+            self._add(Opcode.KERNEL, number, step.arrays, step.work)
         elif isinstance(step, Bundle):
             for inner in step.steps:
                 self._add_work(inner, depth)
         elif step is not None:
-            self._add(Code.CALL, len(self.callbacks), step.reads + step.writes)
+            self._add(Opcode.CALL, len(self.callbacks), step.reads + step.writes)
             self.callbacks.append(step)
-            self.torch_calls += [TorchCall(step.node, depth)] if step.node else []
+            self.torch_calls += [CallSite(step.node, depth)] if step.node else []
 
     def _shared_by_the_halves(self, choice: int) -> list[Buffer]:
         """What both the proposal and the evaluation touch may pass from one step to the next."""

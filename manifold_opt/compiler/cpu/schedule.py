@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from ..loops.arrays import Array, Buffer, Literal
-from ..loops.schedule import Layout, Schedule
+from ..loops.schedule import ArrayLayout, Schedule
 from ..loops.steps import Statement, Transposition
 from ..loops.target import Target
 from ..windows import Shape, Window
@@ -48,7 +48,7 @@ class VectorSchedule(Schedule):
         # In a fixed order of axes, so that a matrix and its transpose share their copy.
         order = sorted(range(len(array.shape)), key=lambda a: (a == axis, -distinct.strides[a]))
         source = array.seen_as(distinct.permute(order))
-        copy = self.copy_once(source, Layout.PADDED_ROWS)
+        copy = self.copy_once(source, ArrayLayout.PADDED_ROWS)
         restored = copy.window.permute([order.index(a) for a in range(len(order))])
         return copy.seen_as(restored.expand(array.shape))
 

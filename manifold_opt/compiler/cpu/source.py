@@ -10,7 +10,7 @@ from pathlib import Path
 from ..loops.target import Target
 from . import c
 from .families import definitions
-from .plan import Code, Plan
+from .plan import NativePlan, Opcode
 from .transpositions import transpose_functions
 
 PAUSED, OUT_OF_FUEL = -1, -2
@@ -18,25 +18,25 @@ _FUEL = 10**8  # of `Kernel.work`, between chances for Python to handle a signal
 _WORK_OF_A_CALL = 20
 
 
-def c_source(plan: Plan) -> str:
+def c_source(plan: NativePlan) -> str:
     lines = [
         _prelude(plan.target),
         *definitions(plan.kernels),
-        f"enum {{ {', '.join(f'{code.name} = {code.value}' for code in Code)} }};",
+        f"enum {{ {', '.join(f'{code.name} = {code.value}' for code in Opcode)} }};",
         f"enum {{ PAUSED = {PAUSED}, OUT_OF_FUEL = {OUT_OF_FUEL}, FUEL = {_FUEL} }};",
         _header("machine.h"),
     ]
     return "\n".join(lines)
 
 
-def tables(plan: Plan) -> tuple["array[int]", "array[int]"]:
+def tables(plan: NativePlan) -> tuple["array[int]", "array[int]"]:
     """The instructions and their operands, as the structures of machine.h."""
     instructions: list[int] = []
     operands: list[int] = []
     for step in plan.instructions:
         work = min(step.work + _WORK_OF_A_CALL, _FUEL // 2)
         instructions += step.code, step.argument, len(operands) // 2, work, step.may_pause
-        for buffer, window in step.arrays if step.code is not Code.CALL else ():
+        for buffer, window in step.arrays if step.code is not Opcode.CALL else ():
             first_byte = window.offset * buffer.dtype.itemsize
             if buffer.parameter is None:
                 operands += 0, plan.offsets[buffer] + first_byte

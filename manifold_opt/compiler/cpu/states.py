@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...helpers.trees import Tree, leaves, unflatten
 from ..loops.arrays import Array
-from .plan import Plan
+from .plan import NativePlan
 
 Bytes = NDArray[numpy.uint8]
 """One state, or a row for each of a batch. NumPy copies small arrays far faster than torch."""
@@ -26,20 +26,20 @@ class _Field(NamedTuple):
         return numpy.ndarray(shape, self.dtype, memory, self.offset, strides)
 
 
-def field_of(plan: Plan, array: Array) -> _Field:
+def field_of(plan: NativePlan, array: Array) -> _Field:
     (shape, strides, first), size = array.window, array.dtype.itemsize
     dtype = torch.empty(0, dtype=array.dtype, device="cpu").numpy().dtype
     offset = plan.offsets[array.buffer] + first * size
     return _Field(dtype, shape, tuple(stride * size for stride in strides), offset)
 
 
-class Layout(NamedTuple):
+class StateLayout(NamedTuple):
     flag: _Field
     fields: list[_Field]
     positions: Tree  # into `fields`, in the shape of the state
 
     @classmethod
-    def of(cls, plan: Plan, positions: Tree) -> "Layout":
+    def of(cls, plan: NativePlan, positions: Tree) -> "StateLayout":
         return cls(field_of(plan, plan.flag), [field_of(plan, a) for a in plan.state], positions)
 
     def read(self, memory: Bytes, positions: Tree) -> Tree:
@@ -51,10 +51,10 @@ class Layout(NamedTuple):
             field.within(memory)[...] = tensor.numpy()
 
 
-class Packed(NamedTuple):
+class PackedState(NamedTuple):
     """A snapshot."""
 
-    layout: Layout
+    layout: StateLayout
     memory: Bytes
 
     @property

@@ -10,7 +10,7 @@ from ..loops.steps import Bundle, Callback, Kernel, Statement, Transposition
 from ..loops.target import Target
 from ..windows import Window
 from . import c
-from .arguments import LANE, Arguments
+from .arguments import LANE, KernelArguments
 from .nests import LoopWriter, loop_kernel
 from .strips import MAX_ROWS, Strip, is_by_lanes, shape_of
 from .transpositions import row_lines, transposition_lines
@@ -44,7 +44,7 @@ def strip_kernel(
         and all(is_by_lanes(target, other, buffer) for other in groups)
     }
     by_rows = _has_wide_rows(target, groups, local)
-    arguments, work = Arguments(target, local, by_rows=by_rows), 0
+    arguments, work = KernelArguments(target, local, by_rows=by_rows), 0
     before: list[str] = []
     body: list[str] = []
     after: list[str] = []

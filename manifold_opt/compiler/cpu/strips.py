@@ -22,7 +22,7 @@ _MAX_STRETCH = 200  # a longer one is an unrolled loop, whose kernels repeat onl
 _LARGE = 2**16  # bytes, which overflow the first cache
 
 
-class _Axis(NamedTuple):
+class _VectorAxis(NamedTuple):
     length: int
     lane_bytes: int
 
@@ -60,7 +60,7 @@ def _reordered(target: Target, groups: list[Group], with_sums: bool) -> Iterator
     waits = {g: [e for e in groups[:i] if _conflicts(e, g)] for i, g in enumerate(groups)}
     while waits:
         ready = (group for group, earlier in waits.items() if waits.keys().isdisjoint(earlier))
-        strip = [first := min(ready, key=lambda group: axes.get(group, _Axis(0, 0)))]
+        strip = [first := min(ready, key=lambda group: axes.get(group, _VectorAxis(0, 0)))]
         for group, earlier in waits.items() if first in axes else ():
             is_alike = group is not first and axes.get(group) == axes[first]
             if is_alike and len(strip) < _MAX_GROUPS:
@@ -79,7 +79,7 @@ def shape_of(group: Group) -> Shape:
     return group.loop[0] if group.loop else ()
 
 
-def _axis(group: Group, with_sums: bool) -> _Axis | None:
+def _axis(group: Group, with_sums: bool) -> _VectorAxis | None:
     shape, lane_bytes = shape_of(group), group.loop[1] if group.loop else 0
     if isinstance(group.opaque, Transposition):
         lane_bytes = group.opaque.columns.dtype.itemsize
@@ -91,10 +91,10 @@ def _axis(group: Group, with_sums: bool) -> _Axis | None:
     is_total = with_sums and len(group.reduced_axes) == len(shape)
     if len(shape) - 1 in group.reduced_axes and not is_total:
         return None
-    return _Axis(shape[-1], lane_bytes)
+    return _VectorAxis(shape[-1], lane_bytes)
 
 
-def _gains(group: Group, axis: _Axis) -> bool:
+def _gains(group: Group, axis: _VectorAxis) -> bool:
     shape = group.loop[0] if group.loop else ()
     return not shape or len(shape) > 2 or math.prod(shape) * axis.lane_bytes >= _LARGE
 

@@ -16,6 +16,6 @@ _BASELINE = Target(16, 16)
 
 
 @functools.cache
-def host() -> Target:
+def this_cpu() -> Target:
     """Named flags, unlike -march=native, keep a cache safe that different machines share."""
     return _TARGETS.get(torch.backends.cpu.get_cpu_capability(), _BASELINE)

@@ -5,13 +5,13 @@ import math
 from ..loops.steps import Transposition
 from ..windows import Window
 from . import c
-from .arguments import LANE, Arguments
+from .arguments import LANE, KernelArguments
 
 _BEYOND_THE_CACHE = 2**17  # entries
 _AHEAD = 16  # indices, which take about as long as a row does to arrive from memory
 
 
-def transposition_lines(step: Transposition, arguments: Arguments) -> list[str]:
+def transposition_lines(step: Transposition, arguments: KernelArguments) -> list[str]:
     """For the one vector of each column that begins at `LANE`."""
     lanes, width = arguments.target.lanes(step.rows.dtype), step.rows.shape[1]
     scalar, first = c.TYPES[step.rows.dtype], arguments.address(step.rows, [])
@@ -29,7 +29,7 @@ def transposition_lines(step: Transposition, arguments: Arguments) -> list[str]:
     return lines
 
 
-def row_lines(step: Transposition, arguments: Arguments) -> list[str]:
+def row_lines(step: Transposition, arguments: KernelArguments) -> list[str]:
     """For one index, whose row stays a row: `columns` are local, and need not be transposed."""
     assert step.index is not None
     kind, lanes = f"{c.TYPES[step.rows.dtype]}v", arguments.target.lanes(step.rows.dtype)
@@ -52,7 +52,7 @@ def row_lines(step: Transposition, arguments: Arguments) -> list[str]:
     return c.loop("w", step.rows.shape[1], lines, lanes, unroll=True)
 
 
-def _row(step: Transposition, lane: int, arguments: Arguments) -> str:
+def _row(step: Transposition, lane: int, arguments: KernelArguments) -> str:
     if step.index:
         return f"({arguments.address(step.index, [LANE])})[{lane}]"
     count = step.rows.shape[0]
@@ -61,7 +61,7 @@ def _row(step: Transposition, lane: int, arguments: Arguments) -> str:
     return f"({LANE} + {lane} < {count} ? {LANE} + {lane} : {count - 1})"
 
 
-def _column(step: Transposition, k: int, arguments: Arguments) -> str:
+def _column(step: Transposition, k: int, arguments: KernelArguments) -> str:
     """The address of column `w + k`."""
     leading = step.columns.shape[:-1]
     digits = [f"((w + {k}) / {math.prod(leading[a + 1 :])})" for a in range(len(leading))]
@@ -69,7 +69,7 @@ def _column(step: Transposition, k: int, arguments: Arguments) -> str:
     return arguments.address(step.columns, [*digits, LANE])
 
 
-def _entries(step: Transposition, arguments: Arguments) -> list[str]:
+def _entries(step: Transposition, arguments: KernelArguments) -> list[str]:
     """Column `w` alone."""
     kind, lanes = f"{c.TYPES[step.rows.dtype]}v", range(arguments.target.lanes(step.rows.dtype))
     at = _column(step, 0, arguments)
@@ -78,7 +78,7 @@ def _entries(step: Transposition, arguments: Arguments) -> list[str]:
     return [f"r{lane}[w] {'+' * (step.op == 'add')}= ({at})[{lane}];" for lane in lanes]
 
 
-def _square(step: Transposition, count: int, arguments: Arguments) -> list[str]:
+def _square(step: Transposition, count: int, arguments: KernelArguments) -> list[str]:
     """Columns `w` to `w + count`. The C compiler drops the shuffles that only others need."""
     kind, lanes = f"{c.TYPES[step.rows.dtype]}v", arguments.target.lanes(step.rows.dtype)
     columns = [_column(step, k, arguments) for k in range(count)]

@@ -14,15 +14,15 @@ from ..ir.evaluate import as_parameter
 from ..ir.program import Program, Value
 from ..loops.allocation import ALIGNMENT
 from ..loops.arrays import Array
-from .plan import Plan
+from .plan import NativePlan
 from .states import field_of
 
 # Positions in `struct machine`.
 NEXT, ROWS_LOGGED, RUNNING, _TABLES, _BASES = 0, 2, 3, 5, 9
 
 
-class Workspace:
-    def __init__(self, program: Program, plan: Plan, tables: Sequence["array[int]"]) -> None:
+class NativeWorkspace:
+    def __init__(self, program: Program, plan: NativePlan, tables: Sequence["array[int]"]) -> None:
         self._program, self._plan = program, plan
         # NumPy, unlike torch, asks for huge pages, and touches none before it is used.
         memory = numpy.zeros(plan.workspace_bytes + ALIGNMENT, numpy.uint8)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ...helpers.collection import without_collection
-from ..runtime.ladder import Unusable
+from ..runtime.fallback import Unusable
 from ..torch_private import abandon_pool
 from .driver import Api
 

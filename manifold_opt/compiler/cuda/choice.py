@@ -1,4 +1,4 @@
-"""Which CUDA back end suits a program, and what to step down to if that fails."""
+"""Which CUDA back end suits a program, and what to fall back to if that fails."""
 
 import math
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ import torch
 
 from ..ir.indexing import SCATTERS
 from ..ir.program import REDUCTIONS, Block, Node, Program
+from ..runtime.fallback import Alternative, Unusable
 from ..runtime.interface import Executable, Instances, Summary
-from ..runtime.ladder import Rung, Unusable
 from ..runtime.masked import Masked
 from .graph_plan import GraphPlan
 from .graph_run import Graphs, graph_plan, masked_plan
@@ -21,10 +21,10 @@ from .products import ENTRIES_PER_ROW
 
 # One block gets through an op of this size in about the time that a graph spends on a launch.
 _MAX_WORK = 2**14
-_INSTANCES_TO_FILL_A_CARD = 64
+_INSTANCES_TO_FILL_A_GPU = 64
 # NVRTC takes about 4 s and 15 s for a kernel of these lengths. A batch gains more by being one.
 _MAX_OPS, _MAX_OPS_IN_A_BATCH = 3000, 8000
-# The driver sets this much aside for every thread that the card could hold, some 270,000 of them.
+# The driver sets this much aside for every thread that the GPU could hold, some 270,000 of them.
 _MAX_PRIVATE_BYTES = 2048
 # The threads of an instance, by its largest op. A batch needs fewer, as it has many instances.
 _TEAMS = {64: 32, 512: 128, 4096: 256, math.inf: 512}
@@ -52,10 +52,10 @@ def choose(name: str, program: Program, instances: Instances | None) -> Choice:
     return Choice(graph_plan(prepared(program, instances) if instances else single), reason)
 
 
-def rungs_of(
+def alternatives_of(
     first: KernelPlan | GraphPlan, program: Program, instances: Instances | None, *, fuse: bool
-) -> list[Rung]:
-    """From the chosen plan down."""
+) -> list[Alternative]:
+    """The chosen plan, and then the slower ones."""
 
     def graphs(plan: GraphPlan) -> Executable:
         return Masked(Graphs(plan), instances, program.log_row) if instances else Graphs(plan)
@@ -70,12 +70,18 @@ def rungs_of(
         return graphs(masked_plan(prepared(program, instances, share=False), fuse=fuse))
 
     by_host = "the host launches plain graphs of torch's ops"
-    rungs = [Rung(generated, "A CUDA graph of generated kernels", "the solve runs as a CUDA graph")]
-    rungs += [Rung(lambda: masked(True), "Inductor's code", by_host)] * fuse
-    rungs.append(Rung(lambda: masked(False), "A CUDA graph of torch's ops", by_host))
+    alternatives = [
+        Alternative(
+            generated, "A CUDA graph of generated kernels", "the solve runs as a CUDA graph"
+        )
+    ]
+    alternatives += [Alternative(lambda: masked(True), "Inductor's code", by_host)] * fuse
+    alternatives.append(Alternative(lambda: masked(False), "A CUDA graph of torch's ops", by_host))
     if isinstance(first, KernelPlan):
-        rungs.insert(0, Rung(lambda: OneKernel(first), "One kernel for the whole solve", ""))
-    return rungs
+        alternatives.insert(
+            0, Alternative(lambda: OneKernel(first), "One kernel for the whole solve", "")
+        )
+    return alternatives
 
 
 def _kernel_plan(program: Program, instances: Instances | None) -> KernelPlan:
@@ -96,7 +102,7 @@ def _require_small(program: Program, instances: Instances | None) -> str:
     # What runs once per launch weighs less than what runs on each step.
     once = max(map(_work, _ops(program.body))) // READS_PER_ENTRY
     work = max(once, *map(_work, _ops(program.main_loop.blocks[0])), 0)
-    limit = _MAX_WORK * min(instances.size if instances else 1, _INSTANCES_TO_FILL_A_CARD)
+    limit = _MAX_WORK * min(instances.size if instances else 1, _INSTANCES_TO_FILL_A_GPU)
     if work > limit:
         raise Unusable(
             f"its largest op has the work of {work:,} entries, and the limit is {limit:,}"

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from ...helpers.diagnostics import Diagnostic
 from .. import cache
 from ..loops.target import Target
-from ..runtime.interface import StepDown
-from ..runtime.ladder import Unusable
+from ..runtime.fallback import Unusable
 
 Argument = tuple[int, type[ctypes.c_void_p] | type[ctypes.c_longlong] | type[ctypes.c_ulonglong]]
 
@@ -69,7 +69,7 @@ class Module:
 
     def __init__(self, source: str, target: Target, device: torch.device) -> None:
         self.cuda, self.was_compiled = Api("driver"), False
-        self.step_downs: list[StepDown] = []
+        self.diagnostics: list[Diagnostic] = []
         major, minor = torch.cuda.get_device_capability(device)
         options = [
             f"--gpu-architecture=sm_{major}{minor}",
@@ -90,13 +90,13 @@ class Module:
             if binary := cache.fetch(program, compiler):
                 return binary
         except cache.CacheError as error:
-            self.step_downs = [StepDown(str(error), "the solve is compiled anew")]
+            self.diagnostics = [cache.unusable(str(error))]
         (binary, _), self.was_compiled = compile_source(source, options), True
         cache.counters["compilations"] += 1
         try:
             cache.store(program, compiler, binary)
         except cache.CacheError as error:
-            self.step_downs = [StepDown(str(error), "the solve is compiled anew")]
+            self.diagnostics = [cache.unusable(str(error))]
         return binary
 
 

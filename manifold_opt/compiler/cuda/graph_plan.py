@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import torch
 
+from ...helpers.diagnostics import Diagnostic
 from ..ir.program import Evaluates, Node, Program
 from ..loops.allocation import allocate
 from ..loops.arrays import Array, Buffer
@@ -16,7 +17,7 @@ from ..loops.schedule import Scope
 from ..loops.steps import Bundle, Callback, If, Step, While
 from ..loops.target import Target
 from ..loops.text import indent
-from ..runtime.interface import Hindrance, Summary, TorchCall
+from ..runtime.interface import CallSite, Summary
 from ..windows import Window
 from .launches import THREADS, Condition, Launch, packed, print_launch
 from .lowering import CudaSchedule, TorchSchedule, budgeted, most_steps, printed, remembered
@@ -28,7 +29,7 @@ _MAX_BLOCKS = 1024  # for one phase
 _INTEGERS = torch.int64, torch.int32
 
 
-class Driver(enum.Enum):
+class DecidedBy(enum.Enum):
     """What decides whether a loop or a branch runs its body."""
 
     GRAPH = enum.auto()
@@ -42,7 +43,7 @@ class Control:
 
     flag: Array
     is_loop: bool
-    driver: Driver
+    decided_by: DecidedBy
     arms: dict[bool, list["Item"]] = field(default_factory=dict)  # by the flag's value; none empty
     evaluates: Evaluates | None = None
     repeats: bool = False  # whether it is a loop that may take more than two trips
@@ -65,7 +66,7 @@ class GraphPlan:
         self,
         program: Program,
         on_host: Container[Node],
-        blockers: Sequence[Hindrance],
+        blockers: Sequence[Diagnostic],
         *,
         has_kernels: bool = True,
     ) -> None:
@@ -129,14 +130,14 @@ class GraphPlan:
 
     def needs_host(self, item: Item) -> bool:
         if not isinstance(item, Callback):
-            return isinstance(item, Control) and item.driver is Driver.HOST
+            return isinstance(item, Control) and item.decided_by is DecidedBy.HOST
         assert item.node is not None
         holds_objects = len(item.reads + item.writes) < len(item.inputs + item.outputs)
         return holds_objects or item.node.op == "check" or item.node in self._on_host
 
     def summary(self) -> Summary:
         calls = [
-            TorchCall(item.node, depth)
+            CallSite(item.node, depth)
             for item, depth in _depths(self.start + self.advance)
             if isinstance(item, Callback) and item.node and self.needs_host(item)
         ]
@@ -174,16 +175,16 @@ class GraphPlan:
         return items
 
     def _add_control(self, step: While | If, items: list[Item], is_stepping: bool) -> None:
-        control = Control(step.flag, isinstance(step, While), Driver.GRAPH)
+        control = Control(step.flag, isinstance(step, While), DecidedBy.GRAPH)
         arms = {True: step.body, False: step.otherwise if isinstance(step, If) else []}
         control.arms = {flag: self._items(arm, is_stepping) for flag, arm in arms.items() if arm}
         if isinstance(step, While):
             control.evaluates, control.repeats = step.evaluates, step.is_inner
         inside = (item for arm in control.arms.values() for item in arm)
         if not self.has_kernels or any(map(self.needs_host, inside)):
-            control.driver = Driver.HOST
+            control.decided_by = DecidedBy.HOST
         elif is_stepping and not control.is_loop and step.flag.buffer not in self._changing:
-            control.driver = Driver.START
+            control.decided_by = DecidedBy.START
         else:
             trips = visible((), torch.int64) if control.is_loop else None
             for wanted in control.arms:
@@ -238,7 +239,7 @@ def _launched(items: Sequence[Item]) -> Iterator[Item]:
     for item in items:
         if not isinstance(item, Control):
             yield item
-        elif item.driver is Driver.START:  # as the test that a matrix is not symmetric
+        elif item.decided_by is DecidedBy.START:  # as the test that a matrix is not symmetric
             yield from _launched(item.arms.get(False, []))
         else:
             arms = [list(_launched(arm)) for arm in item.arms.values()]

@@ -1,5 +1,6 @@
 """The graph back ends: they capture a plan's calls, build its graphs, and launch those."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -8,27 +9,28 @@ from typing import NoReturn, TypeAlias
 import torch
 from torch import Tensor
 
+from ...helpers.diagnostics import Diagnostic
 from ...helpers.trees import Tree
 from ..ir.program import Node, Program
 from ..ir.stretches import join_stretches
 from ..loops.steps import Callback
+from ..runtime.fallback import summarised
 from ..runtime.inductor import fuse_steps, replayed
-from ..runtime.interface import Hindrance, StepDown, Summary
-from ..runtime.ladder import summarised
-from ..runtime.residency import audit, needs_host
+from ..runtime.interface import Summary
+from ..runtime.residency import audit, blocker, needs_host
 from ..trace.tape import COLLECTIVE, PYTHON
 from .capture import Capturer
 from .driver import Module
-from .graph_plan import Control, Driver, GraphPlan, Item, walk
+from .graph_plan import Control, DecidedBy, GraphPlan, Item, walk
 from .graphs import Graph, forbidden_nodes, require_conditional_nodes
 from .passes import mask_trips
-from .runs import DeviceRun, Pace, raise_failure
-from .workspace import Workspace
+from .runs import DeviceRun, LaunchBudget, raise_failure
+from .workspace import GraphWorkspace
 
 Action: TypeAlias = Callable[[], None]
 
 
-def graph_plan(program: Program, culprits: Mapping[Node, Hindrance] = {}) -> GraphPlan:
+def graph_plan(program: Program, culprits: Mapping[Node, Diagnostic] = {}) -> GraphPlan:
     """`culprits` are calls that a capture has shown to need the host."""
     in_loop = set(program.main_loop.blocks[0].walk())
     blockers = [
@@ -54,14 +56,14 @@ def masked_plan(program: Program, *, fuse: bool) -> GraphPlan:
 
 
 class _Uncapturable(Exception):
-    def __init__(self, culprits: dict[Node, Hindrance]) -> None:
+    def __init__(self, culprits: dict[Node, Diagnostic]) -> None:
         self.culprits = culprits
 
 
 class Graphs:
     def __init__(self, plan: GraphPlan) -> None:
-        culprits: dict[Node, Hindrance] = {}
-        self.was_compiled, self.pace = False, Pace(plan.max_steps)
+        culprits: dict[Node, Diagnostic] = {}
+        self.was_compiled, self.launch_budget = False, LaunchBudget(plan.max_steps)
         if plan.has_kernels:
             require_conditional_nodes()
         while True:
@@ -73,12 +75,15 @@ class Graphs:
                 culprits |= failure.culprits
                 plan = graph_plan(plan.program, culprits)
         self.name, self.held_bytes = plan.name, plan.bytes
-        self.step_downs = [*self.module.step_downs] if self.module else []
+        self.diagnostics = [*self.module.diagnostics] if self.module else []
         # A sum over ranks is no fault of the cost's, and its Python has had a warning of its own.
-        if faults := [why for why in plan.blockers if why.op not in (COLLECTIVE, PYTHON)]:
+        if faults := [why for why in plan.blockers if why.subject not in (COLLECTIVE, PYTHON)]:
             cause = "Some ops cannot stay in a CUDA graph."
             consequence = "the host runs them, and drives the loops that hold them"
-            self.step_downs.append(StepDown(cause, consequence, faults))
+            self.diagnostics += [
+                dataclasses.replace(each, consequence=consequence)
+                for each in (Diagnostic("backend_unavailable", cause), *faults)
+            ]
 
     def start(self, inputs: Sequence[Tensor]) -> "_GraphRun":
         try:
@@ -107,11 +112,13 @@ class _Buffers:
     """A workspace, with the graphs that hold its addresses. They last from solve to solve."""
 
     def __init__(self, plan: GraphPlan, module: Module | None) -> None:
-        self._plan, self._module, self.workspace = plan, module, Workspace(plan)
+        self._plan, self._module, self.workspace = plan, module, GraphWorkspace(plan)
         self._capturer: Capturer | None = None
         self._captured = self._capture_each() if module else {}
         self._settled = [
-            c for c in walk(plan.advance) if isinstance(c, Control) and c.driver is Driver.START
+            c
+            for c in walk(plan.advance)
+            if isinstance(c, Control) and c.decided_by is DecidedBy.START
         ]
         self._arms: dict[Control, bool] = {}
         self.start = self._action(plan.start)
@@ -157,9 +164,7 @@ class _Buffers:
                     raise
                 self._capturer = None  # a failure may leave its stream and its pool unusable
                 reason = f"cannot be captured ({summarised(error)})"
-                culprits[call.node] = Hindrance(
-                    call.node.name, reason, "Use other ops.", call.node.site
-                )
+                culprits[call.node] = blocker(call.node, reason, "Use other ops.")
         if culprits:
             raise _Uncapturable(culprits)
         return captured
@@ -201,7 +206,7 @@ def _in_turn(actions: Sequence[Action]) -> None:
 
 class _GraphRun(DeviceRun):
     def __init__(self, owner: Graphs, buffers: _Buffers, inputs: Sequence[Tensor]) -> None:
-        super().__init__(owner.plan.program, owner.pace)
+        super().__init__(owner.plan.program, owner.launch_budget)
         self._owner, self._buffers = owner, buffers
         self._plan, self._workspace = owner.plan, buffers.workspace
         self._workspace.load(inputs)

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from ..loops.steps import Callback
-from ..runtime.ladder import Unusable
+from ..runtime.fallback import Unusable
 from .driver import Api, Argument, Module, current_stream, kernel_parameters
 from .graph_plan import Control, Item
 from .launches import THREADS, Launch
-from .workspace import Workspace
+from .workspace import GraphWorkspace
 
 _OLDEST_DRIVER = 12040
 _ALLOWED_IN_A_BODY = {"KERNEL", "MEMSET", "MEMCPY", "GRAPH", "EMPTY"}
@@ -48,7 +48,7 @@ class Graph:
         items: Sequence[Item],
         settled: Mapping[Control, bool],
         module: Module,
-        workspace: Workspace,
+        workspace: GraphWorkspace,
         captured: Mapping[Callback, torch.cuda.CUDAGraph],
     ) -> None:
         """`settled` gives the arm to take of each branch that the start has decided."""

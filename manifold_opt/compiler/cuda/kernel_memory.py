@@ -12,7 +12,7 @@ from ..loops.target import Target
 from ..loops.text import TYPES
 from .phases import VISIBLE, buffers_of, is_uniform, steps_inside
 
-_SHARED_BYTES = 46 * 2**10  # every card has 48 KiB, and reductions take a little
+_SHARED_BYTES = 46 * 2**10  # every GPU has 48 KiB, and reductions take a little
 _TRIPS = 8  # that a loop is guessed to take
 
 

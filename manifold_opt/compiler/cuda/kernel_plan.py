@@ -16,8 +16,8 @@ from ..loops.schedule import Scope
 from ..loops.steps import Callback, If, Step, While, sequences
 from ..loops.target import Target
 from ..loops.text import TYPES, indent
-from ..runtime.interface import Instances, Summary, TorchCall
-from ..runtime.ladder import Unusable
+from ..runtime.fallback import Unusable
+from ..runtime.interface import CallSite, Instances, Summary
 from ..runtime.residency import audit
 from .kernel_memory import KernelMemory
 from .lowering import CudaSchedule, budgeted, printed, remembered
@@ -35,7 +35,7 @@ _MAX_INLINE_PHASES = 250  # NVRTC's time grows faster than the length of a funct
 _MAX_PARAMETERS = 480  # a kernel's arguments must fit in 4 KiB
 
 
-class Status(enum.IntEnum):
+class StatusField(enum.IntEnum):
     """Positions in the integers that the host zeroes before a launch, and reads after it."""
 
     ROWS = 0  # the most rows that an instance has logged, that of its old state included
@@ -75,7 +75,7 @@ class KernelPlan:
         self.source = self._source()
 
     def summary(self) -> Summary:
-        calls = [TorchCall(node, 0) for node in self.prologue.block.walk() if node.op == "call"]
+        calls = [CallSite(node, 0) for node in self.prologue.block.walk() if node.op == "call"]
         saved = sum(size * dtype.itemsize for dtype, size in self.memory.saved_sizes.items())
         size = (self.instances.size if self.instances else 1) * saved + self.memory.workspace_bytes
         return Summary(calls, 1, size, self.source, list(audit(self.program).values()), launches=0)
@@ -125,8 +125,8 @@ class KernelPlan:
         settle, save = printer.barrier(), printer.lines(self._parts[2])
         running, taken = (f"*({memory.pointer(array)})" for array in (self.running, self.taken))
         report = [
-            f"atomicMax(status + {Status.ROWS:d}, {taken} + 1);",
-            f"if ({running}) atomicMax(status + {Status.RUNNING:d}, 1LL);",
+            f"atomicMax(status + {StatusField.ROWS:d}, {taken} + 1);",
+            f"if ({running}) atomicMax(status + {StatusField.RUNNING:d}, 1LL);",
         ]
         instance = [
             *(
@@ -143,7 +143,7 @@ class KernelPlan:
             "stopped:",
             *settle,
             "if (stop && rank == 0)",
-            f"  atomicMax(status + {Status.HALT:d}, instance << {CODE_BITS} | stop);",
+            f"  atomicMax(status + {StatusField.HALT:d}, instance << {CODE_BITS} | stop);",
             "if (!has_state) continue;",
             *save,
             *("if (rank == 0) {", *indent(report), "}"),
@@ -155,7 +155,7 @@ class KernelPlan:
             *(f"{TYPES[dtype]} *all_{TYPES[dtype]}" for dtype in memory.saved_sizes),
             *(f"{TYPES[inputs[at].dtype]} *input{at}" for at in memory.parameters),
         ]
-        take = f"next_instance<{threads}>(status + {Status.NEXT_INSTANCE:d}, rank)"
+        take = f"next_instance<{threads}>(status + {StatusField.NEXT_INSTANCE:d}, rank)"
         # A constant makes the addresses of shared arrays constants, which need no registers.
         team = f"threadIdx.x / {threads}" if self.teams_per_block > 1 else "0"
         body = [

@@ -11,9 +11,9 @@ from ..ir.program import Value
 from ..loops.arrays import Array
 from ..runtime.interface import Summary
 from .driver import Argument, Module, current_stream, kernel_parameters
-from .kernel_plan import CODE_BITS, THREADS_PER_PROCESSOR, KernelPlan, Status
+from .kernel_plan import CODE_BITS, THREADS_PER_PROCESSOR, KernelPlan, StatusField
 from .lowering import most_steps
-from .runs import DeviceRun, Pace, raise_failure
+from .runs import DeviceRun, LaunchBudget, raise_failure
 
 _MAX_WORKSPACE_BYTES = 2**30
 
@@ -25,7 +25,7 @@ class OneKernel:
     def __init__(self, plan: KernelPlan) -> None:
         self.plan, device = plan, plan.program.device
         self.module = Module(plan.source, plan.target, device)
-        self.was_compiled, self.step_downs = self.module.was_compiled, self.module.step_downs
+        self.was_compiled, self.diagnostics = self.module.was_compiled, self.module.diagnostics
         self.kernel = self.module.function("solve")
         self.size = plan.instances.size if plan.instances else 1
         self.threads = plan.target.threads * plan.teams_per_block
@@ -40,7 +40,7 @@ class OneKernel:
         )
         entries = self.size * plan.state[plan.program.log_row].window.size * plan.logs
         self.max_steps = most_steps(entries)
-        self.pace = Pace(self.max_steps)
+        self.launch_budget = LaunchBudget(self.max_steps)
 
     def start(self, inputs: Sequence[Tensor]) -> "_KernelRun":
         with torch.cuda.device(self.plan.program.device), torch.inference_mode(False):
@@ -55,7 +55,7 @@ class OneKernel:
 class _KernelRun(DeviceRun):
     def __init__(self, owner: OneKernel, inputs: Sequence[Tensor]) -> None:
         plan, device = owner.plan, owner.plan.program.device
-        super().__init__(plan.program, owner.pace)
+        super().__init__(plan.program, owner.launch_budget)
         self._owner, self._plan = owner, plan
         self._saved = {
             dtype: torch.zeros((owner.size, size), dtype=dtype, device=device)
@@ -64,7 +64,7 @@ class _KernelRun(DeviceRun):
         row = plan.state[plan.program.log_row]
         log_shape = owner.size * plan.logs, owner.max_steps + 1, *row.shape
         self._log = torch.empty(log_shape, dtype=row.dtype, device=device)
-        self._counts = torch.empty(len(Status), dtype=torch.int64, device=device)
+        self._counts = torch.empty(len(StatusField), dtype=torch.int64, device=device)
         size = owner.blocks * plan.teams_per_block * plan.memory.workspace_bytes
         workspace = torch.empty(size, dtype=torch.uint8, device=device)
         parameters = plan.prologue(inputs)
@@ -107,7 +107,7 @@ class _KernelRun(DeviceRun):
 
     def _status(self) -> tuple[int, bool, int]:
         counts = self._counts.tolist()
-        return counts[Status.ROWS], bool(counts[Status.RUNNING]), counts[Status.HALT]
+        return counts[StatusField.ROWS], bool(counts[StatusField.RUNNING]), counts[StatusField.HALT]
 
     def _rows(self, first: int, end: int) -> Tensor:
         rows = self._log[:, first:end].transpose(0, 1)

@@ -15,7 +15,7 @@ from ..loops.steps import Bundle, Callback, Step
 from ..loops.text import TYPES, indent
 from . import teams
 from .phases import OVERRUN, Phase, accesses, steps_inside
-from .teams import Arguments, TeamPrinter, bound
+from .teams import PointerArguments, TeamPrinter, bound
 
 THREADS = 256
 _MAX_POINTERS = 400  # a kernel's arguments must fit in 4 KiB
@@ -149,7 +149,7 @@ def print_launch(launch: Launch) -> tuple[tuple[str, ...], list[Array]]:
 
     It takes `halt` and `arrived` first, then those arrays, and then a handle for each condition.
     """
-    arguments = Arguments()
+    arguments = PointerArguments()
     own = {a.buffer: f"own{n}" for n, a in enumerate(a for p in launch.head for a in p.writes)}
 
     def pointer(array: Array) -> str:

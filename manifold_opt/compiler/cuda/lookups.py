@@ -7,8 +7,8 @@ import torch
 
 from ..ir.builder import Builder
 from ..ir.evaluate import call_arguments
-from ..ir.program import PRIMITIVE_DTYPES, Call, Node, Operand, Value
-from ..ir.rules.term import Term
+from ..ir.program import PRIMITIVE_DTYPES, ExternalCall, Node, Operand, Value
+from ..ir.term import Term
 
 _NO_REDUCTION, _MEAN = 0, 1
 
@@ -31,7 +31,7 @@ def _indexed(name: str, shape: Sequence[int], x: Term, axis: int, *others: Term)
     """A call of torch's op of that name, which our kernels then take."""
     inputs = [term.value for term in (x, *others)]
     args = Operand(0), axis, *map(Operand, range(1, len(inputs)))
-    call = Call(name, getattr(torch, name), args, any_strides=True)
+    call = ExternalCall(name, getattr(torch, name), args, any_strides=True)
     return x.wrap(x.builder.add(Node("call", inputs, [x.value.like(tuple(shape))], call))[0])
 
 

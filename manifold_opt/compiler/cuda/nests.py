@@ -25,7 +25,7 @@ SMALL = 2**11
 READS_PER_ENTRY = 16
 """That many terms of a product take about as long as one entry of a pointwise op."""
 _MAX_PARTIALS = 2**13  # of a reduction that is split over blocks, for the last block to finish
-_ENOUGH_THREADS = 2**14  # to fill a card, so that splitting would gain nothing
+_ENOUGH_THREADS = 2**14  # to fill a GPU, so that splitting would gain nothing
 _FEW_TRIPS, _FEW_OPERATIONS = 16, 5
 _SHORT_FUNCTIONS = {"sqrt", "abs", "floor", "ceil", "round", "trunc", "copysign"}
 _WRAPPING = {"add", "sub", "mul", "neg", "abs"}  # as in torch, where C++ leaves overflow undefined

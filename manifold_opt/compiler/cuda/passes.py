@@ -11,7 +11,7 @@ from ..ir.draws import hash_draws
 from ..ir.evaluate import evaluator
 from ..ir.guards import drop_repeated_checks, guard_indices
 from ..ir.passes import optimize, rewrite
-from ..ir.program import UNSET, Block, Call, Node, Operand, Program, Value
+from ..ir.program import UNSET, Block, ExternalCall, Node, Operand, Program, Value
 from ..ir.sharing import share_products
 from ..ir.vectorize import Instances, vectorize
 from ..runtime.residency import needs_host
@@ -77,7 +77,7 @@ def _move_to_device(program: Program) -> None:
             value.device = device
 
 
-def _on_its_own_devices(node: Node, device: torch.device) -> Call:
+def _on_its_own_devices(node: Node, device: torch.device) -> ExternalCall:
     devices = [value.device for value in node.inputs]
     outputs = [Value(v.shape, v.dtype, v.device, v.layout) for v in node.outputs]
     evaluate = evaluator(Node("call", node.inputs, outputs, node.attribute, site=node.site))
@@ -86,7 +86,7 @@ def _on_its_own_devices(node: Node, device: torch.device) -> Call:
         return [y.to(device) for y in evaluate(*map(Tensor.to, inputs, devices))]
 
     operands, kept = map(Operand, range(len(devices))), range(len(outputs))
-    return Call(node.name, call, (*operands,), kept=(*kept,), is_custom=True)
+    return ExternalCall(node.name, call, (*operands,), kept=(*kept,), is_custom=True)
 
 
 def mask_trips(program: Program, on_host: set[Node]) -> None:

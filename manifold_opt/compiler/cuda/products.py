@@ -10,7 +10,7 @@ from ..loops.steps import Callback
 from ..windows import Window
 from .schedule import ThreadSchedule
 
-_LARGE = 2**23  # multiply-adds, which take a card about as long as a few launches do
+_LARGE = 2**23  # multiply-adds, which take a GPU about as long as a few launches do
 ENTRIES_PER_ROW = 64
 """A guess, since the number of a sparse matrix's entries is no part of the compiled code."""
 _SHORT, _MEDIUM = 16, 128  # lengths of a dot product

@@ -21,7 +21,7 @@ SECONDS_PER_LAUNCH = 0.25  # the host cannot see Ctrl-C until a launch ends
 _MAX_OPENING_STEPS = 64
 
 
-class Pace:
+class LaunchBudget:
     """How many steps one launch may take. Later steps may be slower, so it at most doubles."""
 
     def __init__(self, most: int) -> None:
@@ -38,9 +38,9 @@ class Pace:
 
 
 class DeviceRun(abc.ABC):
-    def __init__(self, program: Program, pace: Pace) -> None:
-        self._program, self._pace = program, pace
-        pace.begin()
+    def __init__(self, program: Program, launch_budget: LaunchBudget) -> None:
+        self._program, self._launch_budget = program, launch_budget
+        launch_budget.begin()
         self._first_row = 0  # of the log that is still to be delivered
         self._running, self._is_advancing = True, False
 
@@ -70,11 +70,11 @@ class DeviceRun(abc.ABC):
         with torch.cuda.device(self._program.device):
             self._clear_status()  # Ctrl-C before the launch must not find the last one's
             self._is_advancing = True
-            self._launch(min(steps, self._pace.steps))
+            self._launch(min(steps, self._launch_budget.steps))
             count, self._running, halt = self._status()
         if halt:
             self._raise(halt)
-        self._pace.note(max(count - 1, 0), time.perf_counter() - began)
+        self._launch_budget.note(max(count - 1, 0), time.perf_counter() - began)
         rows = self._rows(self._first_row, count)
         self._is_advancing, self._first_row = False, 1
         return rows

@@ -20,7 +20,7 @@ def prelude() -> str:
     return "\n".join([*(path.read_text(encoding="ascii") for path in headers), *combiners()])
 
 
-class Arguments:
+class PointerArguments:
     """The pointers that a function takes, one for each place in memory."""
 
     def __init__(self) -> None:
@@ -135,7 +135,7 @@ class TeamPrinter:
 
     def _invocation(self, steps: Sequence[Step]) -> str:
         """Equal routines are one function, so that a long loop in Python is compiled once."""
-        arguments = Arguments()
+        arguments = PointerArguments()
         body = TeamPrinter(self._threads, arguments.pointer, self._memory).lines(steps)
         text = (", ".join(["u32 rank", *arguments.declarations]), *body)
         name = self.routines.setdefault(text, f"routine{len(self.routines)}")

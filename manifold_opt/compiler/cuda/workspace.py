@@ -13,7 +13,7 @@ from ..loops.steps import Callback
 from .graph_plan import GraphPlan
 
 
-class Workspace:
+class GraphWorkspace:
     def __init__(self, plan: GraphPlan) -> None:
         self.plan, self.device = plan, plan.program.device
         self._memory = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device=self.device)

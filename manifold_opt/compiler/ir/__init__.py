@@ -1,1 +1,1 @@
-"""The program: tapes translated to a functional graph, and the passes that improve it."""
+"""The program, which is a functional graph, and the passes that improve it."""

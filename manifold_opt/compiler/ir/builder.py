@@ -13,7 +13,7 @@ from .program import (
     COMPLEX_DTYPES,
     UNSET,
     Block,
-    Call,
+    ExternalCall,
     Node,
     Operand,
     Placement,
@@ -56,7 +56,7 @@ class Builder:
         self, function: Callable[..., Any], inputs: list[Value], out: Value, *args: Any
     ) -> Value:
         operands = (*map(Operand, range(len(inputs))), *args)
-        call = Call(function.__name__.lstrip("_"), function, operands, any_strides=True)
+        call = ExternalCall(function.__name__.lstrip("_"), function, operands, any_strides=True)
         return self.add(Node("call", inputs, [out], call))[0]
 
     def pair(self, re: Value, im: Value) -> Value:

@@ -8,27 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...helpers.hashing import GAMMA, ROUNDS
+from ...helpers.hashing import hashed, significant_bits, top_bits
 from .builder import Builder
 from .evaluate import call_arguments
 from .passes import rewrite
-from .program import Call, Node, Program, Value
-from .rules.term import Term
-
-
-def _shifted(bits: Term, count: int) -> Term:
-    # The shift copies the sign.
-    return bits.apply("bitwise_right_shift", count).apply("bitwise_and", 2 ** (64 - count) - 1)
+from .program import ExternalCall, Node, Program, Value
+from .term import Term
 
 
 def _uniform(counters: Term, like: Value) -> Term:
     """Numbers in [0, 1), which stay below 1 in `like`'s dtype."""
-    bits = counters * GAMMA
-    for count, multiplier in ROUNDS:
-        bits = bits.apply("bitwise_xor", _shifted(bits, count)) * multiplier
-    real = like.dtype if like.dtype.is_floating_point else torch.float64
-    digits = 1 - round(math.log2(torch.finfo(real).eps))
-    return (_shifted(bits, 64 - digits).to(torch.float64) * 2.0**-digits).reshape(*like.shape)
+    digits = significant_bits(like.dtype if like.dtype.is_floating_point else torch.float64)
+    bits = top_bits(hashed(counters), digits)
+    return (bits.to(torch.float64) * 2.0**-digits).reshape(*like.shape)
 
 
 def _normal(u: Term, v: Term, *_: Any) -> Term:
@@ -66,12 +58,12 @@ def hash_draws(program: Program) -> None:
     """Each draw gets a counter, which starts at a number from the generator it would have used."""
     seeds: list[Node] = []
 
-    def hashed(builder: Builder, node: Node) -> list[Value] | None:
+    def by_hash(builder: Builder, node: Node) -> list[Value] | None:
         if not (node.effect and can_hash(node)):
             return None
         like, generator = node.outputs[0], dict(node.attribute.kwargs).get("generator")
         seed = Value((), torch.int64, like.device)
-        call = Call("seed", functools.partial(_seed, generator, like.device), ())
+        call = ExternalCall("seed", functools.partial(_seed, generator, like.device), ())
         seed.node = Node("call", [], [seed], call, effect=True)
         seeds.append(seed.node)
         (first,) = builder.add(Node("counter", [seed], [seed.like()], 2 * like.size, effect=True))
@@ -83,7 +75,7 @@ def hash_draws(program: Program) -> None:
         pairs = zip(drawn if isinstance(drawn, list) else [drawn], node.outputs, strict=True)
         return [term.to(value.dtype).value for term, value in pairs]
 
-    rewrite(program.body, hashed)
+    rewrite(program.body, by_hash)
     program.body.nodes[:0] = seeds
 
 

@@ -12,7 +12,7 @@ from ...helpers.trees import leaves
 from ..torch_private import without_sign_flags
 from ..trace.tape import Exact
 from ..windows import Window, compose, whole
-from .program import POINTWISE, REDUCTIONS, Call, Node, Operand, Placement, Value
+from .program import POINTWISE, REDUCTIONS, ExternalCall, Node, Operand, Placement, Value
 
 Evaluator: TypeAlias = Callable[..., Any]
 
@@ -116,7 +116,7 @@ def _assemble(base: Tensor, pieces: Sequence[Tensor], placements: Sequence[Place
     return result
 
 
-def call_arguments(call: Call, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+def call_arguments(call: ExternalCall, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     def fill(arg: Any) -> Any:
         if type(arg) is Operand:
             return tensors[arg.position]
@@ -127,7 +127,7 @@ def call_arguments(call: Call, tensors: Sequence[Any]) -> tuple[list[Any], dict[
     return fill(call.args), dict(fill(call.kwargs))
 
 
-def _call(call: Call, inputs: Sequence[Tensor], outputs: Sequence[Value]) -> list[Tensor]:
+def _call(call: ExternalCall, inputs: Sequence[Tensor], outputs: Sequence[Value]) -> list[Tensor]:
     tensors = list(inputs)
     for position, tensor in enumerate(tensors):
         if position in call.written:
@@ -157,7 +157,7 @@ def _unknown(value: Value) -> Tensor:
 
 
 def _call_on_instances(
-    call: Call, inputs: Sequence[Tensor], outputs: Sequence[Value]
+    call: ExternalCall, inputs: Sequence[Tensor], outputs: Sequence[Value]
 ) -> list[Tensor]:
     each = [value.like(value.shape[1:]) for value in outputs]
     axes = tuple(0 if is_batched else None for is_batched in call.is_batched)

@@ -1,6 +1,5 @@
 """The eigenproblems that our own kernels may take from LAPACK and cuSOLVER."""
 
-from ...helpers.derivatives import ANY_SIGNS
 from .program import PRIMITIVE_DTYPES, Node
 
 _SMALL_FOR_JACOBI = 16
@@ -8,7 +7,9 @@ _SMALL_FOR_JACOBI = 16
 
 def is_for_jacobi(node: Node) -> bool:
     """Whether it is a small real `eigh`, of whose eigenvectors the signs do not matter."""
-    if node.op != "call" or node.name != "_linalg_eigh" or node.attribute.args[1:] != (ANY_SIGNS,):
+    if node.op != "call" or node.name != "_linalg_eigh" or not node.attribute.any_signs:
+        return False
+    if node.attribute.args[1:]:  # it is asked for another triangle, or for no eigenvectors
         return False
     (a,) = node.inputs
     is_whole = [value.shape for value in node.outputs] == [a.shape[:-1], a.shape]

@@ -14,7 +14,7 @@ from .program import Block, Node, Value
 _MAX_TERMS = 8
 
 
-class _Term(NamedTuple):
+class _LinearTerm(NamedTuple):
     variable: Value
     coefficient: Value | None = None
     is_negated: bool = False
@@ -35,7 +35,7 @@ class _Folding:
     def __init__(self, before: Builder, loop: Block, uses: Counter[Value]) -> None:
         self._before, self._inside, self._uses = before, Builder(loop), uses
         self._varying = {*loop.parameters, *(v for node in loop.nodes for v in node.outputs)}
-        self._sums: dict[Value, list[_Term]] = {}
+        self._sums: dict[Value, list[_LinearTerm]] = {}
         self._coefficients: dict[tuple[str, *tuple[Value, ...]], Value] = {}
         self._made: set[Value] = set()
 
@@ -73,16 +73,16 @@ class _Folding:
             return False
         term, *rest = self._terms(a)
         if rest or not self._may_join(term.coefficient, factor):
-            term = _Term(a)
+            term = _LinearTerm(a)
         product = self._scaled(node.op, term.coefficient, factor)
         self._sums[result] = [term._replace(coefficient=product)]
         return product is not factor
 
-    def _terms(self, value: Value) -> list[_Term]:
+    def _terms(self, value: Value) -> list[_LinearTerm]:
         """A sum that others use too is computed once."""
         terms = self._sums.get(value, [])
         is_open = len(terms) == 1 or (1 < len(terms) <= _MAX_TERMS and self._uses[value] == 1)
-        return terms if is_open else [_Term(value)]
+        return terms if is_open else [_LinearTerm(value)]
 
     def _may_join(self, coefficient: Value | None, factor: Value) -> bool:
         """Not if that would only add a large array to those which the loop reads."""
@@ -91,8 +91,8 @@ class _Folding:
         joined = broadcast_shapes(coefficient.shape, factor.shape)
         return coefficient in self._made and joined == coefficient.shape
 
-    def _merged(self, terms: list[_Term]) -> list[_Term]:
-        merged: list[_Term] = []
+    def _merged(self, terms: list[_LinearTerm]) -> list[_LinearTerm]:
+        merged: list[_LinearTerm] = []
         for term in terms:
             twins = (i for i, other in enumerate(merged) if _are_alike(term, other))
             if (at := next(twins, None)) is None:
@@ -130,11 +130,11 @@ class _Folding:
         return total
 
 
-def _negated(terms: list[_Term]) -> list[_Term]:
+def _negated(terms: list[_LinearTerm]) -> list[_LinearTerm]:
     return [term._replace(is_negated=not term.is_negated) for term in terms]
 
 
-def _are_alike(a: _Term, b: _Term) -> bool:
+def _are_alike(a: _LinearTerm, b: _LinearTerm) -> bool:
     """Whether they have one variable, and coefficients whose sum is no larger than both."""
     shapes = [term.coefficient.shape if term.coefficient else () for term in (a, b)]
     return a.variable is b.variable and broadcast_shapes(*shapes) in shapes

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .builder import Builder
+from .passes import rewrite
 from .program import Block, Node, Value
-from .rules.term import Term
+from .term import Term
 
 
 def forgive_failures(body: Block) -> None:
@@ -20,7 +21,7 @@ def forgive_failures(body: Block) -> None:
                 node.attribute = node.attribute._replace(forgives=True)
                 if node.name == "linalg_lstsq":
                     node.attribute = node.attribute._replace(function=_least_squares)
-    _replace_checks(body, {})
+    _replace_checks(body)
 
 
 def _least_squares(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -30,28 +31,29 @@ def _least_squares(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Any:
     return torch.linalg.lstsq(a, b, *args, **kwargs)
 
 
-def _replace_checks(block: Block, replaced: dict[Value, Value]) -> None:
-    checks = [node for node in block.nodes if node.op == "check" and _checked(node)]
-    infos = {info.node: info for check in checks if (info := _checked(check))}
-    builder, nodes, block.nodes = Builder(block), block.nodes, []
-    for node in nodes:
-        if node in checks:
-            continue
-        node.inputs = [replaced.get(value, value) for value in node.inputs]
-        for inner in node.blocks:
-            _replace_checks(inner, replaced)
-        block.nodes.append(node)
-        if node in infos:
-            failed = Term(builder, infos[node]).ne(0).reduce("any", None).reshape().value
-            for value in node.outputs:
-                if value.dtype.is_floating_point or value.dtype.is_complex:
-                    replaced[value] = _unknown_if(builder, failed, value)
-    block.results = [replaced.get(value, value) for value in block.results]
+def _replace_checks(body: Block) -> None:
+    statuses = {
+        node: info for node in body.walk() if node.op == "check" and (info := _checked(node))
+    }
+    status_of_call = {info.node: info for info in statuses.values()}
+
+    def without_check(builder: Builder, node: Node) -> list[Value] | None:
+        if node in statuses:
+            return []
+        if node not in status_of_call:
+            return None
+        outputs = builder.add(node)
+        failed = Term(builder, status_of_call[node]).ne(0).reduce("any", None).reshape().value
+        return [_unknown_if(builder, failed, value) for value in outputs]
+
+    rewrite(body, without_check)
 
 
 def _unknown_if(builder: Builder, failed: Value, value: Value) -> Value:
     if value.dtype.is_complex:
         return builder.pair(*(_unknown_if(builder, failed, part) for part in builder.parts(value)))
+    if not value.dtype.is_floating_point:
+        return value
     return builder.pointwise("where", failed, builder.full(value, math.nan), value)
 
 

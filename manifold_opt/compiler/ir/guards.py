@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .builder import Builder
 from .passes import rewrite
-from .program import Block, Call, Node, Operand, Program, Value
-from .rules.term import Term
+from .program import Block, ExternalCall, Node, Operand, Program, Value
+from .term import Term
 
 _ADVANCED = {"index", "index_put", "index_put_impl", "unsafe_index", "unsafe_index_put"}
 _ALONG_AN_AXIS = {"index_select", "index_add", "index_copy", "index_reduce", "index_fill"}
@@ -60,7 +60,7 @@ def _guard(builder: Builder, node: Node) -> None:
             is_valid |= index.eq(ignored)
         failed = (~is_valid).reduce("any", None).reshape()
         worst = index.where(~is_valid, torch.iinfo(index.dtype).min).reduce("amax", None).reshape()
-        call = Call("the test of an index", refuse_index, (Operand(0), length), kept=())
+        call = ExternalCall("the test of an index", refuse_index, (Operand(0), length), kept=())
         builder.add(Node("check", [failed.value, worst.value], [], call, effect=True))
         from_start = index.where(index >= 0, index + length) if wraps else index
         node.inputs[position] = from_start.where(is_valid, 0).to(torch.int64).value

@@ -10,12 +10,13 @@
 | take | a stack, an index into its first axis | |
 | put | a stack, an index, a row | (in place: the stack is a loop's state, with no other use) |
 | cast | one, of another dtype or device | |
-| a name in `POINTWISE` | of one dtype, broadcast (`where`: a mask first) | |
+| where | a mask, then two of one dtype, broadcast | `ACCEPTANCE`, if it comes from `accept_if` |
+| another name in `POINTWISE` | of one dtype, broadcast | |
 | a name in `REDUCTIONS` | one | the axes, which stay with length 1 |
 | matmul | two, with equal batch axes | `SYMMETRIC`, if the first is known to be |
 | sparse_matmul | a CSR matrix and a dense one | |
-| call | its tensors | a `Call` of any torch function |
-| check | whether it failed, then its tensors | the `Call` that then raises |
+| call | its tensors | an `ExternalCall` of any torch function |
+| check | whether it failed, then its tensors | the `ExternalCall` that then raises |
 | invoke | a routine's arguments | the routine: a pure `Block` that uses nothing from outside |
 | loop | the flag to go on, the state | what it `Evaluates`; one block gives a new flag and state |
 | branch | the condition | (two blocks) |
@@ -49,6 +50,7 @@ BITWISE = frozenset({"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_right_
 POINTWISE = COMPARISONS | LOGIC | BITWISE | ARITHMETIC | REAL_FUNCTIONS | {"where"}
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin", "any", "all"})
 SYMMETRIC = "symmetric"
+ACCEPTANCE = "acceptance"
 UNSET = Exact("unset", 0)
 """A constant that nothing will use, so that it need not be stored."""
 
@@ -91,12 +93,12 @@ class Placement(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """Stands for a node's input among the arguments of a `Call`."""
+    """Stands for a node's input among the arguments of an `ExternalCall`."""
 
     position: int
 
 
-class Call(NamedTuple):
+class ExternalCall(NamedTuple):
     """The node's outputs are the `written` inputs' new values, then the `kept` returned items."""
 
     name: str
@@ -108,6 +110,7 @@ class Call(NamedTuple):
     any_strides: bool = False  # some of torch's kernels assume contiguous inputs unchecked
     is_custom: bool = False  # not one of ATen's
     forgives: bool = False  # whether it gives NaN where a factorisation fails
+    any_signs: bool = False  # of the eigenvectors, if it is an `eigh`
     is_batched: tuple[bool, ...] = ()  # which inputs have a leading axis of instances
 
 

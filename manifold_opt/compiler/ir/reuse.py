@@ -1,7 +1,7 @@
 """Finds what a step computes at its point that the step before computed at its candidate.
 
 A Hessian needs the whole forward and backward pass at x, and after an accepted step that pass has
-just run. So a step is cut in three:
+just run. So a step whose solver calls `accept_if` is cut in three:
 
     proposal     from the point to a candidate; it reads what the last evaluation has left
     evaluation   the shared work, at the candidate
@@ -9,6 +9,8 @@ just run. So a step is cut in three:
 
 Otherwise, as after a rejection or on resuming, the evaluation first runs at the point itself. The
 same code thus gives those values in every case, and a resumed run repeats every bit.
+
+`loops/lower.py` passes in the body of the main loop, and lowers the three parts that it gets back.
 """
 
 from collections.abc import Iterator
@@ -16,7 +18,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..windows import Window, compose, memory_order, whole
-from .program import POINTWISE, REAL_FUNCTIONS, Block, Node, Value
+from .program import ACCEPTANCE, POINTWISE, REAL_FUNCTIONS, Block, Node, Value
 
 
 class Part(NamedTuple):
@@ -80,12 +82,12 @@ def find_reuse(step: Block) -> Reuse | None:
 
 
 def _choices(step: Block) -> Iterator[tuple[Value, Node]]:
-    """The state that is either replaced or kept as a whole."""
+    """The state that `accept_if` either replaces or keeps, as a whole."""
     for current, result in zip(step.parameters, step.results[1:], strict=True):
         choice = result.made_by("where")
-        if choice and choice.inputs[2] is current and current.dtype.is_floating_point:
-            condition, new, _ = choice.inputs
-            if not condition.shape and new.shape == current.shape:
+        if choice and choice.attribute == ACCEPTANCE and current.dtype.is_floating_point:
+            condition, new, old = choice.inputs
+            if old is current and not condition.shape and new.shape == current.shape:
                 yield current, choice
 
 

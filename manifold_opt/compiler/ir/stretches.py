@@ -8,7 +8,7 @@ from torch import Tensor
 from ...helpers.matmul_precision import is_reduced
 from .evaluate import needs_full_precision
 from .passes import remove_dead_code
-from .program import Block, Call, Node, Operand, Program, Value
+from .program import Block, ExternalCall, Node, Operand, Program, Value
 
 BlockFunction = Callable[..., Sequence[Tensor]]
 
@@ -46,7 +46,9 @@ def join_stretches(
         call.outputs = stretch.results = [value for value in stretch.results if value in used]
         operands, kept = map(Operand, range(len(call.inputs))), range(len(call.outputs))
         function = function_of(stretch)
-        call.attribute = Call("a stretch", function, (*operands,), kept=(*kept,), any_strides=True)
+        call.attribute = ExternalCall(
+            "a stretch", function, (*operands,), kept=(*kept,), any_strides=True
+        )
     return len(calls)
 
 

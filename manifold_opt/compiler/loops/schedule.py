@@ -19,7 +19,7 @@ from .steps import Callback, If, Step, While, Work
 from .target import Target
 
 
-class Layout(enum.Enum):
+class ArrayLayout(enum.Enum):
     PADDED_ROWS = enum.auto()
     ROW_MAJOR = enum.auto()
 
@@ -31,7 +31,7 @@ class Scope:
     stretch: object = field(default_factory=object)  # stands for the last steps that may fuse
     prelude: Step | None = None  # the end of inner steps whose results the scope itself reads
     derived: dict[Any, Any] = field(default_factory=dict)  # so that no copy is made twice
-    copies: list[tuple[Array | Literal, Layout, Array]] = field(default_factory=list)
+    copies: list[tuple[Array | Literal, ArrayLayout, Array]] = field(default_factory=list)
 
 
 class Schedule(abc.ABC):
@@ -109,9 +109,9 @@ class Schedule(abc.ABC):
         return self.home.get(array.buffer, self.top).loop_depth < self.scope.loop_depth
 
     def row_major(self, array: Array) -> Array:
-        return self.copy_once(array, Layout.ROW_MAJOR)
+        return self.copy_once(array, ArrayLayout.ROW_MAJOR)
 
-    def copy_once(self, source: Array | Literal, layout: Layout) -> Array:
+    def copy_once(self, source: Array | Literal, layout: ArrayLayout) -> Array:
         """Made where `source` gets its value, and shared by all who ask for it."""
         if isinstance(source, Array):
             home, shape = self.home.get(source.buffer, self.top), source.shape
@@ -120,7 +120,7 @@ class Schedule(abc.ABC):
         key = source if isinstance(source, Array) else repr(source), layout  # 0.0 is not -0.0
         if key not in home.derived:
             with self.inside(home):
-                is_padded = layout is Layout.PADDED_ROWS
+                is_padded = layout is ArrayLayout.PADDED_ROWS
                 copy = home.derived[key] = (
                     self.allocate(shape, source.dtype, -1)
                     if is_padded
@@ -133,7 +133,7 @@ class Schedule(abc.ABC):
     def in_memory(self, operand: Array | Literal, shape: Shape) -> Array:
         if isinstance(operand, Array):
             return operand
-        return self.copy_once(operand, Layout.ROW_MAJOR).seen_as(Window((), ()).expand(shape))
+        return self.copy_once(operand, ArrayLayout.ROW_MAJOR).seen_as(Window((), ()).expand(shape))
 
     def copy(self, source: Array | Literal, target: Array) -> None:
         if target.dtype in PRIMITIVE_DTYPES:

@@ -1,1 +1,1 @@
-"""What every back end offers, the back ends that generate no code, and stepping down."""
+"""What every back end offers, the back ends that generate no code, and falling back."""

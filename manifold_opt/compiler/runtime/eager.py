@@ -7,12 +7,13 @@ from torch import Tensor
 
 from ...helpers.trees import Tree, map_leaves, unflatten
 from ..trace.iteration import Iteration
+from .host_run import HostRun
 from .interface import Copied, Summary
 
 
 class Eager:
     name = "eager"
-    step_downs = ()
+    diagnostics = ()
     was_compiled = False
     held_bytes = 0
 
@@ -27,23 +28,17 @@ class Eager:
         return Summary()
 
 
-class _EagerRun:
+class _EagerRun(HostRun):
     def __init__(self, iteration: Iteration, inputs: Tree) -> None:
         self._iteration, self._inputs = iteration, map_leaves(torch.clone, inputs)
         self._state = iteration.init(self._inputs)
-        self._rows = [iteration.log_row(self._state)]
+        super().__init__()
 
-    def advance(self, steps: int) -> Tensor:
-        for _ in range(steps):
-            if not self.running():
-                break
-            self._state = self._iteration.step(self._inputs, self._state)
-            self._rows.append(self._iteration.log_row(self._state))
-        rows, self._rows = self._rows, []
-        return torch.stack(rows) if rows else self._iteration.log_row(self._state)[None][:0]
+    def _step(self) -> None:
+        self._state = self._iteration.step(self._inputs, self._state)
 
-    def undelivered_rows(self) -> list[Tensor]:
-        return [row[None] for row in self._rows]
+    def _log_row(self) -> Tensor:
+        return self._iteration.log_row(self._state)
 
     def running(self) -> bool:
         return bool(self._iteration.running(self._state))

@@ -1,4 +1,4 @@
-"""Compares the first step of generated code with that of plain torch, for the ladder.
+"""Compares the first step of generated code with that of plain torch, for fallback.py.
 
 Roundoff grows along an inner loop, and near a solution it is all that is left. A fault in generated
 code is gross. So a difference counts only if it is large, and also far larger than what a change

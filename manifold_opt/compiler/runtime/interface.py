@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from ...helpers.diagnostics import Diagnostic
 from ...helpers.trees import Tree
 from ..ir.program import Node
 from ..ir.vectorize import Instances as Instances
@@ -46,32 +47,17 @@ class Run(Protocol):
     def close(self) -> None: ...
 
 
-class TorchCall(NamedTuple):
+class CallSite(NamedTuple):
     node: Node
     loop_depth: int
 
 
-class Hindrance(NamedTuple):
-    """An op that cannot stay on a GPU."""
-
-    op: str
-    reason: str
-    rewrite: str
-    site: int | None
-
-
-class StepDown(NamedTuple):
-    cause: str
-    consequence: str
-    hindrances: Sequence[Hindrance] = ()
-
-
 class Summary(NamedTuple):
-    torch_calls: Sequence[TorchCall] = ()
+    torch_calls: Sequence[CallSite] = ()
     kernels: int = 0
     workspace_bytes: int = 0
     source: str | None = None
-    blockers: Sequence[Hindrance] | None = None  # if the back end knows more than the audit
+    blockers: Sequence[Diagnostic] | None = None  # if the back end knows more than the audit
     launches: int | None = None  # on a GPU, in a trip of the loop that evaluates most often
     reason: str | None = None  # why it was chosen
 
@@ -81,7 +67,7 @@ class Executable(Protocol):
     def name(self) -> str: ...
 
     @property
-    def step_downs(self) -> Sequence[StepDown]:
+    def diagnostics(self) -> Sequence[Diagnostic]:
         """Why it is not the back end that was asked for. A start may add to this."""
 
     @property

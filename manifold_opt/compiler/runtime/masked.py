@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ...helpers.diagnostics import Diagnostic
 from ...helpers.trees import Tree, leaves
-from .interface import Copied, Executable, Instances, Run, StepDown, Summary
+from .interface import Copied, Executable, Instances, Run, Summary
 
 
 class Masked:
@@ -26,8 +27,8 @@ class Masked:
         return self._executable.held_bytes
 
     @property
-    def step_downs(self) -> Sequence[StepDown]:
-        return self._executable.step_downs
+    def diagnostics(self) -> Sequence[Diagnostic]:
+        return self._executable.diagnostics
 
     def start(self, inputs: Sequence[Tensor]) -> "_MaskedRun":
         return _MaskedRun(self._executable.start(inputs), self._instances, self._log_row)

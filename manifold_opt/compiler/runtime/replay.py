@@ -7,10 +7,12 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from ...helpers.diagnostics import Diagnostic
 from ...helpers.trees import Tree, leaves, map_leaves
 from ..ir.evaluate import as_parameter, evaluator
 from ..ir.program import Block, Node, Program, Value
-from .interface import Copied, StepDown, Summary, TorchCall
+from .host_run import HostRun
+from .interface import CallSite, Copied, Summary
 
 Values: TypeAlias = dict[Value, Tensor]
 BlockRunner: TypeAlias = Callable[[Values, Sequence[Tensor]], list[Tensor]]
@@ -21,8 +23,8 @@ class Replay:
     was_compiled = False
     held_bytes = 0
 
-    def __init__(self, program: Program, step_downs: Sequence[StepDown] = ()) -> None:
-        self.program, self.step_downs = program, step_downs
+    def __init__(self, program: Program, diagnostics: Sequence[Diagnostic] = ()) -> None:
+        self.program, self.diagnostics = program, diagnostics
         loop = program.main_loop
         self.init = block_runner(
             Block(program.body.parameters, program.body.nodes[:-1], loop.inputs), loop
@@ -36,7 +38,7 @@ class Replay:
         return Summary(list(_torch_calls(self.program.body, 0)))
 
 
-class _ReplayRun:
+class _ReplayRun(HostRun):
     def __init__(self, replay: Replay, inputs: Sequence[Tensor]) -> None:
         self._replay, self._program = replay, replay.program
         tensors = [*inputs, *self._program.constants]
@@ -44,19 +46,13 @@ class _ReplayRun:
         self._flag, *self._state = replay.init(
             self._values, list(map(as_parameter, tensors, self._program.body.parameters))
         )
-        self._rows = [self._state[self._program.log_row]]
+        super().__init__()
 
-    def advance(self, steps: int) -> Tensor:
-        for _ in range(steps):
-            if not self._flag:
-                break
-            self._flag, *self._state = self._replay.step(self._values, self._state)
-            self._rows.append(self._state[self._program.log_row])
-        rows, self._rows = self._rows, []
-        return torch.stack(rows) if rows else self._state[self._program.log_row][None][:0]
+    def _step(self) -> None:
+        self._flag, *self._state = self._replay.step(self._values, self._state)
 
-    def undelivered_rows(self) -> list[Tensor]:
-        return [row[None] for row in self._rows]
+    def _log_row(self) -> Tensor:
+        return self._state[self._program.log_row]
 
     def running(self) -> bool:
         return bool(self._flag)
@@ -137,9 +133,9 @@ def _action(node: Node) -> Callable[[Values], None]:
     return call if node.op in ("call", "check") else primitive
 
 
-def _torch_calls(block: Block, depth: int) -> Iterator[TorchCall]:
+def _torch_calls(block: Block, depth: int) -> Iterator[CallSite]:
     for node in block.nodes:
         for inner in node.blocks:
             yield from _torch_calls(inner, depth + (node.op == "loop"))
         if not node.blocks and node.op not in ("view", "constant"):
-            yield TorchCall(node, depth)
+            yield CallSite(node, depth)

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import torch
 
+from ...helpers.diagnostics import Diagnostic
 from ..ir import draws
 from ..ir.factorizations import is_for_jacobi
 from ..ir.program import Node, Operand, Program
 from ..trace.reads import INDEXING
 from ..trace.tape import COLLECTIVE
-from .interface import Hindrance
 
 _READS_STATUS = "reads its status on the host"
 _SPECTRAL = (
@@ -50,7 +50,7 @@ _LU = {"linalg_lu_factor_ex", "linalg_lu", "linalg_lu_solve", "_linalg_solve_ex"
 _LU |= {"_linalg_det", "_linalg_slogdet"}
 
 
-def audit(program: Program, *, has_kernels: bool = True) -> dict[Node, Hindrance]:
+def audit(program: Program, *, has_kernels: bool = True) -> dict[Node, Diagnostic]:
     """The nodes inside the main loop that cannot stay on the device.
 
     Without `has_kernels` every op is torch's own, and none is generated.
@@ -60,11 +60,15 @@ def audit(program: Program, *, has_kernels: bool = True) -> dict[Node, Hindrance
     found = {}
     for node in inside:
         if why := next(_reasons(node, has_kernels), None):
-            found[node] = Hindrance(node.name, *why, node.site)
+            found[node] = blocker(node, *why)
         elif node.op == "sparse_matmul" and node.inputs[0] in made_inside:
             why = "multiplies by a sparse matrix that changes", "Use index_add on its values."
-            found[node] = Hindrance(node.name, *why, node.site)
+            found[node] = blocker(node, *why)
     return found
+
+
+def blocker(node: Node, reason: str, rewrite: str) -> Diagnostic:
+    return Diagnostic("needs_host", reason, rewrite, subject=node.name, site=node.site)
 
 
 def needs_host(program: Program, *, has_kernels: bool = True) -> set[Node]:

@@ -20,7 +20,7 @@ class _Name(int):
     """Stands for a tensor among the arguments of a call."""
 
 
-class _Call(NamedTuple):
+class _ListedCall(NamedTuple):
     function: Callable[..., Any]
     arguments: Tree
     results: list[_Name | None]
@@ -58,7 +58,7 @@ class CallList(TorchFunctionMode):
         self._alive: list[Tensor] = []  # so that no id is used twice
         self._names: dict[int, _Name] = {}
         self._parameters = list(map(self._new_name, inputs))
-        self._calls: list[_Call] = []
+        self._calls: list[_ListedCall] = []
         self._is_paused = False
         token = listing.set(self)
         try:
@@ -87,7 +87,7 @@ class CallList(TorchFunctionMode):
     def add(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         arguments = map_leaves(self._encode, (args, kwargs))
         names = [self._new_name(x) if isinstance(x, Tensor) else None for x in leaves(result)]
-        self._calls.append(_Call(function, arguments, names))
+        self._calls.append(_ListedCall(function, arguments, names))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

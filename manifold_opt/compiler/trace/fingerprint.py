@@ -1,33 +1,95 @@
-"""A cheap summary of what some torch code does, to tell that it need not be recorded again.
+"""Two ways to tell that some torch code need not be recorded again.
 
-It lists the code's calls of torch, above autograd. Those decide the derivatives too, unless the
-code brings derivatives of its own, and then there is no fingerprint.
+`Captures` says whether new tensors suit a recording of it. A `Fingerprint` says whether the code
+itself does the same: it lists the code's calls of torch, above autograd. Those decide the
+derivatives too, unless the code brings derivatives of its own, and then there is no fingerprint.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...helpers.precision import numbers_device
 from ...helpers.trees import Tree, leaves
+from ..torch_private import AUTOGRAD_PROPERTIES
+from .recorder import Recorder
 
 _PLAIN = {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout}
 _PLAIN |= {torch.memory_format, torch.Size}
-
-
-_ASKS_AUTOGRAD = {
-    getattr(Tensor, name).__get__
-    for name in ("grad", "grad_fn", "is_leaf", "requires_grad", "_base")
-}
 _NOT_IN_PLACE = {"__invert__", "__int__", "__index__", "__iter__"}
 
 
 class Fingerprint(NamedTuple):
     key: Hashable
     captured: list[Tensor]  # in the order of their first use
+
+
+@dataclass(frozen=True)
+class Captures:
+    """What a recording has read from outside, and what it assumed of that."""
+
+    numbers: Tensor
+    tensors: list[Tensor]  # besides the arguments
+    layouts: Sequence[Hashable] = ()
+    # Python has branched on these, or has read numbers or shapes from them.
+    consulted: Mapping[int, Tensor] = field(default_factory=dict)
+    literals: frozenset[int] = frozenset()  # the ids of those that the functions made themselves
+    # Arguments that are also captured, as through nn.Parameter(argument), and their addresses.
+    pinned: Mapping[int, int] = field(default_factory=dict)
+    is_self_contained: bool = False  # whether the functions neither read data nor wrote to any
+
+    @classmethod
+    def of(cls, recorder: Recorder, arguments: list[Tensor], device: torch.device) -> "Captures":
+        captured = recorder.memory.captured
+        consulted = {
+            index: tensor.detach().clone()
+            for index, tensor in enumerate(captured)
+            if recorder.memory.consulted >> (index + 1) & 1
+        }
+        others = captured[len(arguments) :]
+        shared = {t.untyped_storage().data_ptr() for t in others if t.layout is torch.strided}
+        pinned = {
+            index: tensor.data_ptr()
+            for index, tensor in enumerate(arguments)
+            if tensor.layout is torch.strided and tensor.untyped_storage().data_ptr() in shared
+        }
+        return cls(
+            torch.tensor(recorder.numbers, dtype=torch.float64, device=numbers_device(device)),
+            others,
+            list(map(layout_of, captured)),
+            consulted,
+            frozenset(map(id, recorder.literals)),
+            pinned,
+            not (consulted or pinned or recorder.undoing_writes.tensors or recorder.cut),
+        )
+
+    def still_hold(self, arguments: list[Tensor]) -> bool:
+        tensors = arguments + self.tensors
+        if list(map(layout_of, tensors)) != self.layouts:
+            return False
+        if any(tensors[index].data_ptr() != address for index, address in self.pinned.items()):
+            return False
+        return all(
+            old.layout is torch.strided and torch.equal(tensors[index], old)
+            for index, old in self.consulted.items()
+        )
+
+    def inputs(self, arguments: list[Tensor]) -> list[Tensor]:
+        return [self.numbers, *arguments, *self.tensors]
+
+    def sources(self, mark: Fingerprint) -> list[int | Tensor] | None:
+        """For each tensor its place in `mark`, or else itself. None if the two disagree."""
+        places = {id(tensor): position for position, tensor in enumerate(mark.captured)}
+        own = set(map(id, self.tensors))
+        # A tensor that the recording did not meet is new on each run, as one from from_numpy is.
+        if not places.keys() <= own <= places.keys() | self.literals:
+            return None
+        return [places.get(id(tensor), tensor) for tensor in self.tensors]
 
 
 def fingerprint(
@@ -83,7 +145,7 @@ class _Tracer(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # The forward of an autograd.Function runs with grad disabled, even one that does nothing.
-        if func in _ASKS_AUTOGRAD or not torch.is_grad_enabled():
+        if func in AUTOGRAD_PROPERTIES or not torch.is_grad_enabled():
             self.is_complete = False
         names = self._names
         # Most arguments are known tensors, and this is the time that a plain call adds.

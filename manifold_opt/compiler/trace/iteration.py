@@ -10,7 +10,7 @@ from ...helpers import control
 from ...helpers.trees import Tree, leaves, map_leaves, unflatten
 from ..torch_private import unobserved
 from .recorder import Recorder
-from .tape import Branch, Invocation, Loop, Place, PythonCode, Scan, Tape
+from .tape import Branch, Invocation, Loop, PythonCode, Scan, Tape, TensorPlace
 
 T = TypeVar("T")
 
@@ -75,6 +75,8 @@ class _RecordedFlow:
 
     def while_loop(self, go_on: Callable[[T], Tensor], body: Callable[[T], T], state: T) -> T:
         recorder = self._recorder
+        if not all(isinstance(leaf, Tensor) for leaf in leaves(state)):
+            raise TypeError("A loop's state holds a Python value. Make that a tensor.")
         inputs = recorder.places([go_on(state), *leaves(state)])
         carried, parameters = recorder.fresh(leaves(state))
 
@@ -84,7 +86,7 @@ class _RecordedFlow:
             return [go_on(new_state), *leaves(new_state)]
 
         tape, _ = self._nested(parameters, trip)
-        _require_same_types(inputs, tape.outputs, "A loop's body must keep its state's")
+        _require_same_types(inputs[1:], tape.outputs[1:], "A loop's body must keep its state's")
         final, outputs = recorder.fresh(leaves(state))
         recorder.entries.append(Loop(tape, inputs, outputs))
         return unflatten(state, final)
@@ -116,17 +118,20 @@ class _RecordedFlow:
         recorder.entries.append(Invocation(function.tape, inputs, outputs, function.linear_inputs))
         return unflatten(function.example_result, results)
 
-    def _nested(self, inputs: tuple[Place, ...], function: Callable[[], T]) -> tuple[Tape, T]:
+    def _nested(self, inputs: tuple[TensorPlace, ...], function: Callable[[], T]) -> tuple[Tape, T]:
         recorder = self._recorder
         with recorder.nested():
             result = function()
             return recorder.tape(inputs, leaves(result)), result
 
 
-def _require_same_types(first: Sequence[Place], second: Sequence[Place], rule: str) -> None:
-    def describe(place: Place) -> tuple[tuple[int, ...], torch.dtype]:
+def _require_same_types(
+    first: Sequence[TensorPlace], second: Sequence[TensorPlace], rule: str
+) -> None:
+    def describe(place: TensorPlace) -> tuple[tuple[int, ...], torch.dtype]:
         return place.shape, place.dtype
 
-    for a, b in zip(map(describe, first), map(describe, second), strict=True):
+    pairs = zip(map(describe, first), map(describe, second), strict=True)
+    for position, (a, b) in enumerate(pairs):
         if a != b:
-            raise TypeError(f"{rule} shapes and dtypes, but {a} meets {b}.")
+            raise TypeError(f"{rule} shapes and dtypes, but {a} meets {b} in tensor {position}.")

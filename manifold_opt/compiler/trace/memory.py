@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .tape import Place
+from .tape import TensorPlace
 
 VARYING = 1
 """The bit of `Slot.sources` for a function's inputs. Bit i + 1 stands for captured tensor i."""
@@ -22,10 +22,10 @@ class Slot:
     captured: Tensor | None = None
 
 
-class Memory:
+class SlotTable:
     def __init__(self) -> None:
         self.captured: list[Tensor] = []
-        self.captured_places: list[Place] = []
+        self.captured_places: list[TensorPlace] = []
         self.consulted = 0  # the sources whose values the tapes assume
         self._count = 0
         self._forgotten: dict[int, tuple[weakref.ref[torch.UntypedStorage], Slot]] = {}
@@ -59,7 +59,7 @@ class Memory:
         self.captured_places.append(place_in(slot, tensor))
         return slot
 
-    def allocate(self, tensor: Tensor, sources: int) -> Place:
+    def allocate(self, tensor: Tensor, sources: int) -> TensorPlace:
         slot = self._new_slot(tensor, sources)
         if tensor.layout is torch.strided:
             storage = tensor.untyped_storage()
@@ -102,14 +102,16 @@ class Memory:
         return Slot(self._count - 1, int(offset) * tensor.itemsize, sources)
 
 
-def place_in(slot: Slot, tensor: Tensor) -> Place:
+def place_in(slot: Slot, tensor: Tensor) -> TensorPlace:
     dtype = tensor.dtype
     if tensor.layout is not torch.strided:
         shape = tuple(tensor.shape)
-        return Place(slot.number, shape, (0,) * len(shape), 0, dtype, tensor.device, tensor.layout)
+        return TensorPlace(
+            slot.number, shape, (0,) * len(shape), 0, dtype, tensor.device, tensor.layout
+        )
     offset = tensor.storage_offset() - slot.first_byte // dtype.itemsize
     seen = tensor.shape, tensor.stride(), offset, dtype, tensor.is_conj(), tensor.is_neg()
-    return Place._make((slot.number, *_shared(seen, tensor.device)))
+    return TensorPlace._make((slot.number, *_shared(seen, tensor.device)))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...helpers.derivatives import frozen
-from ...helpers.frames import is_inside
 from ...helpers.trees import leaves
 from ..torch_private import Operator, running_autograd_node
 from .recurrences import plain_recurrence
@@ -64,6 +63,8 @@ class ReadWatcher(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if func is frozen:
+            return func(*args, **kwargs)
         if plain := plain_recurrence(func, args):
             return plain(*args, **kwargs)
         if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
@@ -80,7 +81,7 @@ class ReadWatcher(TorchFunctionMode):
             or not (torch.is_grad_enabled() or running_autograd_node() is not None)
         ):
             for arg in leaves(args):
-                if isinstance(arg, Tensor) and arg.requires_grad and not is_inside(frozen):
+                if isinstance(arg, Tensor) and arg.requires_grad:
                     self._cut(arg)
         return SUBSTITUTES.get(func, func)(*args, **kwargs)
 

@@ -3,31 +3,27 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...helpers import control
-from ...helpers.frames import Line, is_inside, torch_caller, user_frame
+from ...helpers.diagnostics import Code, Diagnostic, at, text_of
+from ...helpers.frames import Line, user_frame
+from ...helpers.hints import Hint, current_hint
 from ...helpers.trees import Tree, leaves, map_leaves
 from .. import torch_private
 from ..torch_private import Operator
-from .memory import VARYING, Memory, Slot, UndoingWrites, place_in
+from .memory import VARYING, Slot, SlotTable, UndoingWrites, place_in
 from .progress import OPS_PER_UPDATE, RecordingProgress
 from .reads import INDEXING, SHAPE_ONLY, ReadWatcher, tensors_that_decide_shapes
-from .tape import Entry, Exact, Number, Operation, Place, Tape
+from .tape import Entry, Exact, Number, Operation, Scan, Tape, TensorPlace
 
-_METADATA_QUERIES = {"dense_dim", "sparse_dim", "is_same_size", "is_pinned"}
-_METADATA_QUERIES |= {"_fused_sdp_choice", "_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"}
 _MOVES_MEMORY = {"set_", "resize_", "resize_as_"}
-
-
-# torch's own functions that read a flag only in order to raise.
-_VALIDATORS = {"__init__", "_validate_sample", "check", "gaussian_nll_loss"}
 
 MAX_OPS = 250_000
 """In one function, not counting its derivatives."""
@@ -35,14 +31,6 @@ MAX_OPS = 250_000
 
 class RecordingTooLong(BaseException):
     """No Exception, which the user's code might catch."""
-
-
-class Objection(NamedTuple):
-    """Why a tape would not compute what its code does."""
-
-    deed: str
-    remedy: str
-    line: Line | None
 
 
 @contextlib.contextmanager
@@ -57,21 +45,22 @@ class Recorder:
     """Records any number of functions, which share their captured tensors and numbers."""
 
     def __init__(self) -> None:
-        self.memory = Memory()
+        self.memory = SlotTable()
         self.numbers: list[float] = []
         self.lines: list[Line | None] = []
-        self.objection: Objection | None = None
-        self.first_objection: Objection | None = None
-        self.shared_state: Objection | None = None  # which ties all the functions together
+        self.diagnostic: Diagnostic | None = None  # why a tape would not compute what its code does
+        self.first_diagnostic: Diagnostic | None = None
+        self.shared_state: Diagnostic | None = None  # which ties all the functions together
         self.cut: Line | None = None  # where autograd first loses track of x
         self.literals: list[Tensor] = []  # the captured tensors that the code made from numbers
         self.undoing_writes = UndoingWrites()
         self._assumptions: list[Tensor] = []
         self._ops_left: float = 0
-        self.random_draw: Objection | None = None
+        self.random_draw: Diagnostic | None = None
         self.entries: list[Entry] = []
         self._progress = RecordingProgress()
         self._active = False
+        self._inputs = "x"
         self.unrolled_scan: Line | None = None
         self.longest_scan = 0
         self._first_slot = self._writable_from = 0
@@ -81,8 +70,14 @@ class Recorder:
         self._line_of_autograd_node: dict[int, Line | None] = {}
 
     @contextlib.contextmanager
-    def recording(self, flow: control.ControlFlow | None = None) -> Iterator[None]:
-        """Record one function. What it writes to captured tensors is undone afterwards."""
+    def recording(
+        self, flow: control.ControlFlow | None = None, inputs: str = "x"
+    ) -> Iterator[None]:
+        """Record one function. What it writes to captured tensors is undone afterwards.
+
+        `inputs` is what a diagnostic calls the inputs that vary.
+        """
+        self._inputs = inputs
         self.entries, self._first_slot = [], self.memory.next_slot
         self._assumptions = []
         self._ops_left = math.inf if flow else MAX_OPS  # the limit is for the user's code
@@ -135,19 +130,30 @@ class Recorder:
     def note_unrolled_scan(self) -> None:
         self.unrolled_scan = self.unrolled_scan or self._line()
 
-    def fresh(self, examples: Sequence[Tensor]) -> tuple[list[Tensor], tuple[Place, ...]]:
+    def fresh(self, examples: Sequence[Tensor]) -> tuple[list[Tensor], tuple[TensorPlace, ...]]:
         """Copies of `examples` that stand for any values, and their places."""
         self._active, cut = False, self.cut
         copies = [t.detach().clone(memory_format=torch.contiguous_format) for t in examples]
         self._active, self.cut = True, cut
         return copies, tuple(self.memory.allocate(copy, VARYING) for copy in copies)
 
-    def places(self, tensors: Sequence[Tensor]) -> tuple[Place, ...]:
+    def places(self, tensors: Sequence[Tensor]) -> tuple[TensorPlace, ...]:
         return tuple(place_in(self._slot(tensor), tensor) for tensor in tensors)
 
-    def tape(self, inputs: tuple[Place, ...], outputs: Sequence[Tensor]) -> Tape:
+    def tape(self, inputs: tuple[TensorPlace, ...], outputs: Sequence[Tensor]) -> Tape:
         """All that the current function has done so far."""
         return Tape(inputs, tuple(self.entries), self.places(outputs))
+
+    def describe(self, tapes: Iterable[Tape]) -> list[str]:
+        """The data and the first ops, in words that can tell a user how two recordings differ."""
+        steps = [f"data of shape {p.shape} and {p.dtype}" for p in self.memory.captured_places]
+        for entry in (entry for tape in tapes for entry in tape.entries[:10_000]):
+            if isinstance(entry, Operation):
+                shapes = [place.shape for place in entry.outputs if place is not None]
+                steps.append(f"{entry.operator.name} giving {shapes}{at(self.lines[entry.site])}")
+            elif isinstance(entry, Scan):
+                steps.append(f"a scan of {entry.length} steps")
+        return steps
 
     def if_assumptions_hold(self, result: Tree) -> Tree:
         """NaN where torch would have refused its arguments, so that a solver steps back."""
@@ -182,7 +188,7 @@ class Recorder:
         for tensor in written:
             self._prepare_write(tensor)
         result = operator.function(*args, **kwargs)
-        if operator.name not in _METADATA_QUERIES:
+        if operator.name not in torch_private.METADATA_QUERIES:
             self._note(operator, args, kwargs, written, result)
         return result
 
@@ -212,7 +218,11 @@ class Recorder:
                     place_in(slot, slot.captured).window.span,
                 )
                 if window.offset < 0 or window.offset + window.span > span:
-                    self._object("looks beyond a captured tensor", "Capture its base instead.")
+                    self._reject(
+                        "unsupported_memory",
+                        "looks beyond a captured tensor",
+                        "Capture its base instead.",
+                    )
         return result
 
     def _note(
@@ -234,31 +244,35 @@ class Recorder:
         is_tensor = type(result) is Tensor
         items = [result] if is_tensor else leaves(result)
         if not is_tensor and any(isinstance(item, (int, float, complex)) for item in items):
-            if sources & VARYING and type(result) is bool and torch_caller() in _VALIDATORS:
+            if sources & VARYING and type(result) is bool and torch_private.is_validating():
                 self._assume(args[0], result)
                 return
-            self._consult(sources, "reads a value that depends on x")
+            self._consult(sources, "reads_value", "reads a value that depends")
             if not any(isinstance(item, Tensor) for item in items):
                 return
         for tensor in tensors_that_decide_shapes(operator, args):
-            self._consult(self._slot(tensor).sources, "makes a tensor whose shape depends on x")
+            self._consult(
+                self._slot(tensor).sources, "dynamic_shape", "makes a tensor whose shape depends"
+            )
         if operator.is_random:
             sources |= VARYING
             remedy = "Draw them once, outside the function, and pass them in args."
-            self.random_draw = self.random_draw or Objection(
-                "draws random numbers", remedy, self._line()
+            self.random_draw = self.random_draw or Diagnostic(
+                "random_draw", "draws random numbers", remedy, line=text_of(self._line())
             )
         for tensor in written:
             self._slot(tensor).sources |= sources
         outputs = tuple([self._output(item, sources) for item in items])
-        self.entries.append(Operation(operator, coded_args, coded_kwargs, outputs, len(self.lines)))
+        site, hint = len(self.lines), current_hint.get()
+        self.entries.append(Operation(operator, coded_args, coded_kwargs, outputs, site, hint))
         self.lines.append(self._line())
         if len(self.lines) % OPS_PER_UPDATE == 0:
             self._progress.update(self.lines)
         self._ops_left -= torch_private.running_autograd_node() is None
         if self._ops_left < 0:
-            self.objection = None
-            self._object(
+            self.diagnostic = None
+            self._reject(
+                "too_many_ops",
                 f"runs more than {MAX_OPS:,} torch ops",
                 "Replace long loops by ops on whole tensors, or by mo.scan.",
             )
@@ -288,31 +302,48 @@ class Recorder:
             return Exact(repr(arg), arg)
         return arg
 
-    def _output(self, item: Any, sources: int) -> Place | None:
+    def _output(self, item: Any, sources: int) -> TensorPlace | None:
         if not isinstance(item, Tensor) or self.memory.find(item):
             return None
         return self.memory.allocate(item, sources)
 
     def _slot(self, tensor: Tensor) -> Slot:
         if type(tensor) is not Tensor and not torch_private.is_plain(tensor):
-            self._object(f"uses a {type(tensor).__name__}", "Convert it to a plain tensor.")
+            self._reject(
+                "tensor_subclass",
+                f"uses a {type(tensor).__name__}",
+                "Convert it to a plain tensor.",
+            )
         slot = self.memory.slot_of(tensor)
         if slot.number in self._ended and slot.captured is None:
-            self._object("uses a tensor from inside a scan's step", "Return it as y, or carry it.")
+            self._reject(
+                "crosses_scan",
+                "uses a tensor from inside a scan's step",
+                "Return it as y, or carry it.",
+            )
         elif slot.number < self._first_slot and slot.captured is None:
-            self._object(
+            self._reject(
+                "shared_tensor",
                 "uses a tensor that another of your functions computed from x",
                 "Compute it again: the compiler shares what two functions have in common.",
             )
-            self.shared_state = self.shared_state or self.objection
+            self.shared_state = self.shared_state or self.diagnostic
         return slot
 
     def _prepare_write(self, tensor: Tensor) -> None:
         slot = self._slot(tensor)
         if slot.number < self._writable_from or (self._writable_from and slot.captured is not None):
-            self._object("writes to a tensor from outside a scan", "Put that tensor in the carry.")
+            self._reject(
+                "crosses_scan",
+                "writes to a tensor from outside a scan",
+                "Put that tensor in the carry.",
+            )
         if tensor.layout is not torch.strided:
-            self._object("changes a sparse tensor in place", "Make a new tensor instead.")
+            self._reject(
+                "unsupported_memory",
+                "changes a sparse tensor in place",
+                "Make a new tensor instead.",
+            )
         elif slot.captured is not None and slot.number not in self._originals:
             self._originals[slot.number] = slot.captured, slot.captured.detach().clone()
             self.undoing_writes.tensors.append(slot.captured)
@@ -324,7 +355,8 @@ class Recorder:
         dense = [t for t in self.memory.captured if t.layout is torch.strided]
         for tensor, _ in self._originals.values():
             if sum(other.untyped_storage() is tensor.untyped_storage() for other in dense) > 1:
-                self._object(
+                self._reject(
+                    "unsupported_memory",
                     "writes to a captured tensor that shares memory with another",
                     "Take the views inside the function, or write to a new tensor.",
                 )
@@ -332,18 +364,19 @@ class Recorder:
     def _escape(self, tensor: Tensor, shares_memory: bool) -> None:
         tensor = torch_private.unwrap(tensor)
         slot = self._slot(tensor)
-        if tensor.dtype == torch.bool and torch_caller() in _VALIDATORS:
+        if tensor.dtype == torch.bool and torch_private.is_validating():
             return  # the ATen call that follows becomes an assumption
-        self._consult(slot.sources, "reads a value that depends on x")
+        self._consult(slot.sources, "reads_value", "reads a value that depends")
         if shares_memory and not slot.sources & VARYING and tensor.layout is torch.strided:
             self.memory.forget(tensor)
 
     def _moved(self) -> None:
-        self._object(
+        self._reject(
+            "unsupported_memory",
             "gives a tensor other memory or strides, as by assigning to .data",
             "Make a new tensor, or give a module its parameters by torch.func.functional_call.",
         )
-        self.shared_state = self.shared_state or self.objection
+        self.shared_state = self.shared_state or self.diagnostic
 
     def _cut(self, tensor: Tensor) -> None:
         slot = self.memory.find(torch_private.unwrap(tensor))
@@ -351,22 +384,29 @@ class Recorder:
             frame, _ = user_frame(self._outermost)
             self.cut = Line(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
-    def _consult(self, sources: int, deed: str) -> None:
+    def _consult(self, sources: int, code: Code, reason: str) -> None:
         self.memory.consulted |= sources
-        if sources & VARYING and is_inside(control.while_loop):
-            self._object("calls a manifold's method that loops", "Use M.project_point(x + v).")
+        if sources & VARYING and current_hint.get() is Hint.LOOP_CONDITION:
+            self._reject(
+                "manifold_loop",
+                "calls a manifold's method that loops",
+                "Use M.project_point(x + v).",
+            )
         if sources & VARYING:
-            self._object(
-                deed,
+            self._reject(
+                code,
+                f"{reason} on {self._inputs}",
                 "Keep the value in torch: torch.where in place of an if or a mask, "
                 "torch.stack in place of torch.tensor, and torch's functions in place of "
                 "those of math and NumPy.",
             )
 
-    def _object(self, deed: str, remedy: str) -> None:
+    def _reject(self, code: Code, reason: str, remedy: str) -> None:
         # Not an exception, which the user's code might catch.
-        self.objection = self.objection or Objection(deed, remedy, self._line())
-        self.first_objection = self.first_objection or self.objection
+        self.diagnostic = self.diagnostic or Diagnostic(
+            code, reason, remedy, line=text_of(self._line())
+        )
+        self.first_diagnostic = self.first_diagnostic or self.diagnostic
 
     def _line(self) -> Line | None:
         """The user's line that is running, or else the one whose derivative is."""

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...helpers.frames import is_inside
+from ..torch_private import is_flattening_weights
 
 State: TypeAlias = Sequence[Tensor]  # h, and for an LSTM c
 Update: TypeAlias = Callable[[Tensor, Tensor, State], State]  # from the gates of x and of h
@@ -119,7 +119,7 @@ IN_PLAIN_OPS: dict[Any, Callable[..., Any]] = {
 
 def plain_recurrence(func: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
     """What to call in the place of `func`, if anything."""
-    if func is Tensor.data_ptr and is_inside(torch.nn.RNNBase.flatten_parameters):
+    if func is Tensor.data_ptr and is_flattening_weights():
         # It would move the weights, which may be parts of x, into one buffer for cuDNN. It leaves
         # alone weights that seem to share their memory.
         return lambda tensor: 0

@@ -197,7 +197,7 @@ def _values(body: _Body, inputs: Sequence[Tensor]) -> list[Tensor]:
         active_recorder.reset(token)
 
 
-class _Scan(torch.autograd.Function):
+class _ScanFunction(torch.autograd.Function):
     """The last `body.carried` outputs of a body must be the carry that it was given."""
 
     @staticmethod
@@ -262,7 +262,7 @@ class _Scan(torch.autograd.Function):
         return None, *(gradients.get(i) for i in range(len(saved)))
 
 
-_apply: Callable[..., tuple[Tensor, ...]] = _Scan.apply
+_apply: Callable[..., tuple[Tensor, ...]] = _ScanFunction.apply
 
 
 def _is_continuous(tensor: Tensor) -> bool:

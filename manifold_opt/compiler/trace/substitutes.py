@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...helpers.derivatives import ANY_SIGNS
+from ...helpers.hints import Hint, hinted
 
 
 def _trace(input: Tensor) -> Tensor:
@@ -95,8 +95,10 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return zeros.scatter_add(-1, labels, torch.ones_like(labels))
 
 
-def _eigvalsh(input: Tensor, UPLO: str = "L", **options: Any) -> Tensor:
-    return torch.linalg.eigvalsh(input, ANY_SIGNS if UPLO == "L" else UPLO, **options)
+def _eigvalsh(*args: Any, **kwargs: Any) -> Tensor:
+    # Its derivative uses each eigenvector twice, so their signs cancel.
+    with hinted(Hint.ANY_SIGNS):
+        return torch.linalg.eigvalsh(*args, **kwargs)
 
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from ...helpers.hints import Hint
 from ..torch_private import Operator
 from ..windows import Shape, Window
 
 
-class Place(NamedTuple):
+class TensorPlace(NamedTuple):
     slot: int
     shape: Shape
     strides: Shape
@@ -45,11 +46,12 @@ class Operation(NamedTuple):
     operator: Operator
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
-    outputs: tuple[Place | None, ...]  # one per returned item; None unless it is new memory
+    outputs: tuple[TensorPlace | None, ...]  # one per returned item; None unless it is new memory
     site: int  # an index into the recorder's lines
+    hint: Hint | None
 
     @property
-    def written(self) -> list[Place]:
+    def written(self) -> list[TensorPlace]:
         """What it changes in place."""
         return [
             place
@@ -60,16 +62,16 @@ class Operation(NamedTuple):
         ]
 
 
-def places_in(arg: Any) -> list[Place]:
-    if isinstance(arg, Place):
+def places_in(arg: Any) -> list[TensorPlace]:
+    if isinstance(arg, TensorPlace):
         return [arg]
     return [place for item in arg for place in places_in(item)] if type(arg) is tuple else []
 
 
 class Tape(NamedTuple):
-    inputs: tuple[Place, ...]
+    inputs: tuple[TensorPlace, ...]
     entries: tuple["Entry", ...]
-    outputs: tuple[Place, ...]
+    outputs: tuple[TensorPlace, ...]
 
 
 PYTHON = "your Python"
@@ -89,8 +91,8 @@ class Invocation(NamedTuple):
     """A call of a function that was recorded beforehand."""
 
     function: Tape | PythonCode
-    inputs: tuple[Place, ...]
-    outputs: tuple[Place, ...]
+    inputs: tuple[TensorPlace, ...]
+    outputs: tuple[TensorPlace, ...]
     linear_inputs: int = 0  # how many of the last ones the function is linear in
 
 
@@ -98,25 +100,25 @@ class Loop(NamedTuple):
     """`inputs` and the body's outputs are the flag to go on, and then the state."""
 
     body: Tape
-    inputs: tuple[Place, ...]
-    outputs: tuple[Place, ...]
+    inputs: tuple[TensorPlace, ...]
+    outputs: tuple[TensorPlace, ...]
 
 
 class Scan(NamedTuple):
     """`inputs` are the carry and then the stacks to read. `outputs` end with those written."""
 
     body: Tape
-    inputs: tuple[Place, ...]
-    outputs: tuple[Place, ...]
+    inputs: tuple[TensorPlace, ...]
+    outputs: tuple[TensorPlace, ...]
     carried: int
     length: int
     reverse: bool
 
 
 class Branch(NamedTuple):
-    condition: Place
+    condition: TensorPlace
     arms: tuple[Tape, Tape]
-    outputs: tuple[Place, ...]
+    outputs: tuple[TensorPlace, ...]
 
 
 Entry: TypeAlias = Operation | Invocation | Loop | Scan | Branch

@@ -14,9 +14,10 @@ import numpy
 import pytest
 import torch
 
-from manifold_opt.compiler.cpu.target import host
+from manifold_opt.compiler import scan
+from manifold_opt.compiler.cpu.target import this_cpu
 from manifold_opt.compiler.ir.program import ARITHMETIC, COMPARISONS, LOGIC, REAL_FUNCTIONS
-from manifold_opt.helpers.derivatives import ANY_SIGNS
+from manifold_opt.helpers.derivatives import eigh_any_signs
 
 from ...support.programs import (
     BACKENDS,
@@ -47,7 +48,7 @@ BINARY |= (ARITHMETIC | COMPARISONS | LOGIC) - UNARY_ARITHMETIC - {"logical_not"
 
 
 def odd_shapes(dtype):
-    n = host().lanes(dtype)
+    n = this_cpu().lanes(dtype)
     vectors = [(0,), (1,), (n - 1,), (n,), (n + 1,), (3 * n + 2,)]
     matrices = [(3, 0), (1, n + 1), (2, 3), (2 * n + 1, 3), (3, 35), (37, 33), (n, n)]
     return [(), *vectors, *matrices, (2, n + 3, 3), (n + 1, 2, 2), (2, 1, 3, 5), (3, 2, 2, 33)]
@@ -162,7 +163,7 @@ def test_reductions_over_shapes_strides_and_axes(dtype):
 
 @floats
 def test_a_non_finite_entry_reaches_a_reduction_from_any_lane(dtype):
-    n = 2 * host().lanes(dtype) + 3
+    n = 2 * this_cpu().lanes(dtype) + 3
     cases = []
     for value, dim in itertools.product((math.nan, math.inf, -math.inf), (0, 1)):
         x = torch.ones(n + 1, n, dtype=dtype)
@@ -229,7 +230,7 @@ def test_accuracy_of_powers(dtype):
 
 
 def product_cases(dtype, function, count):
-    n, draw, choose = host().lanes(dtype), Draw(dtype), random.Random(f"{dtype}{count}")
+    n, draw, choose = this_cpu().lanes(dtype), Draw(dtype), random.Random(f"{dtype}{count}")
     sizes = [1, 2, 3, 5, 7, 11, n - 1, n, n + 1, 2 * n, 31, 33, 50, 100]
     batches = [((), ())] * 6 + [((3,), (3,)), ((2, 1), (3,)), ((), (2,)), ((37,), (37,))]
     for _ in range(count):
@@ -343,7 +344,7 @@ def test_small_eigenproblems(dtype):
     extremes = [0 * ones, ones, torch.eye(5), graded, ones * limits.max / 8, ones * limits.tiny]
     matrices += [torch.stack(extremes), torch.stack([ones, ones * math.nan, ones * math.inf])]
     compiled = Compiled(
-        lambda *ms: [torch.linalg.eigh(m, ANY_SIGNS) for m in ms],
+        lambda *ms: [eigh_any_signs(m) for m in ms],
         [torch.ones_like(m) for m in matrices],
     )
     *results, (values, _) = compiled.run_on("native", matrices)
@@ -358,12 +359,34 @@ def test_small_eigenproblems(dtype):
         near(vectors.mT @ vectors, torch.ones_like(values).diag_embed())
 
 
-def test_eigenvectors_whose_signs_may_matter_are_lapacks():
+@pytest.mark.parametrize("triangle", ["L", "l", "U"])
+def test_eigenvectors_whose_signs_may_matter_are_lapacks(triangle):
     matrix = Draw(torch.float64).normal(4, 4)
-    check(
-        [Case("eigh", lambda a: tuple(torch.linalg.eigh(a)), [matrix])], callbacks={"_linalg_eigh"}
-    )
+    case = Case("eigh", lambda a: tuple(torch.linalg.eigh(a, triangle)), [matrix])
+    check([case], callbacks={"_linalg_eigh"})
     check([Case("eigvalsh", torch.linalg.eigvalsh, [matrix], closely)])
+
+
+@pytest.mark.parametrize("in_a_scan", [False, True])
+def test_any_signs_hold_through_two_derivatives(in_a_scan):
+    def cubed(a, weight):
+        values, vectors = eigh_any_signs(a + weight * a @ a)
+        return (vectors * values**3 @ vectors.mT).sin().sum()
+
+    def derivatives(a, weights):
+        a = a.clone().requires_grad_()
+        if in_a_scan:
+            value = scan(lambda total, w: (total + cubed(a, w), None), a.sum(), weights)[0]
+        else:
+            value = cubed(a, weights[0])
+        (first,) = torch.autograd.grad(value, a, create_graph=True)
+        (second,) = torch.autograd.grad(first.square().sum(), a)
+        return value.detach(), first.detach(), second
+
+    inputs = [Draw(torch.float64).normal(3, 3) / 2, torch.tensor([0.1, 0.2], dtype=torch.float64)]
+    compiled = Compiled(derivatives, inputs)
+    torch.testing.assert_close(compiled.run_on("native", inputs), derivatives(*inputs))
+    assert compiled.callbacks() == set()
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -407,7 +430,7 @@ def test_sparse_products(dtype):
     cases = []
     for name, s in matrices.items():
         products = [(lambda x, s=s: s @ x, (21,))]
-        for width in (1, 3, host().lanes(dtype) + 1, 150):
+        for width in (1, 3, this_cpu().lanes(dtype) + 1, 150):
             products += [(lambda x, s=s: s @ x, (21, width)), (lambda x, s=s: x @ s, (width, 13))]
         products += [(lambda x, s=s: s.t() @ x, (13, 4))]
         products += [(lambda x, s=s: torch.sparse.mm(s, x), (21, 4))]
@@ -449,7 +472,7 @@ def test_other_targets(target):
     variables, dtype = OTHER_TARGETS[target]
     if target == "clang" and not shutil.which("clang"):
         pytest.skip("clang is not installed")
-    if target == "avx2" and host().vector_bytes <= 32:
+    if target == "avx2" and this_cpu().vector_bytes <= 32:
         pytest.skip("AVX2 is this machine's own target, or beyond it")
     selection = f"({dtype} or casts or (loops and bool)) and not fixed_in_a_loop"
     files = __file__, Path(__file__).with_name("test_gathers.py")

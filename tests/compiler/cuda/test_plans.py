@@ -62,7 +62,7 @@ def test_large_problem_takes_few_launches_and_none_for_scalars(name):
     assert 0 < explanation.launches <= 12
     assert f"launches in the innermost loop: {explanation.launches}" in str(explanation)
     assert explanation.source.count("__global__") == explanation.kernels
-    trip = choice.choose("auto", solve_of(name)._latest[1].compiled.program, None).plan.trip()
+    trip = choice.choose("auto", solve_of(name)._plan.compiled.program, None).plan.trip()
     assert all(item.spread for item in trip if isinstance(item, Launch))
     calls = [item.node.name for item in trip if not isinstance(item, Launch)]
     assert calls == ["matmul"] * (name == "eigenspace")

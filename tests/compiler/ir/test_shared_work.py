@@ -5,9 +5,15 @@ import torch
 import torch.nn.functional as F
 
 import manifold_opt as mo
+from manifold_opt.compiler import CompiledFunction
+from manifold_opt.compiler.ir.program import ACCEPTANCE
+from manifold_opt.compiler.loops import lower
+from manifold_opt.helpers.control import accept_if
+from manifold_opt.helpers.trees import select
 
 from ...support.manifold_examples import assert_near, seeded
 from ...support.programs import FLOATS, Draw
+from ...support.solver_examples import cost_for, name_of
 
 draw = Draw(torch.float64)
 MIXING, WEIGHTS = draw.normal(3, 3), draw.uniform(1, 2, 3)
@@ -74,6 +80,33 @@ def test_the_hessian_reuses_the_evaluation_of_an_accepted_step(M):
     assert count == 2 + 2 * result.iterations + rejections
 
 
+@pytest.mark.parametrize(
+    "solver",
+    [mo.trust_regions, mo.adaptive_cubic, mo.levenberg_marquardt, mo.augmented_lagrangian],
+    ids=name_of,
+)
+def test_solvers_that_accept_steps_are_lowered_with_reuse(solver, monkeypatch):
+    found, find_reuse = [], lower.find_reuse
+    monkeypatch.setattr(lower, "find_reuse", lambda b: found.append(find_reuse(b)) or found[-1])
+    M, A = mo.Sphere(7), draw.normal(11, 7)  # sizes that no other test has compiled
+    cost = cost_for(solver, lambda x: (A @ x).sin().exp() - 1)
+    solve = mo.compile(solver, M, cost, x0=M.random_point(generator=seeded()))
+    assert solve.explain().backend == "native"
+    assert solve.explain(device="cuda").backend == "cuda_kernel"
+    on_cpu, on_cuda = found
+    assert on_cpu.twins and on_cuda.twins
+
+
+@pytest.mark.parametrize("choose", [accept_if, select])
+def test_only_accept_if_declares_an_acceptance(choose):
+    inputs = [torch.tensor(True), draw.normal(3), draw.normal(3)]
+    compiled = CompiledFunction(choose, inputs, backend="replay", inline=True)
+    (choice,) = (node for node in compiled.program.body.walk() if node.op == "where")
+    assert (choice.attribute == ACCEPTANCE) == (choose is accept_if)
+    assert torch.equal(compiled(*inputs), inputs[1])
+    assert torch.equal(compiled(~inputs[0], *inputs[1:]), inputs[2])
+
+
 def test_indices_that_follow_from_the_point_are_checked_at_the_candidate():
     """Only the cost reads the heights, but their indices are work that the Hessian shares."""
     heights, slopes = Draw(torch.float64).normal(2, 101)
@@ -128,7 +161,7 @@ def test_a_symmetric_product_reads_no_padding(dtype, n):
 
 def test_a_hessians_chain_of_products_has_one_coefficient():
     solve = mo.compile(mo.trust_regions, mo.Euclidean(9), lambda x: F.silu(x.sin().exp()).sum())
-    step = solve._latest[1].compiled.program.main_loop.blocks[0]
+    step = solve._plan.compiled.program.main_loop.blocks[0]
     (cg,) = (node.blocks[0] for node in step.nodes if node.op == "loop")
     read = {value for node in cg.nodes for value in node.inputs if value.size == 9}
     fixed = read - {*cg.parameters, *(value for node in cg.nodes for value in node.outputs)}

@@ -262,4 +262,4 @@ def test_a_view_beyond_a_captured_tensor_is_not_compiled():
         recorder = Recorder()
         with recorder.recording():
             middle.as_strided((2,), (1,), offset) + 1
-        assert recorder.objection
+        assert recorder.diagnostic

@@ -1,0 +1,92 @@
+"""The compiler from end to end: record an iteration, translate, optimise, and pick a back end.
+
+Staging calls `compile_iteration`, and keeps the `Compiled` that comes out in its cache.
+"""
+
+import functools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..helpers.diagnostics import Diagnostic
+from ..helpers.trees import Tree, leaves
+from .choose import back_end, batch_back_end, runs_natively
+from .ir.forgiving import forgive_failures
+from .ir.passes import optimize
+from .ir.program import Program
+from .runtime.interface import Executable, Instances
+from .runtime.replay import Replay
+from .trace.iteration import Iteration, record_iteration
+from .trace.recorder import Recorder
+from .translation.translate import translate
+
+
+@dataclass(eq=False)
+class Compiled:
+    """A program and its back end, which all solves with the same tapes share."""
+
+    program: Program
+    executable: Executable
+    backend: str  # as it was asked for
+    fuse: bool
+    key: Hashable = None  # in the cache that holds it
+    _batches: dict[Instances, Executable] = field(default_factory=dict)
+
+    def suits(self, numbers: list[float]) -> bool:
+        baked = self.program.baked_numbers
+        return all(float(numbers[position]).hex() == baked[position] for position in baked)
+
+    @functools.cached_property
+    def has_float32(self) -> bool:
+        """Only then can torch's precision for float32 products matter."""
+        values = (value for node in self.program.body.walk() for value in node.outputs)
+        return any(value.dtype in (torch.float32, torch.complex64) for value in values)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(each.held_bytes for each in (self.executable, *self._batches.values()))
+
+    @property
+    def has_fallen_back(self) -> bool:
+        """To replay, for a cause that the user may mend, such as a missing C compiler."""
+        return isinstance(self.executable, Replay) and bool(self.executable.diagnostics)
+
+    def for_batch(self, instances: Instances, inputs: Sequence[Tensor]) -> Executable | Diagnostic:
+        """What runs the program on many instances, or why nothing can."""
+        if known := self._batches.get(instances):
+            return known
+        single = self.backend, self.program, self.executable
+        with torch.inference_mode(False):
+            batch = batch_back_end(*single, instances, inputs, fuse=self.fuse)
+        if not isinstance(batch, Diagnostic):
+            self._batches = {instances: batch}  # only the latest, since it holds buffers
+        return batch
+
+
+def compile_iteration(
+    iteration: Iteration,
+    inputs: Tree,
+    functions: Recorder,
+    data: Sequence[Tensor],
+    backend: str,
+    fuse: bool,
+    is_batch: bool,
+) -> Compiled | Diagnostic:
+    """Gives the reason if `iteration` cannot be recorded.
+
+    `functions` has recorded the tapes that it calls. `inputs` are examples of its own, and `data`
+    of what those tapes read from outside.
+    """
+    recorded = record_iteration(iteration, inputs)
+    if recorded.recorder.diagnostic:
+        return recorded.recorder.diagnostic
+    name, program = backend, translate(recorded, functions)
+    if is_batch:
+        forgive_failures(program.body)
+        if not runs_natively(name, program.device):
+            name = "replay"  # only the program of the whole batch is worth compiling
+    program = optimize(program)
+    executable = back_end(name, program, [*leaves(inputs), *data], fuse=fuse)
+    return Compiled(program, executable, backend, fuse)

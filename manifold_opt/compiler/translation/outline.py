@@ -1,0 +1,192 @@
+"""Finds the segments of a long tape that repeat, as a Python loop or a deep model makes them.
+
+The tape is cut where a hash of a few neighbouring ops is least. That depends on the ops alone, so
+every trip of a loop is cut in the same place, and nothing has to search for the period.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..trace.tape import Entry, Number, Operation, Scan, Tape, TensorPlace, places_in
+from .rules import COMPLEX_RULES, RULES
+
+LONG_TAPE = 1500
+"""Entries. A shorter tape compiles quickly as it is, and is optimised as a whole."""
+
+_SHORTEST, _SHORTEST_CUT, _LONGEST = 8, 32, 256
+_LEAST_REPEATS = 3
+_MANY_PARTS = 16
+_PADDING = {"slice_backward", "select_backward", "diagonal_backward"}
+
+
+class Segment(NamedTuple):
+    pattern: int  # equal for segments that do the same to their inputs and numbers
+    entries: list[Operation]
+    inputs: list[TensorPlace]  # what it reads of earlier memory
+    outputs: list[int]  # its slots that are read later
+    numbers: range
+
+
+class _Item(NamedTuple):
+    entry: Any
+    reads: list[TensorPlace]
+    writes: list[TensorPlace]
+    numbers: list[int]
+    form: int | None  # equal for one op on any operands; None if it must stay in the caller
+
+
+class Outliner:
+    def __init__(self) -> None:
+        self._forms: dict[Hashable, int] = {}
+        self._patterns: dict[Hashable, int] = {}
+        self._outlined: dict[int, Sequence[Entry | Segment]] = {}
+
+    def __call__(self, tape: Tape) -> Sequence[Entry | Segment]:
+        if len(tape.entries) < LONG_TAPE:
+            return tape.entries
+        if id(tape) not in self._outlined:
+            self._outlined[id(tape)] = self._outline(tape)
+        return self._outlined[id(tape)]
+
+    def _outline(self, tape: Tape) -> list[Entry | Segment]:
+        items, last_read = _without_dead(list(self._items(tape.entries)), tape.outputs)
+        pieces = [
+            (items[start:end], self._segment(items[start:end], end, last_read))
+            for start, end in _cuts([item.form for item in items])
+        ]
+        repeats = Counter(segment.pattern for _, segment in pieces if segment)
+        outlined: list[Entry | Segment] = []
+        for piece, segment in pieces:
+            if segment and repeats[segment.pattern] >= _LEAST_REPEATS:
+                outlined.append(segment)
+            else:
+                outlined += [item.entry for item in piece]
+        return outlined
+
+    def _items(self, entries: Sequence[Entry]) -> Iterator[_Item]:
+        padded: set[int] = set()
+        made_at: dict[int, int] = {}
+        for position, entry in enumerate(entries):
+            if not isinstance(entry, Operation):
+                yield _Item(entry, _all_reads(entry), [], [], None)
+                continue
+            reads: list[TensorPlace] = []
+            numbers: list[int] = []
+            name, writes = entry.operator.name, entry.written
+            form = entry.operator, _skeleton((entry.args, entry.kwargs), reads, numbers)
+            fresh = [place for place in entry.outputs if place]
+            for place in fresh:
+                made_at[place.slot] = position
+            # The caller merges the pieces of one large tensor, which here would each copy it.
+            is_piece = name in _PADDING and fresh[0].window.size > 8 * reads[0].window.size
+            if is_piece:
+                padded.add(fresh[0].slot)
+            stays = (
+                is_piece
+                or (name == "add" and any(place.slot in padded for place in reads))
+                or any(made_at.get(p.slot, -_SHORTEST) + _SHORTEST <= position for p in writes)
+                or len(reads) > _MANY_PARTS
+                or not _has_rule(name)
+                or any(place.layout is not torch.strided for place in reads + fresh)
+            )
+            number = self._forms.setdefault(
+                (form, *(place[1:] for place in fresh)), len(self._forms)
+            )
+            yield _Item(entry, reads, writes, numbers, None if stays else number)
+
+    def _segment(self, items: list[_Item], end: int, last_read: dict[int, int]) -> Segment | None:
+        if len(items) < _SHORTEST:
+            return None
+        own: dict[int, int] = {}
+        inputs: dict[TensorPlace, int] = {}
+        wiring: list[Hashable] = []
+        for entry, reads, writes, _, form in items:
+            if any(place.slot not in own for place in writes):
+                return None
+            wiring.append(form)
+            for place in reads:
+                if place.slot in own:
+                    wiring.append((own[place.slot], place[1:]))
+                else:
+                    wiring.append(~inputs.setdefault(place, len(inputs)))
+            for place in entry.outputs:
+                if place:
+                    own[place.slot] = len(own)
+        positions = [position for item in items for position in item.numbers]
+        numbers = range(min(positions), max(positions) + 1) if positions else range(0)
+        outputs = [slot for slot in own if last_read.get(slot, -1) >= end]
+        key = (
+            tuple(wiring),
+            tuple(
+                (p.shape, p.dtype, p.conjugated, p.negated, *map(bool, p.strides)) for p in inputs
+            ),
+            tuple(own[slot] for slot in outputs),
+            tuple(position - numbers.start for position in positions),
+        )
+        pattern = self._patterns.setdefault(key, len(self._patterns))
+        return Segment(pattern, [item.entry for item in items], list(inputs), outputs, numbers)
+
+
+def _has_rule(name: str) -> bool:
+    return name.removesuffix("_") in RULES or name in COMPLEX_RULES
+
+
+def _skeleton(
+    args: tuple[Any, ...], places: list[TensorPlace], numbers: list[int]
+) -> tuple[Any, ...]:
+    """`args` without their tensors and numbers, which are added to the two lists."""
+    skeleton: list[Any] = []
+    for arg in args:
+        kind = type(arg)
+        if kind is TensorPlace:
+            places.append(arg)
+            skeleton.append(TensorPlace)
+        elif kind is Number:
+            numbers += range(arg.position, arg.position + 1 + (arg.kind is complex))
+            skeleton.append(arg.kind)
+        else:
+            skeleton.append(_skeleton(arg, places, numbers) if kind is tuple else arg)
+    return tuple(skeleton)
+
+
+def _all_reads(entry: Entry) -> list[TensorPlace]:
+    if isinstance(entry, Operation):
+        return places_in((entry.args, entry.kwargs))
+    assert isinstance(entry, Scan), "only a solver has other loops"
+    inner = [place for inner in entry.body.entries for place in _all_reads(inner)]
+    return [*entry.inputs, *inner, *entry.body.outputs]
+
+
+def _without_dead(
+    items: list[_Item], results: Iterable[TensorPlace]
+) -> tuple[list[_Item], dict[int, int]]:
+    """The items that matter, and the position among them of each slot's last use."""
+    from_end = {place.slot: 0 for place in results}
+    kept: list[_Item] = []
+    for item in reversed(items):
+        made = (place.slot in from_end for place in item.entry.outputs if place)
+        if item.form is None or item.writes or any(made):
+            kept.append(item)
+            for place in item.reads:
+                from_end.setdefault(place.slot, len(kept))
+    return kept[::-1], {slot: len(kept) - count for slot, count in from_end.items()}
+
+
+def _cuts(forms: list[int | None]) -> Iterator[tuple[int, int]]:
+    tokens = [-1 if form is None else form for form in forms]
+    marks = [hash(tuple(tokens[i : i + 4])) for i in range(len(tokens))]  # the same in any process
+    start = 0
+    while start < len(forms):
+        window = forms[start : start + _LONGEST]
+        if None in window:
+            end = start + max(window.index(None), 1)
+        elif len(window) < _LONGEST:
+            end = len(forms)
+        else:
+            candidates = marks[start + _SHORTEST_CUT : start + _LONGEST]
+            end = start + _SHORTEST_CUT + candidates.index(min(candidates))
+        yield start, end
+        start = end

@@ -1,0 +1,163 @@
+"""From tapes to a program."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ...helpers.precision import numbers_device
+from ..ir.builder import Builder
+from ..ir.program import Block, Evaluates, ExternalCall, Node, Operand, Program, Value
+from ..ir.term import Term
+from ..trace.iteration import RecordedIteration
+from ..trace.recorder import Recorder
+from ..trace.tape import (
+    COLLECTIVE,
+    Branch,
+    Entry,
+    Invocation,
+    Loop,
+    Operation,
+    PythonCode,
+    Scan,
+    Tape,
+)
+from .frame import Frame, memory_type, value_type
+from .operations import Numbers, Operations
+from .outline import Outliner, Segment
+from .routines import Routines
+
+
+def translate(iteration: RecordedIteration, functions: Recorder) -> Program:
+    """`functions` recorded the tapes that the iteration calls.
+
+    The program's parameters are the iteration's inputs, those functions' numbers as one vector,
+    their captured tensors, and the iteration's own. A tensor enters as the memory that it spans.
+    What repeats in a long tape becomes a routine.
+    """
+    return _Translation(iteration, functions).program
+
+
+class _Translation:
+    def __init__(self, iteration: RecordedIteration, functions: Recorder) -> None:
+        self._in_function = False
+        self._evaluates: Evaluates | None = None  # of the loop that is being translated
+        self._outliner = Outliner()
+        inputs = {place.slot: memory_type(place) for place in iteration.tape.inputs}
+        main_loop = iteration.tape.entries[-1]
+        assert isinstance(main_loop, Loop)
+        home = numbers_device(main_loop.outputs[iteration.log_row].device)
+        numbers = Value((len(functions.numbers),), torch.float64, home)
+        self._captured, constants = (
+            {place.slot: memory_type(place) for place in recorder.memory.captured_places}
+            for recorder in (functions, iteration.recorder)
+        )
+        body = Block([*inputs.values(), numbers, *self._captured.values()])
+        body.parameters += constants.values()
+        self._builder = Builder(body)
+        self._solvers = Operations(self._builder, Numbers(iteration.recorder.numbers))
+        self._users = Operations(self._builder, Numbers(functions.numbers, numbers))
+        self._routines = Routines(self._users)
+        self._play(iteration.tape, Frame(self._builder, inputs | constants))
+        self.program = Program(
+            body,
+            iteration.log_row,
+            iteration.outputs,
+            iteration.state,
+            iteration.recorder.memory.captured,
+            self._users.numbers.baked,
+        )
+
+    def _play(self, tape: Tape, frame: Frame, arguments: Sequence[Value] = ()) -> list[Value]:
+        for place, value in zip(tape.inputs, arguments, strict=False):
+            frame.define(place, value)
+        self._entries(self._outliner(tape) if self._in_function else tape.entries, frame)
+        return [frame.read(place) for place in tape.outputs]
+
+    def _entries(self, entries: Sequence[Entry | Segment], frame: Frame) -> None:
+        operations = self._users if self._in_function else self._solvers
+        for entry in entries:
+            if isinstance(entry, Operation):
+                self._builder.site = entry.site if self._in_function else None
+                operations.translate(entry, frame)
+            elif not isinstance(entry, Segment):
+                for place, value in zip(entry.outputs, self._nested(entry, frame), strict=True):
+                    frame.define(place, value)
+            elif not self._routines.invoke(entry, frame):
+                self._entries(entry.entries, frame)
+
+    def _nested(self, entry: Invocation | Loop | Scan | Branch, frame: Frame) -> list[Value]:
+        if isinstance(entry, Scan):
+            return self._scan(entry, frame)
+        tapes: tuple[Tape, ...]
+        if isinstance(entry, Branch):
+            op, inputs, tapes = "branch", [frame.read(entry.condition)], entry.arms
+        else:
+            inputs = [frame.read(place) for place in entry.inputs]
+            if isinstance(entry, Invocation):
+                return self._invoke(entry, inputs)
+            op, tapes = "loop", (entry.body,)
+        blocks = tuple(Block(list(map(value_type, tape.inputs))) for tape in tapes)
+        outer, self._evaluates = self._evaluates, None
+        for block, tape in zip(blocks, tapes, strict=True):
+            with self._builder.inside(block):
+                block.results = self._play(tape, frame, block.parameters)
+        evaluates = self._evaluates if op == "loop" else None
+        self._evaluates = outer if op == "loop" else _greater(outer, self._evaluates)
+        self._builder.site = None
+        effect = any(node.effect for block in blocks for node in block.nodes)
+        outputs = list(map(value_type, entry.outputs))
+        return self._builder.add(Node(op, inputs, outputs, evaluates, blocks, effect))
+
+    def _scan(self, entry: Scan, frame: Frame) -> list[Value]:
+        builder, count = self._builder, entry.carried
+        inputs = [frame.read(place) for place in entry.inputs]
+        outputs = list(map(value_type, entry.outputs))
+        body = Block([Value((), torch.int64, outputs[0].device), *(v.like() for v in outputs)])
+        trips, *state = body.parameters
+        with builder.inside(body):
+            done = Term(builder, trips)
+            index = (entry.length - 1 - done if entry.reverse else done).value
+            rows = [builder.take(stack, index) for stack in inputs[count:]]
+            results = self._play(entry.body, frame, state[:count] + rows)
+            pairs = zip(state[count:], results[count:], strict=True)
+            stacks = [builder.put(stack, index, row) for stack, row in pairs]
+            body.results = [(done + 1 < entry.length).value, (done + 1).value]
+            body.results += results[:count] + stacks
+        start = [builder.full(trips.like(dtype=torch.bool), True), builder.full(trips, 0)]
+        start += inputs[:count] + [builder.full(stack, 0) for stack in outputs[count:]]
+        effect = any(node.effect for node in body.nodes)
+        loop = Node("loop", start, [trips.like(), *outputs], blocks=(body,), effect=effect)
+        return builder.add(loop)[1:]
+
+    def _invoke(self, entry: Invocation, arguments: list[Value]) -> list[Value]:
+        function = entry.function
+        kind = Evaluates.PRODUCT if entry.linear_inputs else Evaluates.COST
+        self._evaluates = _greater(self._evaluates, kind)
+        if isinstance(function, PythonCode):
+            operands, kept = map(Operand, range(len(arguments))), range(len(entry.outputs))
+            name, outputs = function.name, list(map(value_type, entry.outputs))
+            call = ExternalCall(
+                name, function.function, (*operands,), kept=(*kept,), is_custom=True
+            )
+            self._builder.site = None
+            node = Node("call", arguments, outputs, call, effect=name == COLLECTIVE)
+            return self._builder.add(node)
+        self._in_function, first = True, len(self._builder.block.nodes)
+        results = self._play(function, Frame(self._builder, dict(self._captured)), arguments)
+        self._in_function = False
+        if entry.linear_inputs:
+            _mark_linear(self._builder.block.nodes[first:], arguments[-entry.linear_inputs :])
+        return results
+
+
+def _greater(a: Evaluates | None, b: Evaluates | None) -> Evaluates | None:
+    return max(a, b) if a and b else a or b
+
+
+def _mark_linear(nodes: Sequence[Node], sources: Sequence[Value]) -> None:
+    # The builder sees through views, and so may use what a source is a view of.
+    reached = {*sources, *(view.inputs[0] for v in sources if (view := v.made_by("view")))}
+    for node in nodes:
+        if not reached.isdisjoint(node.uses() if node.blocks else node.inputs):
+            node.is_linear = True
+            reached.update(node.outputs)

@@ -1,1 +1,0 @@
-"""From what a user passes to the inputs of one run."""

@@ -1,0 +1,262 @@
+"""`checkpoint=` and `resume=`: saving the state of a run, and continuing from it.
+
+solve.py opens a checkpoint as it prepares a call, loads it into the run that it has begun, and
+gives the host's loop a `saver` and a `CheckpointWriter`.
+"""
+
+import contextlib
+import functools
+import math
+import operator
+import os
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..compiler import Run, Snapshot
+from ..helpers.diagnostics import warn_user
+from ..helpers.precision import relative_noise
+from ..helpers.trees import Tree, map_leaves
+from ..manifolds import Manifold
+from ..manifolds.internal import conform_point, example_point
+from ..manifolds.real_view import RealView, joined, split
+from ..method import Method
+from ..method.outer_loop import Progress, judged_anew, outputs_of, without_own_tests
+from ..method.settings import Fixed
+from ..problem import Needs
+from . import checkpoint_format as files
+from .call import Call
+from .checkpoint_format import Checkpoint, named
+from .options import Request
+from .result import History, Result
+from .run import Observer
+
+# Relative. Back ends, devices and numbers of ranks differ in their roundoff.
+_SAME_ORIGIN = {torch.float64: 1e-9, torch.float32: 1e-4}
+
+_LEAST_SECONDS = 1.0  # between two writes, by default
+_WRITING_SHARE = 0.02  # of a solve's time, at most, by default
+
+
+def saver(call: Call, run: Run, history: History) -> Callable[[], Checkpoint]:
+    """Most results are never resumed, so this only copies, and leaves the naming for later."""
+    start, buffers = call.instance.inputs.start, call.request.buffers
+    parts = {"start": start.clone() if type(start) is Tensor else map_leaves(torch.clone, start)}
+    if Needs.NOISE in call.task.needs:
+        parts["random"] = random_state(call.instance.like.device)
+    parts |= call.position()
+    if buffers:
+        parts["buffers"] = [buffer.detach().clone() for buffer in buffers]
+    parts["seed"] = call.instance.limits.seed
+    return functools.partial(_checkpoint, _facts(call.request), run.snapshot(), history, parts)
+
+
+def _facts(request: Request) -> Tree:
+    """Not the request itself, since a result must not keep the user's data alive."""
+    options = request.options
+    return request.solver, request.manifold, request.method, options.batch_size, options.is_batch
+
+
+def _description(facts: Tree) -> dict[str, str]:
+    solver, M, method, batch_size, is_batch = facts
+    choices = {n: x for n, x in named("", method).items() if isinstance(x, (str, bool, Fixed))}
+    return {
+        "solver": solver,
+        "manifold": repr(M),
+        "form": "a batch" if is_batch else "a single solve",
+        "batch_size": str(batch_size),
+    } | {f"option {name[1:]}": str(choice) for name, choice in choices.items()}
+
+
+def _settings(method: Method) -> str:
+    return ", ".join(f"{name[1:]}={value}" for name, value in named("", method).items())
+
+
+def _checkpoint(
+    facts: Tree, snapshot: Snapshot, history: History, parts: dict[str, Tree]
+) -> Checkpoint:
+    trees = parts | {"progress": snapshot.state, "history": history._rows}
+    tensors = {n: x for root, tree in trees.items() for n, x in named(root, tree).items()}
+    description = _description(facts) | {"settings": _settings(facts[2])}
+    return Checkpoint(description, {name: torch.as_tensor(x) for name, x in tensors.items()})
+
+
+class CheckpointWriter(Observer):
+    def __init__(
+        self, path: str | os.PathLike[str], interval: float | None, now: Callable[[], Result]
+    ) -> None:
+        """Writes at once: a path that cannot be written is an error now, and not after hours."""
+        self._path, self._interval, self._now = files.as_path(path), interval, now
+        self._due, self._has_warned = -math.inf, False
+        now()  # which refuses a bad start, before it can replace a good checkpoint
+        files.require_replaceable(self._path)
+        try:
+            self._write()
+        except OSError as error:
+            cause = f"The checkpoint cannot be written ({error.strerror}). Pass another path"
+            raise OSError(error.errno, cause, str(self._path)) from None
+
+    def seconds_left(self) -> float:
+        return self._due - time.perf_counter()
+
+    def pause(self) -> None:
+        if self.seconds_left() <= 0:
+            self._update("the solve will try again")
+
+    def finish(self) -> None:
+        self._has_warned = False
+        self._update("pass the result as resume=")
+
+    def _update(self, remedy: str) -> None:
+        try:
+            self._write()
+        except OSError as error:
+            if not self._has_warned:
+                warn_user(
+                    f"The checkpoint {self._path} cannot be written ({error.strerror}), so it is "
+                    f"out of date. Make room or mend its folder, and {remedy}.",
+                    RuntimeWarning,
+                )
+            self._has_warned = True
+
+    def _write(self) -> None:
+        began = time.perf_counter()
+        try:
+            with contextlib.suppress(FileExistsError):  # the write tells better what is wrong
+                self._path.parent.mkdir(parents=True)
+            files.write(self._path, _checkpoint_of(self._now()))
+        finally:
+            now = time.perf_counter()
+            default = max(_LEAST_SECONDS, (now - began) / _WRITING_SHARE)
+            self._due = now + (default if self._interval is None else self._interval)
+
+
+def _checkpoint_of(result: Result) -> Checkpoint:
+    if result._saved is None:
+        raise ValueError(
+            "This result holds no state to resume. If it is one instance, resume the whole batch. "
+            "Or pass its point as x0."
+        )
+    return result._saved()
+
+
+def opened(request: Request) -> Checkpoint | None:
+    """What `resume=` names, if anything."""
+    options = request.options
+    if options.resume is None:
+        return None
+    if isinstance(options.resume, Result):
+        saved = _checkpoint_of(options.resume)
+    else:
+        path = files.as_path(options.resume)
+        is_own = options.checkpoint is not None and path == files.as_path(options.checkpoint)
+        if is_own and not path.exists():
+            return None
+        saved = files.read(path)
+    saved.require_described_by(_description(_facts(request)))
+    if options.group is None:
+        return saved
+    return saved._replace(tensors=map_leaves(Tensor.cpu, saved.tensors))  # for the other ranks
+
+
+def saved_start(manifold: Manifold, saved: Checkpoint, device: torch.device | str | None) -> Tree:
+    M = manifold.complex if isinstance(manifold, RealView) else manifold
+    start = saved.read("start", split(conform_point(M, example_point(M), "x0")))
+    return joined(map_leaves(lambda leaf: leaf.to(device=device), start))
+
+
+def resume(call: Call, saved: Checkpoint, run: Run, random_before: dict[str, Tensor]) -> Tensor:
+    """Put the saved state into a run that has only begun, and give the log so far.
+
+    `random_before` is from before it began, and tells whether the cost draws random numbers.
+    """
+    task, device, buffers = call.task, call.instance.like.device, call.request.buffers
+    first_rows = run.advance(0)
+    fresh: Progress = run.snapshot().state
+    progress = _progress(call, saved, fresh)
+    now = random_state(device)
+    has_drawn = not all(torch.equal(random_before[name], now[name]) for name in now)
+    is_random = has_drawn or call.options.data is not None
+    if task.check and not (is_random or buffers):
+        _require_same_origin(saved, progress.origin, fresh.origin)
+        if Needs.CONSTRAINTS in task.needs:  # in a group, only the first rank's count
+            call.processes.from_first(lambda: _require_same_constraints(call, saved, progress))
+    values = saved.read_as("buffers", list(buffers))
+    if saved.description.get("settings", settings := _settings(task.method)) != settings:
+        progress = without_own_tests(progress, task.needs)
+    progress = judged_anew(progress, call.instance.limits, task.needs)
+    run.load(progress, progress.outcome == 0)
+    for buffer, value in zip(buffers, values, strict=True):
+        buffer.data.copy_(value)
+    call.seek(saved)
+    if is_random and (states := saved.entries("random")):
+        set_random_state(states, device)
+    return _history(saved.tensors["history"].to(device), first_rows, progress)
+
+
+def _progress(call: Call, saved: Checkpoint, fresh: Progress) -> Progress:
+    if call.options.group is None or not call.task.minibatches:
+        return saved.read_as("progress", fresh)
+    # The first rank has saved its place in its own share of the data.
+    seed, steps = torch.tensor(call.instance.limits.seed), saved.tensors["progress.iterations"]
+    batch = named("progress.state.batch", call.task.minibatches.at_step(seed, steps))
+    return saved._replace(tensors=saved.tensors | batch).read_as("progress", fresh)
+
+
+def _require_same_origin(saved: Checkpoint, then: Tensor, now: Tensor) -> None:
+    """Functions and data cannot be stored, but another problem has other values at the start."""
+    then, now = then.reshape(-1, 3)[:, :2], now.reshape(-1, 3)[:, :2]
+    size = then.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+    allowed = _SAME_ORIGIN[now.dtype] * size + relative_noise(now.dtype)
+    is_same = ((then - now).abs() <= allowed) | (then == now)
+    if len(differences := (~(is_same | (then.isnan() & now.isnan()))).nonzero()):
+        instance, column = differences[0].tolist()
+        value = ("cost", "gradient norm")[column] + f" of instance {instance}" * (len(now) > 1)
+        raise saved.another_problem(
+            f"at its start the {value} was {then[instance, column]:.12g}, and is now "
+            f"{now[instance, column]:.12g} (check=False goes on regardless)"
+        )
+
+
+def _require_same_constraints(call: Call, saved: Checkpoint, progress: Progress) -> None:
+    """Or else the saved state could pass for converged, at a point that violates them."""
+    outputs = outputs_of(progress, call.task.needs)
+    point, then = outputs.point, outputs.constraints["violation"]
+    index = int((then.isfinite() & outputs.cost.isfinite()).int().argmax())
+    if then.ndim:  # one instance stands for its batch
+        point, then = map_leaves(operator.itemgetter(index), (point, then))
+    live = call.task.oracle(instance := call.at(index))
+    now = live.violation(point)
+    size = torch.cat([*live.values(instance.inputs.start), then.new_ones(1)]).abs().max()
+    if (then - now).abs() > _SAME_ORIGIN[now.dtype] * size:
+        raise saved.another_problem(
+            f"at its last point the constraints' violation was {then:.6g}, and is now {now:.6g} "
+            "(check=False goes on regardless)"
+        )
+
+
+def _history(rows: Tensor, like: Tensor, progress: Progress) -> Tensor:
+    """With NaN for the steps of a batch that kept none."""
+    if len(rows) and rows.shape[1:] == like.shape[1:]:
+        return rows
+    return like.new_full((int(progress.iterations.max()) + 1, *like.shape[1:]), torch.nan)
+
+
+def random_state(device: torch.device, own: torch.Generator | None = None) -> dict[str, Tensor]:
+    """Of the generators that a cost or a DataLoader draws from."""
+    states = {"cpu": torch.get_rng_state()}
+    if device.type == "cuda":
+        states["cuda"] = torch.cuda.get_rng_state(device)
+    return states if own is None else states | {"own": own.get_state()}
+
+
+def set_random_state(
+    states: dict[str, Tensor], device: torch.device, own: torch.Generator | None = None
+) -> None:
+    torch.set_rng_state(states["cpu"])
+    if device.type == "cuda" and "cuda" in states:
+        torch.cuda.set_rng_state(states["cuda"], device)
+    if own is not None and "own" in states:
+        own.set_state(states["own"])

@@ -1,1 +1,0 @@
-"""Saving a solve's state, and going on from it."""

@@ -1,1 +1,0 @@
-"""The tests that users run on their own derivatives, retractions and manifolds."""

@@ -1,0 +1,277 @@
+"""`data=` and `batch_size=`: the host's part in solves whose steps see only some of the data.
+
+For a DataLoader, solve.py makes a `LoaderCall` in place of a `Call`. With `batch_size=` the program
+shuffles for itself (problem/minibatches.py), and `on_all_data` amends the result afterwards.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..compiler import Run, Snapshot, layout_of
+from ..helpers.diagnostics import Diagnostic
+from ..helpers.trees import Tree, map_leaves
+from ..problem import Problem
+from ..problem.bound import bound_to
+from ..problem.functions import Arguments
+from ..problem.minibatches import count_samples, take_samples
+from ..staging.plan import Plan
+from ..staging.stage import stage
+from ..staging.task import Instance, Task
+from .batches import BatchCall, summary
+from .call import Call, tolerance
+from .checkpoint_format import Checkpoint
+from .checkpoints import random_state, set_random_state
+from .options import Options
+from .report import convergence
+from .result import Result, Status
+
+MAX_ENTRIES_AT_ONCE = 2**22
+"""Of data in minibatches. A cost on any more might not fit in memory."""
+
+MAX_LOOPED = 100
+"""Instances. An evaluation in Python takes about a millisecond, so for more it pays to record."""
+
+_END = object()
+_RECORDED_ANEW = Diagnostic(
+    "recorded_anew",
+    "The cost reads values of the batch in Python, or the batch holds objects besides tensors.",
+    "Keep the values in torch, and have the DataLoader give only tensors.",
+    "each batch is recorded anew",
+)
+
+# For each plan of a first evaluation: the plans that take one step, by the layout of their batch.
+_step_plans: weakref.WeakKeyDictionary[Plan, dict[Hashable, Plan]] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class LoaderCall(Call):
+    """The arguments of `instance` are those of the first batch."""
+
+    stream: "_Stream"
+
+    @classmethod
+    def around(cls, call: Call, data: Iterable[Any]) -> "LoaderCall":
+        stream = _Stream(data, call.instance.arguments.originals, call.instance.like.device)
+        call.instance = call.instance._replace(arguments=stream.next())
+        return cls(**vars(call), stream=stream)
+
+    def start(self, plan: Plan) -> Run:
+        return _LoaderRun(self, plan, super().start(plan))
+
+    def position(self) -> dict[str, Tree]:
+        return self.stream.position_after_step._asdict()
+
+    def seek(self, checkpoint: Checkpoint) -> None:
+        group, data = self.options.group, self.options.data
+        # The first rank has saved its own position, and the others' epochs may differ in length.
+        if group is not None and group.rank() and isinstance(data, Sized):
+            position = int(checkpoint.tensors["progress.iterations"]) % len(data) + 1
+        else:
+            position = int(checkpoint.read("position", None))
+        self.stream.seek(_Position(checkpoint.entries("epoch"), position))
+
+
+class _Position(NamedTuple):
+    """Checkpoints store it by these names."""
+
+    epoch: dict[str, Tensor]  # the random state as it began, which decides its order
+    position: int  # how many of its batches have been taken
+
+
+class _Stream:
+    """The batches of a DataLoader, epoch after epoch."""
+
+    def __init__(self, data: Iterable[Any], args: Sequence[Any], device: torch.device) -> None:
+        self._data, self._args, self._device = data, args, device
+        self._generator = data.generator if isinstance(data, torch.utils.data.DataLoader) else None
+        self.now: _Position
+        self._begin_epoch()
+        self.position_after_step = self.now
+        """That of the last batch which a run has finished with."""
+
+    def next(self) -> Arguments:
+        """The entries of a batch come before `args`."""
+        if (batch := next(self._epoch, _END)) is _END:
+            self._begin_epoch()
+            batch = next(self._epoch, _END)
+        if batch is _END:
+            raise ValueError(
+                "data gave no batch. It is gone through once for each epoch, so pass a DataLoader "
+                "or a list that is not empty."
+            )
+        self.now = _Position(self.now.epoch, self.now.position + 1)
+        entries = list(batch) if isinstance(batch, (list, tuple)) else [batch]
+        moved = map_leaves(lambda x: x.to(self._device) if isinstance(x, Tensor) else x, entries)
+        return Arguments([*moved, *self._args])
+
+    def seek(self, to: _Position) -> None:
+        set_random_state(to.epoch, self._device, self._generator)
+        self._begin_epoch()
+        for _ in range(to.position):
+            next(self._epoch, None)
+        self.now = self.position_after_step = to
+
+    def _begin_epoch(self) -> None:
+        self.now = _Position(random_state(self._device, self._generator), 0)
+        self._epoch: Iterator[Any] = iter(self._data)
+
+
+class _LoaderRun:
+    """Each step is a run of its own, on the next batch, that resumes the last one's state."""
+
+    def __init__(self, call: LoaderCall, plan: Plan, first: Run) -> None:
+        self._call, self._stream, self._plan, self._run = call, call.stream, plan, first
+        self._step_plans = _step_plans.setdefault(plan, {})
+        self._rows = [first.advance(0)]
+        self.arguments = call.instance.arguments
+        self._stream.position_after_step = self._stream.now
+
+    def advance(self, steps: int) -> Tensor:
+        for _ in range(steps):
+            if not self.running():
+                break
+            self._step()
+        rows, self._rows = torch.cat(self._rows), [self._rows[0][:0]]
+        return rows
+
+    def _step(self) -> None:
+        first = self._call.instance
+        inputs = first.inputs._replace(resumed=self._run.snapshot().state)
+        instance = Instance(inputs, self._stream.next(), first.limits)
+        plan = self._plan_for(instance)
+        with contextlib.ExitStack() as stack:
+            if plan.runs_python:
+                live = self._call.task.oracle(instance, plan.faults)
+                stack.enter_context(bound_to(live, inputs.start))
+            run = plan.start(instance)
+            stack.callback(lambda: run.close())  # by then it is the old one, unless the step fails
+            self._call.note(plan.diagnostics)
+            self._rows.append(run.advance(1)[1:])
+            run, self._run, self.arguments = self._run, run, instance.arguments
+            self._stream.position_after_step = self._stream.now
+
+    def _plan_for(self, instance: Instance) -> Plan:
+        layouts, device = tuple(map(layout_of, instance.arguments.tensors)), instance.like.device
+        if plan := self._step_plans.get(layouts):
+            if plan.suits(instance.arguments):
+                return plan
+            self._call.note([_RECORDED_ANEW])
+        before = random_state(device)  # a resumed run records at other steps, and must draw alike
+        plan = self._step_plans[layouts] = self._call.stage_for(instance, self._plan)
+        set_random_state(before, device)
+        return plan
+
+    def undelivered_rows(self) -> list[Tensor]:
+        return self._rows
+
+    def running(self) -> bool:
+        return self._run.running()
+
+    def outputs(self) -> Tree:
+        return self._run.outputs()
+
+    def snapshot(self) -> Snapshot:
+        return self._run.snapshot()
+
+    def load(self, state: Tree, running: Tensor) -> None:
+        self._run.load(state, running)
+
+    def close(self) -> None:
+        self._run.close()
+
+
+def example_args(options: Options, device: torch.device) -> tuple[Any, ...]:
+    """Arguments such as the cost gets in one step."""
+    if options.data is not None:
+        return _Stream(options.data, options.args, device).next().values
+    if options.batch_size is not None and options.batch_size < count_samples(options.args):
+        return tuple(take_samples(options.args, torch.arange(int(options.batch_size))))
+    return tuple(options.args)
+
+
+def args_of_last_step(call: Call, run: Run) -> tuple[Any, ...]:
+    args = (run.arguments if isinstance(run, _LoaderRun) else call.instance.arguments).values
+    if call.task.minibatches:
+        return take_samples(args, run.snapshot().state.state.batch.indices)
+    return args
+
+
+def on_all_data(call: Call, plan: Plan, result: Result) -> Result:
+    """With the cost and the gradient's norm of all the data, where they can be had."""
+    entries = sum(x.numel() for x in call.at(0).arguments.tensors)
+    is_finite = torch.as_tensor(result.status != Status.NONFINITE, device=result.cost.device)
+    if call.task.share or entries > MAX_ENTRIES_AT_ONCE or not is_finite.any():
+        return result
+    try:
+        if isinstance(call, BatchCall):
+            cost, norm = _evaluate_batch(call, plan, result)
+        else:
+            cost, norm = _evaluate(call.task, call.instance, plan, result)
+    except (RuntimeError, ValueError, IndexError):  # the cost may count on the batch's size
+        return result
+    cost, norm = cost.where(is_finite, result.cost), norm.where(is_finite, result.gradient_norm)
+    result = dataclasses.replace(result, cost=cost, gradient_norm=norm)
+    wanted = tolerance(call.task, call.options, cost.dtype)
+    has_arrived = (norm.double() <= wanted) & (result.status == Status.MAX_ITERATIONS)
+    if result._message_of is None:
+        status = Status.CONVERGED if has_arrived else result.status
+        message = _message(result.message, result.status, float(cost), float(norm), wanted)
+        return dataclasses.replace(result, status=status, message=message)
+    statuses = result.status.where(~has_arrived, Status.CONVERGED.value)
+    figures = result.status, cost, norm
+    message_of = functools.partial(_message_of, result._message_of, figures, wanted)
+    message = summary(statuses, message_of)
+    return dataclasses.replace(result, status=statuses, message=message, _message_of=message_of)
+
+
+def _evaluate(task: Task, instance: Instance, plan: Plan, result: Result) -> tuple[Tensor, Tensor]:
+    if result.status is Status.NONFINITE:
+        return result.cost, result.gradient_norm
+    problem = Problem(task.manifold, task.oracle(instance, plan.faults), task.hessian)
+    with torch.inference_mode(False), plan.undoing_writes:
+        end = problem.evaluate(result.point)
+    return end.cost, end.gradient_norm
+
+
+def _evaluate_batch(call: BatchCall, plan: Plan, result: Result) -> tuple[Tensor, Tensor]:
+    if plan.instances and call.size > MAX_LOOPED:
+        # By a solve without minibatches, which takes no step.
+        task = dataclasses.replace(call.task, minibatches=None, is_sampled=False, check=False)
+        inputs = call.instance.inputs._replace(start=map_leaves(Tensor.contiguous, result.point))
+        whole = dataclasses.replace(call, task=task, instance=call.instance._replace(inputs=inputs))
+        finite = whole.at(int((result.status != Status.NONFINITE).nonzero()[0]))
+        # If that fails, one instance at a time takes less memory.
+        with contextlib.suppress(RuntimeError, ValueError), plan.undoing_writes:
+            one = stage(task, finite, plan.faults, call.warner)
+            end = whole.first_state(whole.spread(one)).iterate
+            return end.cost, end.gradient_norm
+    each = [_evaluate(call.task, call.at(i), plan, result.instance(i)) for i in range(call.size)]
+    costs, norms = zip(*each, strict=True)
+    return torch.stack(costs), torch.stack(norms)
+
+
+def _message_of(
+    earlier: Callable[[int], str], figures: tuple[Tensor, ...], wanted: float, index: int
+) -> str:
+    status, cost, norm = (column[index].item() for column in figures)
+    return _message(earlier(index), Status(int(status)), cost, norm, wanted)
+
+
+def _message(earlier: str, status: Status, cost: float, norm: float, wanted: float) -> str:
+    """`earlier` and `status` are those of the solve on minibatches."""
+    if status is Status.NONFINITE:
+        return earlier
+    if status is Status.MAX_ITERATIONS and norm <= wanted:
+        return convergence(norm, wanted)
+    message = f"{earlier} On all the data the cost is {cost:.6g}, and that norm {norm:.3g}."
+    if not (math.isfinite(cost) and math.isfinite(norm)):
+        message += " Steps onto batches where they are not finite were rejected: check the data."
+    return message

@@ -1,1 +1,0 @@
-"""The host's part in a run: beginning it, watching it, and reporting its result."""

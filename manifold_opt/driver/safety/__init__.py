@@ -1,1 +1,0 @@
-"""The safety nets, which compare what was recorded or derived with the user's own functions."""

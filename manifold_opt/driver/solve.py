@@ -1,0 +1,234 @@
+"""The one path that every solve takes: `prepare`, and then in `solve` stage, run and report.
+
+entry.py calls it with a `Request` and x0, and gets a `Result`. This is the only file that puts the
+features together. Each of them is a line or two here, and has its own file.
+"""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from ..compiler import Run
+from ..helpers.diagnostics import SlowPathWarner, warn_of_doubt
+from ..helpers.trees import Tree, leaves, map_leaves
+from ..manifolds.real_view import joined, real_view
+from ..method.outer_loop import Inputs
+from ..method.settings import pack
+from ..problem import Needs
+from ..problem.functions import Arguments, as_solvers_call
+from ..problem.minibatches import Minibatches, count_samples
+from ..staging.plan import Plan
+from ..staging.task import NO_FAULTS, Instance, Task
+from ..staging.verify import Ending, Refuted, changed_cost, verify_result
+from . import checkpoints, minibatches
+from .batches import BatchCall, BatchedArgs
+from .call import Call, OneProcess, is_numpy, limits_for, starting_point
+from .displays import displays_for
+from .groups import Ranks
+from .options import Request
+from .report import add_notes
+from .result import Result, Status
+from .run import HostLoop, Observer
+
+T = TypeVar("T")
+
+
+def prepare(
+    request: Request, x0: Tree | None, first: Call | None = None, new_args: Sequence[Any] = ()
+) -> Call:
+    """`first` is the call that a solve was compiled for, and `new_args` replace its `args`."""
+    M, options, like = request.manifold, request.options, first.instance.like if first else None
+    args, processes = new_args or options.args, OneProcess()
+    if options.group is not None:
+        processes = Ranks(options.group, x0 if like is None else like, options.device)
+    batch = BatchedArgs.of(args, options.batch) if options.is_batch else None
+
+    gives_numpy, saved = is_numpy(x0), processes.from_first(lambda: checkpoints.opened(request))
+    if saved and x0 is None:
+        x0 = checkpoints.saved_start(M, saved, options.device if like is None else like.device)
+    start = (batch.starts if batch else starting_point)(M, x0, options, like)
+    start = saved.read_as("start", start) if saved else start
+
+    task = first.task if first else _task(request, batch)
+    if first and options is first.options and not (task.is_random or options.group):
+        limits, settings = first.instance.limits, first.instance.inputs.settings
+    else:
+        like = leaves(start)[0]
+        limits = limits_for(request, task, like.dtype)
+        limits = limits._replace(seed=int(saved.tensors["seed"])) if saved else limits
+        if isinstance(processes, Ranks):
+            start, limits = processes.as_on_first(request, start, limits)
+        settings = pack((limits, task.method), like)
+
+    inputs = Inputs(start, settings, (), request.given)
+    instance = Instance(inputs, Arguments(batch.values if batch else args), limits)
+    warner = (
+        first.warner if first else SlowPathWarner(strict=options.strict, expected=request.expected)
+    )
+    call = Call(request, task, instance, gives_numpy, warner, processes, saved)
+    if batch:
+        call = BatchCall(**vars(call), is_batched=batch.is_batched)
+    elif options.data is not None:
+        call = minibatches.LoaderCall.around(call, options.data)
+    if first is None:
+        _complete_task(call)
+    return call
+
+
+def _task(request: Request, batch: BatchedArgs | None) -> Task:
+    options, rows = request.options, None
+    if (size := options.batch_size) is not None:
+        total = count_samples(batch.at(0) if batch else options.args)
+        rows = Minibatches(total, int(size)) if size < total else None
+    problem = request.manifold, request.functions, request.method, options.stop
+    is_sampled = rows is not None or options.data is not None
+    return Task(
+        *problem, options.backend, options.fuse, options.check, options.is_batch, rows, is_sampled
+    )
+
+
+def _complete_task(call: Call) -> None:
+    """With what only a start can tell."""
+    task = call.task
+    takes_numpy = call.gives_numpy and (task.functions.has_derivative or _needs_arrays(call))
+    functions = as_solvers_call(task.functions, task.manifold, takes_numpy)
+    if functions is not task.functions:
+        task = replace(task, manifold=real_view(task.manifold), functions=functions)
+        call.task = replace(task, takes_numpy=takes_numpy)
+    if isinstance(call.processes, Ranks):
+        call.task = replace(call.task, share=call.processes.share(call))
+
+
+def _needs_arrays(call: Call) -> bool:
+    """With no use for autodiff, a cost may as well be written for NumPy."""
+    if Needs.GRADIENT in call.task.needs:
+        return False
+    inputs, arguments, _ = call.at(0)
+    try:
+        call.task.functions.cost(map_leaves(torch.clone, joined(inputs.start)), *arguments.values)
+    except (TypeError, AttributeError):
+        return True
+    return False
+
+
+def solve(call: Call, plan: Plan | None, *, is_plain_call: bool) -> tuple[Result, Plan]:
+    """Stages the call unless `plan` is given, and gives also the plan that ran in the end."""
+    unverified: Result | None = None
+
+    def run_and_verify(plan: Plan) -> tuple[Result, Plan]:
+        nonlocal unverified
+        unverified = None
+        unverified = result = _run(call, plan)
+        return _verified(call, plan, result, is_plain_call), plan
+
+    with explaining_errors(call):
+        try:
+            result, plan = with_retries(call, plan, run_and_verify, may_skip=is_plain_call)
+            if call.task.minibatches:
+                result = minibatches.on_all_data(call, plan, result)
+        except BaseException as error:
+            if unverified:
+                vars(error).setdefault("result", _interrupted(unverified))
+            raise
+    return call.presented(result), plan
+
+
+def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may_skip: bool) -> T:
+    """Stage the call, and use the plan. Whenever verification refutes it, try a slower path.
+
+    Every such retry is made here. A plan avoids the faults that it is staged with, so this ends.
+    """
+    # The shortcut past the recording would run a cost on all of its data, or NumPy code on tensors.
+    may_skip = may_skip and not (call.task.is_sampled or call.request.expected)
+    faults = NO_FAULTS
+    while True:
+        try:
+            if plan is None:
+                began = time.perf_counter()
+                try:
+                    plan = call.stage(faults, may_skip=may_skip)
+                finally:
+                    call.compile_time += time.perf_counter() - began
+            return use(plan)
+        except Refuted as refuted:
+            plan, faults = None, refuted.faults
+            call.diagnostics.clear()
+
+
+def _run(call: Call, plan: Plan) -> Result:
+    began, saved, hook = time.perf_counter(), call.checkpoint, call.request.after_accepted_step
+    with contextlib.ExitStack() as stack:
+        random_before = checkpoints.random_state(call.instance.like.device) if saved else {}
+        run = call.begin(plan, stack)
+        saver = functools.partial(checkpoints.saver, call, run)
+        loop = HostLoop(call, run, plan.executable.name, began, saver)
+        if saved:
+            loop.keep(checkpoints.resume(call, saved, run, random_before))
+        after_step = functools.partial(_after_accepted_step, call, run) if hook else None
+        return loop.to_end(functools.partial(_observers, call), after_step)
+
+
+def _observers(call: Call, loop: HostLoop) -> list[Observer]:
+    options, observers = call.options, list[Observer]()
+    if (path := options.checkpoint) is not None:
+        observers += [checkpoints.CheckpointWriter(path, options.checkpoint_interval, loop.result)]
+    return observers + displays_for(options, call.instance.limits)
+
+
+def _after_accepted_step(call: Call, run: Run) -> None:
+    assert call.request.after_accepted_step is not None
+    call.request.after_accepted_step(run.outputs().point, minibatches.args_of_last_step(call, run))
+
+
+def _verified(call: Call, plan: Plan, result: Result, is_plain_call: bool) -> Result:
+    """The result, with any doubt about it. Raises `Refuted` if a slower path would mend it."""
+    task = call.task
+    if not task.check or task.share:  # one rank cannot evaluate the whole cost
+        return result
+    instance, own = call.suspect(result)
+    has_stalled = own.status is Status.STALLED
+    if not (is_plain_call or has_stalled or plan.runs_python or plan.wrong_gradient):
+        return result
+    first_cost = own.history.cost[:1]
+    may_change = is_plain_call and call.options.callback is not None and plan.is_cost_recorded
+    is_known = may_change and len(first_cost) and not (call.checkpoint or call.request.buffers)
+    if is_known and (doubt := changed_cost(task, instance, plan, first_cost[0])):
+        warn_of_doubt(doubt)
+        return replace(result, diagnostics=(*result.diagnostics, doubt))
+    if own.status is Status.NONFINITE:
+        return result
+    end = Ending(own.point, own.cost, first_cost, own.violation, own.converged, has_stalled)
+    if doubt := verify_result(task, instance, plan, end, is_plain_call=is_plain_call):
+        diagnostics = tuple(dict.fromkeys([*result.diagnostics, doubt]))
+        message = f"{result.message} {doubt.message}"
+        return replace(result, message=message, diagnostics=diagnostics)
+    return result
+
+
+def _interrupted(result: Result) -> Result:
+    status: Status | torch.Tensor = Status.STOPPED
+    if isinstance(result.status, torch.Tensor):
+        status = torch.full_like(result.status, Status.STOPPED)
+    message = "Interrupted before the result could be checked."
+    return replace(result, status=status, message=message)
+
+
+class explaining_errors(contextlib.AbstractContextManager[None]):
+    """Lets exceptions pass as themselves, with notes, and with any result so far."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        add_notes(error, self._call.instance.like, gives_numpy=self._call.gives_numpy)
+        if isinstance(error, KeyboardInterrupt):
+            vars(error).setdefault("result", None)
+        if isinstance(result := getattr(error, "result", None), Result):
+            vars(error)["result"] = self._call.presented(result)

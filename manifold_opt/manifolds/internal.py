@@ -1,0 +1,125 @@
+"""What the rest of the package needs from a manifold beyond its public members.
+
+The driver, the checks and the problem pass in a manifold. They get back a user's value in the
+form of a point, random starts, or the key under which a compiled solve is cached. A user's manifold
+gives none of this: it follows from the public members. Built-in manifolds override the underscore
+methods behind these functions, and no code outside this folder calls those methods.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..helpers.trees import Tree, as_tensor, map_leaves
+from .subclasses import BUILT_IN, key_of_subclass
+
+if TYPE_CHECKING:
+    from .manifold import Device, Manifold
+
+_NAMES_IN_OLDER_PICKLES = {
+    "_bounded": "has_finite_diameter",
+    "_is_complex": "has_complex_points",
+    "_is_embedded": "has_euclidean_metric",
+}
+
+
+def conform_point(M: Manifold, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
+    """`value` as tensors, in the containers of a point, after leading axes of sizes `counts`.
+
+    If it has other shapes, the error calls it `name`.
+    """
+    return M._conform(value, name, counts)
+
+
+def conform_tangent(M: Manifold, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
+    """As `conform_point`, for a tangent vector."""
+    return M._conform_tangent(value, name, counts)
+
+
+def example_point(M: Manifold) -> Tree:
+    """A fixed point in double precision, which shows the containers and shapes of all points."""
+    return M._example
+
+
+def random_points(
+    M: Manifold,
+    counts: tuple[int, ...],
+    generator: torch.Generator | None,
+    dtype: torch.dtype,
+    device: Device,
+) -> Tree:
+    """A stack of random points, with leading axes of sizes `counts`."""
+    return M._random_points(counts, generator, dtype, device)
+
+
+def second_order_step(M: Manifold, point: Tree, tangent_vector: Tree) -> Tree:
+    """Move along a curve with no acceleration. If `M` offers none, use its retraction."""
+    return M._second_order_step(point, tangent_vector)
+
+
+def converts_hessians(M: Manifold) -> bool:
+    """Whether `M`, and each of its factors, gives `euclidean_to_riemannian_hessian`."""
+    return M._has_hessian
+
+
+def manifold_key(M: Manifold) -> Hashable | None:
+    """Equal for two manifolds only if they compute the same. None if that cannot be known."""
+    kind = type(M)
+    for name, value in vars(M).items():
+        if callable(value) and hasattr(kind, name):
+            return None  # a method was replaced on this instance, and may read anything
+    theirs = () if kind.__module__.startswith(BUILT_IN) else key_of_subclass(M, manifold_key)
+    if theirs is None or (ours := M._constructor_key()) is None:
+        return None
+    flags = M.has_complex_points, M.has_euclidean_metric, M.has_finite_diameter
+    # The class itself, since another class may have the same name.
+    return kind, M.dim, flags, ours, theirs
+
+
+def restore_pickled(M: Manifold, state: dict[str, Any]) -> None:
+    """The `__setstate__` of those manifolds whose instances hold their own flags."""
+    vars(M).update({_NAMES_IN_OLDER_PICKLES.get(name, name): state[name] for name in state})
+
+
+def conform_tensor(value: object, shape: tuple[int, ...], name: str, owner: Manifold) -> Tensor:
+    """`value` as a tensor, which must have the given shape."""
+    if (tensor := as_tensor(value)) is None:
+        raise TypeError(
+            f"{name} must be a tensor of shape {shape} for {owner}, "
+            f"but is of type {type(value).__name__}."
+        )
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, but {owner} needs shape {shape}. "
+            "Reshape it, or change the manifold's sizes."
+        )
+    return tensor
+
+
+def conform_tree(
+    value: object, like: Tree, counts: tuple[int, ...], name: str, owner: Manifold
+) -> Tree:
+    """`value` as tensors with the containers and shapes of `like`, and complex where `like` is."""
+
+    def conform(example: Tensor, leaf: object) -> Tensor:
+        tensor = conform_tensor(leaf, counts + tuple(example.shape), name, owner)
+        return made_complex(tensor) if example.is_complex() else tensor
+
+    if isinstance(like, Tensor):
+        return conform(like, value)
+    kinds = dict if isinstance(like, dict) else (list, tuple)
+    if not isinstance(value, kinds) or len(value) != len(like):
+        shapes = map_leaves(lambda example: [*counts, *example.shape], like)
+        raise TypeError(f"{name} must hold tensors of shapes {shapes} for {owner}.")
+    return map_leaves(conform, like, value)
+
+
+def made_complex(tensor: Tensor) -> Tensor:
+    """float32 becomes complex64, and any other real dtype complex128."""
+    if tensor.is_complex():
+        return tensor
+    return tensor.to(torch.complex64 if tensor.dtype == torch.float32 else torch.complex128)

@@ -1,0 +1,165 @@
+"""Single comparisons of a recorded or derived value with what the user's own functions give.
+
+Each takes an iterate, and says whether something is wrong there. verify.py decides where to ask,
+and what follows from the answers.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..compiler import as_when_recorded
+from ..helpers.hashing import normal_like
+from ..helpers.matmul_precision import in_full_precision, is_reduced
+from ..helpers.precision import cost_noise, same_value
+from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, scale
+from ..manifolds import Manifold
+from ..problem import Iterate, Problem
+from ..problem.derivative_tests import gradient_is_wrong, hessian_is_wrong
+from ..problem.functions import Functions, Hessian
+from ..problem.live import LiveOracle
+
+T = TypeVar("T")
+
+_SHARES = 0.5, 0.05, 1e-3  # of the manifold's size, by which a probe leaves the start
+
+
+class Comparisons:
+    def __init__(self, manifold: Manifold, live: LiveOracle, hessian: Hessian) -> None:
+        self._M, self.live, self.hessian = manifold, live, hessian
+        self._problem = Problem(manifold, live, hessian)
+
+    @functools.cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(0)  # the user's streams must not move
+
+    def of_constraints(self) -> "Comparisons":
+        """A random combination of the constraints is examined as a cost is."""
+
+        def combination(point: Tree) -> Tensor:
+            values = self.live.vector_function.differentiable_value(point)
+            return values @ normal_like(values.new_ones((), dtype=torch.int64), values)[1]
+
+        hessian = Hessian.OF_COST if self.hessian.is_exact else self.hessian
+        return Comparisons(self._M, LiveOracle(self._M, Functions(combination), ()), hessian)
+
+    def evaluate(self, point: Tree) -> Iterate:
+        return self._problem.evaluate(point)
+
+    def away_from(self, start: Tree, *, nearby: bool = False) -> Iterate | None:
+        """A point as far off as the cost allows: at the start, branches and kinks tell nothing."""
+        for point in self._points_around(start, _SHARES[-1:] if nearby else _SHARES):
+            try:
+                if (iterate := self.evaluate(point)).is_finite:
+                    return iterate
+            except Exception:  # the solver may never go there
+                continue
+        return None
+
+    def is_random(self, at: Iterate) -> bool:
+        again = self.evaluate(at.point)
+        return not (
+            same_value(at.cost, again.cost, 0)
+            and same_value(at.gradient_norm, again.gradient_norm, at.cost.abs().item())
+        )
+
+    def agrees(
+        self, at: Iterate, magnitude: float, cost: Tensor, gradient_norm: Tensor | None = None
+    ) -> bool:
+        """Whether a program's values are eager torch's `at`, as far as roundoff lets one tell."""
+        found = [cost] if gradient_norm is None else [cost, gradient_norm]
+
+        def values(iterate: Iterate) -> list[Tensor]:
+            return [iterate.cost, iterate.gradient_norm][: len(found)]
+
+        if all(same_value(a, b, magnitude) for a, b in zip(found, values(at), strict=True)):
+            return True
+        # A chaotic cost, such as that of a long recurrence, amplifies its last digits.
+        nudge = 16 * torch.finfo(cost.dtype).eps
+        nudged = [values(self.evaluate(scale(1 + sign * nudge, at.point))) for sign in (1, -1)]
+        if is_reduced():  # a program rounds the factors of only those products that torch runs
+            nudged.append(values(in_full_precision(self.evaluate)(at.point)))
+        return all(
+            same_value(a, b, magnitude) or any(10 * abs(c - b) >= abs(a - b) for c in others)
+            for a, b, *others in zip(found, values(at), *nudged, strict=True)
+        )
+
+    def is_constant(self, at: Iterate, start: Tree) -> bool:
+        is_flat = self._M.dim and at.point is not start and not largest_entry(at.euclidean_gradient)
+        return bool(is_flat and self.live.cost(start) == at.cost)
+
+    def gradient_is_wrong(self, at: Iterate, tolerance: float = 0) -> bool:
+        return self._confirmed(lambda at: self._gradient_is_wrong(at, tolerance), at)
+
+    def hessian_fault(self, at: Iterate, *, compare: bool) -> str | None:
+        return self._confirmed(lambda at: self._hessian_fault(at, compare), at)
+
+    def _confirmed(self, find_fault: Callable[[Iterate], T], at: Iterate) -> T:
+        """A fault that is gone in full precision was only the rounding of TF32."""
+        if (fault := find_fault(at)) and is_reduced():
+            return in_full_precision(lambda: find_fault(self.evaluate(at.point)))()
+        return fault
+
+    def _gradient_is_wrong(self, at: Iterate, tolerance: float) -> bool:
+        def cost(point: Tree) -> Tensor:
+            return self.live.cost(point).detach()
+
+        return bool(at.is_finite and leaves(at.gradient)) and gradient_is_wrong(
+            self._problem, cost, at, self._direction(at), tolerance
+        )
+
+    def _hessian_fault(self, at: Iterate, compare: bool) -> str | None:
+        if not (self.hessian.is_exact and at.is_finite):
+            return None
+        direction = self._direction(at)
+        try:
+            with as_when_recorded():
+                if self.hessian is Hessian.GAUSS_NEWTON:
+                    return self._jacobian_fault(at, direction)
+                product = self._problem.hessian(at)(direction)
+        except RuntimeError as error:
+            return missing_hessian(error)
+        if not all(leaf.isfinite().all() for leaf in leaves(product)):
+            return "is not finite where the gradient is, as that of a norm or a root at 0"
+        if compare and hessian_is_wrong(self._problem, product, at, direction):
+            return "disagrees with differences of the gradient"
+        return None if compare else self._differs_from_eager(product, at, direction)
+
+    def _jacobian_fault(self, at: Iterate, direction: Tree) -> str | None:
+        """Jv is a second derivative to autograd, and must agree with the gradient Jᵀr."""
+        (residuals,) = self._problem.values(at.point)
+        image = self._problem.push(at.point, direction)
+        slope = self._M.inner_product(at.point, at.gradient, direction)
+        size = (residuals.norm() * image.norm() + at.gradient_norm).item()
+        is_right = image.isfinite().all() and same_value(slope, residuals @ image, size)
+        return None if is_right else "of the Gauss-Newton model disagrees with the gradient"
+
+    def _differs_from_eager(self, product: Tree, at: Iterate, direction: Tree) -> str | None:
+        try:
+            eager = self._problem.hessian(at)(direction)
+        except RuntimeError:  # only a substitute has a second derivative
+            return None
+        error, size = (self._M.norm(at.point, u) for u in (add_scaled(product, -1, eager), eager))
+        return (
+            "is not the same when recorded" if error > 0.01 * size + cost_noise(at.cost) else None
+        )
+
+    def _direction(self, at: Iterate) -> Tree:
+        return self._M.random_tangent_vector(at.point, generator=self._generator)
+
+    def _points_around(self, start: Tree, shares: Sequence[float]) -> Iterator[Tree]:
+        M = self._M
+        size = M.typical_dist * (
+            1 if M.has_finite_diameter else max(M.point_magnitude(start).item(), 0.1)
+        )
+        for share in shares:
+            direction = M.random_tangent_vector(start, generator=self._generator)
+            yield M.retraction(start, scale(share * size, direction))
+        yield start
+
+
+def missing_hessian(error: RuntimeError) -> str:
+    return f"cannot be had from autograd ({str(error).strip().splitlines()[0].rstrip('.')})"

@@ -1,0 +1,63 @@
+"""What staging gives: an immutable `Plan`, which the driver can run on any instance that it suits.
+
+stage.py makes one from a recording, and cache.py from an earlier one.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+from ..compiler import Captures, Compiled, Executable, Instances, Run
+from ..helpers.diagnostics import Diagnostic
+from ..helpers.frames import Line
+from ..helpers.matmul_precision import Mode, users_mode
+from ..helpers.trees import leaves
+from ..problem.functions import Arguments, Hessian
+from .task import Faults, Instance
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Plan:
+    executable: Executable
+    compiled: Compiled | None  # None on the eager back end, and then so are `captures`
+    captures: Captures | None
+    recorded_for: Arguments
+    hessian: Hessian
+    magnitude: float  # of the cost away from the start, or 0
+    faults: Faults = field(default_factory=dict)
+    found: tuple[Diagnostic, ...] = ()  # by staging, where `diagnostics` adds the back end's
+    in_python: tuple[Diagnostic, ...] = ()  # those of `found` that keep a function in Python
+    is_cost_recorded: bool = True
+    may_evade_autograd: bool = False
+    lines: Sequence[Line | None] = ()  # of the recording's sites
+    undoing_writes: AbstractContextManager[object] = field(default_factory=contextlib.nullcontext)
+    instances: Instances | None = None  # if `executable` runs a whole batch
+    mode: Mode = field(default_factory=users_mode)  # which a captured graph keeps
+
+    @property
+    def diagnostics(self) -> tuple[Diagnostic, ...]:
+        """A back end may fall back at any start, and then has more."""
+        return *self.found, *[each.located(self.lines) for each in self.executable.diagnostics]
+
+    @property
+    def runs_python(self) -> bool:
+        return bool(self.in_python) or self.compiled is None
+
+    @property
+    def wrong_gradient(self) -> Diagnostic | None:
+        return {each.code: each for each in self.found}.get("wrong_gradient")
+
+    def suits(self, arguments: Arguments) -> bool:
+        """Whether a recording on these would give the same program."""
+        if self.compiled is None or self.captures is None:
+            return True
+        # Reading the mode would add a twentieth to a small solve.
+        if self.compiled.has_float32 and self.mode != users_mode():
+            return False
+        is_alike = arguments.differs_only_in_tensors_from(self.recorded_for)
+        return is_alike and self.captures.still_hold(arguments.tensors)
+
+    def start(self, instance: Instance) -> Run:
+        data = self.captures.inputs(instance.arguments.tensors) if self.captures else []
+        return self.executable.start([*leaves(instance.inputs), *data])

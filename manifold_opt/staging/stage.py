@@ -1,0 +1,269 @@
+"""From a task and an instance to a plan: record, verify, choose the slow paths, compile.
+
+The driver calls `stage`, with the faults that earlier plans of the same solve have shown. Nothing
+here retries: if the compiled program is wrong, `Refuted` goes up to the driver.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from ..compiler import Captures, Compiled, Eager, Recorder, compile_iteration, counters
+from ..helpers.collection import without_collection
+from ..helpers.diagnostics import Diagnostic, SlowPathWarner, at, text_of, warn_of_doubt
+from ..helpers.matmul_precision import users_mode
+from ..helpers.recent import Key
+from ..helpers.trees import leaves, map_leaves
+from ..manifolds.foreign import wrapped_part
+from ..manifolds.internal import converts_hessians
+from ..method.outer_loop import OuterLoop
+from ..problem import Problem
+from ..problem import functions as names
+from ..problem.bound import BoundOracle, bound_to
+from ..problem.differences import MAX_DIFFERENCED_ENTRIES
+from ..problem.functions import Hessian, Oracle
+from ..problem.recorded import RecordedOracle, Recording, example_values
+from ..problem.shared import SharedOracle
+from . import cache, verify
+from .comparisons import missing_hessian
+from .plan import Plan
+from .task import Faults, Instance, Task, require_on_manifold
+
+NUMPY = Diagnostic(
+    "numpy_function",
+    "is written for NumPy",
+    "For a compiled solve, write the cost in torch and leave out grad.",
+)
+_SUBJECTS = {names.PRECONDITION: "The preconditioner", names.SCHEDULE: "The schedule"}
+_IN_PYTHON, _EAGERLY = "it runs in Python on each step", "the whole solve runs eagerly"
+
+
+def stage(
+    task: Task,
+    instance: Instance,
+    faults: Faults,
+    warner: SlowPathWarner,
+    *,
+    may_skip: bool = False,
+) -> Plan:
+    """With `may_skip`, functions that do just what they did before are not recorded again."""
+    entry = cache.ShortcutEntry(task, instance) if may_skip else None
+    if entry and not faults and (plan := entry.get()):
+        return plan
+    require_on_manifold(task.manifold, instance.inputs.start)
+    # A graph is a great many live objects, which the collector would walk again and again.
+    with torch.inference_mode(False), without_collection():
+        recording, faults = _record(task, instance, faults)
+        findings = verify.verify_functions(task, instance, recording, faults)
+        for doubt in findings.doubts:
+            warn_of_doubt(doubt)
+        paths = _choose_paths(task, instance, recording, findings.faults)
+        warner.warn(paths.diagnostics)  # before compiling, so that strict=True refuses at once
+        plan = _compile(task, instance, recording, findings, paths)
+        warner.warn(plan.diagnostics)
+        if findings.probe and plan.is_cost_recorded:
+            verify.verify_program(task, instance, plan, findings.probe)
+    if entry:
+        entry.put(plan)
+    return plan
+
+
+def _is_eager(task: Task) -> bool:
+    return task.backend == "eager" or wrapped_part(task.manifold) is not None
+
+
+def _record(task: Task, instance: Instance, faults: Faults) -> tuple[Recording, Faults]:
+    """Adds to `faults` the derivatives that turn out not to exist."""
+    start, live = instance.inputs.start, task.oracle(instance)
+    recording = Recording(start, instance.arguments.tensors)
+    needs_curvature = task.hessian is not Hessian.RIEMANNIAN or task.functions.has_constraints
+    needs_curvature &= names.HESSIAN in task.function_names
+    if needs_curvature and not converts_hessians(task.manifold):
+        lack = f"needs euclidean_to_riemannian_hessian, which {task.manifold} lacks"
+        faults = verify.with_fault(faults, verify.unusable_hessian(lack))
+    try:
+        if task.takes_numpy:
+            recording.refuse(replace(NUMPY, line=task.cost_line), *task.function_names)
+        elif not _is_eager(task):
+            indices = task.first_minibatch(instance)
+            recording.record(live, task.function_names, task.hessian, indices)
+        elif task.check:
+            first = task.first_oracle(instance)
+            with recording.recorder.watching_for_cuts():
+                first.evaluate(start)
+    except RuntimeError as error:
+        # As .numpy() does, the cost may have refused a tensor that requires grad. torch has no
+        # type for that error.
+        is_derived = live.uses_autodiff or task.functions.has_constraints
+        if not (is_derived and "requires grad" in str(error) and _runs_plainly(task, instance)):
+            raise
+        faults = verify.with_fault(faults, verify.OUTSIDE_AUTOGRAD)
+    if recording.hessian_error:
+        fault = verify.unusable_hessian(missing_hessian(recording.hessian_error))
+        faults = verify.with_fault(faults, fault)
+    return recording, faults
+
+
+def _runs_plainly(task: Task, instance: Instance) -> bool:
+    live = task.first_oracle(instance)
+    try:
+        live.cost(instance.inputs.start)
+        live.values(instance.inputs.start)
+    except RuntimeError:
+        return False
+    return True
+
+
+class _Paths(NamedTuple):
+    """How each function will be evaluated."""
+
+    taped: list[str]
+    hessian: Hessian
+    in_python: tuple[Diagnostic, ...]
+    diagnostics: tuple[Diagnostic, ...]  # those, and the other slow paths
+
+
+def _choose_paths(task: Task, instance: Instance, recording: Recording, faults: Faults) -> _Paths:
+    recorder, hessian = recording.recorder, task.hessian
+    refused = _refused_functions(task, instance, recording, faults)
+    is_derived = hessian in (Hessian.OF_COST, Hessian.OF_GRADIENT) or (
+        hessian.is_exact and task.functions.has_constraints
+    )
+    unused: tuple[str, ...] = ()
+    if "hessian_by_differences" in faults or ("gradient_by_differences" in faults and is_derived):
+        hessian, unused = Hessian.DIFFERENCES, (names.HESSIAN, names.PUSH, names.CURVATURE)
+    taped = [name for name in recording.tapes if name not in refused and name not in unused]
+
+    in_python: dict[Diagnostic, Diagnostic] = {}
+    if "gradient_by_differences" in faults or not _is_eager(task):  # or else it was asked for
+        for name, why in refused.items():
+            if name not in unused:
+                subject = _SUBJECTS.get(name, "Your function")
+                told = replace(why, subject=subject, consequence=why.consequence or _IN_PYTHON)
+                in_python.setdefault(why, told)
+    found = list(in_python.values())
+    if task.backend != "eager" and (wrapped := wrapped_part(task.manifold)):
+        cause = (
+            f"{wrapped} is not one of pymanopt's own manifolds, so its NumPy methods cannot be "
+            "compiled."
+        )
+        remedy = (
+            "Write it in torch, as a subclass of mo.EmbeddedManifold or mo.Manifold, or pass "
+            "backend='eager'."
+        )
+        found.insert(0, Diagnostic("manifold_in_python", cause, remedy, _EAGERLY))
+    if fault := faults.get("hessian_by_differences"):
+        line = text_of(recorder.cut) or task.cost_line
+        reason = f"{fault.reason} Look{at(line)}." if line else fault.reason
+        found.append(replace(fault, reason=reason, line=line))
+    if taped and (line := text_of(recorder.unrolled_scan)):
+        cause = (
+            f"The scan at {line} meets an autograd.Function, no_grad, a derivative, or a write to "
+            "what it has indexed by a tensor."
+        )
+        remedy, consequence = "Use plain torch ops.", "that loop is unrolled"
+        found.append(Diagnostic("scan_unrolled", cause, remedy, consequence, line))
+    return _Paths(taped, hessian, tuple(in_python.values()), tuple(found))
+
+
+def _refused_functions(
+    task: Task, instance: Instance, recording: Recording, faults: Faults
+) -> dict[str, Diagnostic]:
+    """Those that must run in Python, and why."""
+    recorder, refused = recording.recorder, dict(recording.in_python)
+    if fault := faults.get("unfaithful_recording"):
+        why = recorder.random_draw or replace(fault, line=task.cost_line)
+        refused |= dict.fromkeys(task.function_names, why)
+    if fault := faults.get("gradient_by_differences"):
+        earlier = recorder.first_diagnostic
+        line = (earlier.line if earlier else text_of(recorder.cut)) or task.cost_line
+        entries = sum(leaf.numel() for leaf in leaves(instance.inputs.start))
+        if entries > MAX_DIFFERENCED_ENTRIES:
+            raise ValueError(
+                f"The cost {fault.reason}{at(line)}, so autograd's gradient is wrong, and "
+                f"{entries:,} entries are too many for differences (the limit is "
+                f"{MAX_DIFFERENCED_ENTRIES:,}). {fault.remedy}"
+            )
+        kept = recording.tapes.keys() - refused.keys() - {names.EVALUATE, names.PULL, names.PUSH}
+        lost = [name for name in task.function_names if name not in kept]
+        refused |= dict.fromkeys(lost, replace(fault, line=line))
+    return refused
+
+
+def _compile(
+    task: Task, instance: Instance, recording: Recording, findings: verify.Findings, paths: _Paths
+) -> Plan:
+    """Compiles nothing if the manifold's methods must run eagerly."""
+    faults, in_python = findings.faults, paths.in_python
+    found = (*findings.doubts, *paths.diagnostics)
+    compiled = captures = None
+    if not _is_eager(task):
+        oracle = _recorded_oracle(task, instance, recording, faults, paths.taped)
+        captures = Captures.of(oracle.recorder, instance.arguments.tensors, instance.like.device)
+        with bound_to(task.oracle(instance, faults), instance.inputs.start):  # for a GPU's trial
+            compiled = _program(task, instance, oracle, paths.hessian, captures)
+    if isinstance(compiled, Diagnostic):
+        subject = f"A method of {task.manifold}"
+        why = replace(compiled, code="manifold_in_python", subject=subject, consequence=_EAGERLY)
+        compiled, captures, found, in_python = None, None, (*found, why), (why,)
+    eager_loop = _outer_loop(task, instance, BoundOracle(), paths.hessian)
+    structure = map_leaves(lambda _: None, instance.inputs)
+    may_evade = verify.may_evade_autograd(recording) or "unfaithful_recording" in faults
+    return Plan(
+        executable=compiled.executable if compiled else Eager(eager_loop, structure),
+        compiled=compiled,
+        captures=captures,
+        recorded_for=instance.arguments,
+        hessian=paths.hessian,
+        magnitude=findings.probe.cost.abs().item() if findings.probe else 0,
+        faults=faults,
+        found=found,
+        in_python=in_python,
+        is_cost_recorded=compiled is not None and names.EVALUATE in paths.taped,
+        may_evade_autograd=may_evade and task.oracle(instance).uses_autodiff,
+        lines=recording.recorder.lines,
+        undoing_writes=recording.recorder.undoing_writes,
+    )
+
+
+def _recorded_oracle(
+    task: Task, instance: Instance, recording: Recording, faults: Faults, taped: list[str]
+) -> RecordedOracle:
+    recorder, start, live = recording.recorder, instance.inputs.start, task.oracle(instance, faults)
+    tapes, values = {name: recording.tapes[name] for name in taped}, []
+    if names.VALUES in task.function_names:
+        with recorder.undoing_writes:
+            values = example_values(tapes, live, start)
+    if not tapes:  # the path that Python took at the start must be no part of the program
+        recorder = Recorder()
+        recorder.places(instance.arguments.tensors)
+    return RecordedOracle(recorder, tapes, live, start, values)
+
+
+def _program(
+    task: Task, instance: Instance, oracle: RecordedOracle, hessian: Hessian, captures: Captures
+) -> Compiled | Diagnostic:
+    """The solver is recorded around the user's tapes, unless their program is cached."""
+    is_resumed = bool(instance.inputs.resumed)
+    key = Key(task.cache_key, oracle.structure, hessian, is_resumed, users_mode())
+    if (known := cache.programs.get(key)) and known.suits(oracle.recorder.numbers):
+        counters["memory_hits"] += 1
+        return known
+    loop = _outer_loop(task, instance, oracle, hessian)
+    data = captures.inputs(instance.arguments.tensors)
+    choices = task.backend, task.fuse, task.is_batch
+    compiled = compile_iteration(loop, instance.inputs, oracle.recorder, data, *choices)
+    if isinstance(compiled, Compiled):
+        if compiled.executable.was_compiled:
+            cache.note_compilation(task, oracle, instance.like.dtype)
+        if task.cache_key and not compiled.has_fallen_back:
+            compiled.key = key
+            cache.programs.put(key, compiled)
+    return compiled
+
+
+def _outer_loop(task: Task, instance: Instance, oracle: Oracle, hessian: Hessian) -> OuterLoop:
+    oracle = SharedOracle(oracle, task.share) if task.share else oracle
+    problem = Problem(task.manifold, oracle, hessian, task.function_names, task.minibatches)
+    return OuterLoop(problem, instance.limits, task.method, instance.like)

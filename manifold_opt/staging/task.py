@@ -1,0 +1,152 @@
+"""What staging takes: a `Task`, which decides the program, and an `Instance`, which it runs on.
+
+The driver makes both from a user's call. A compiled solve has one task and many instances.
+"""
+
+import functools
+import inspect
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from types import CodeType, MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..helpers.diagnostics import Code, Diagnostic
+from ..helpers.frames import Line
+from ..helpers.trees import Tree, leaves
+from ..manifolds import Manifold
+from ..manifolds.internal import manifold_key
+from ..method import Method
+from ..method.outer_loop import Inputs, Limits
+from ..method.settings import structure
+from ..method.stop import Criterion
+from ..problem import Needs
+from ..problem import functions as names
+from ..problem.functions import Arguments, Functions, Hessian
+from ..problem.live import LiveOracle
+from ..problem.minibatches import Minibatches
+from ..problem.shared import Share
+
+Faults: TypeAlias = Mapping[Code, Diagnostic]
+"""What verification has refuted: the recording, autograd's gradient, or the exact Hessian."""
+
+NO_FAULTS: Faults = MappingProxyType({})
+
+
+@dataclass(frozen=True)
+class Task:
+    """All of a solve that a call of its compiled form does not change."""
+
+    manifold: Manifold
+    functions: Functions
+    method: Method
+    stop: Criterion | None
+    backend: str
+    fuse: bool
+    check: bool
+    is_batch: bool  # then a failed factorisation ends one instance, and raises nothing
+    minibatches: Minibatches | None
+    is_sampled: bool  # whether a step sees only part of the data
+    takes_numpy: bool = False  # whether the user's own functions are handed arrays
+    share: Share | None = None  # in a group
+
+    @functools.cached_property
+    def needs(self) -> Needs:
+        return self.method.needs
+
+    @functools.cached_property
+    def hessian(self) -> Hessian:
+        if Needs.RESIDUALS in self.needs:
+            return Hessian.GAUSS_NEWTON
+        return self.functions.hessian if Needs.HESSIAN in self.needs else Hessian.UNUSED
+
+    @functools.cached_property
+    def function_names(self) -> list[str]:
+        """All that the method may ask of its oracle."""
+        functions, has_residuals = self.functions, Needs.RESIDUALS in self.needs
+        is_exact = Needs.HESSIAN in self.needs and self.hessian.is_exact
+        has_values = has_residuals or Needs.CONSTRAINTS in self.needs
+        wanted = {
+            names.EVALUATE: True,
+            names.HESSIAN: is_exact,
+            names.PRECONDITION: functions.preconditioner is not None,
+            names.SCHEDULE: functions.schedule is not None,
+            names.VALUES: has_values,
+            names.PULL: has_values,
+            names.PUSH: has_residuals or (has_values and is_exact),
+            names.CURVATURE: has_values and is_exact,
+        }
+        return [name for name in wanted if wanted[name]]
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        """Whether each call draws a seed."""
+        return self.minibatches is not None or Needs.SEED in self.needs
+
+    @functools.cached_property
+    def cache_key(self) -> Hashable | None:
+        """All that decides the program besides the functions, or None if that cannot be known."""
+        if (geometry := manifold_key(self.manifold)) is None:
+            return None
+        given = tuple(function is not None for function in vars(self.functions).values())
+        algorithm = structure((self.method, self.stop)), given, self.hessian, self.minibatches
+        return geometry, *algorithm, self.is_batch, self.share, self.backend, self.fuse, self.check
+
+    @functools.cached_property
+    def cost_code(self) -> Any:
+        """Equal for all closures, partials and instances of one piece of code."""
+        function: Any = inspect.unwrap(self.functions.cost)
+        while isinstance(function, functools.partial):
+            function = function.func
+        return getattr(function, "__code__", type(function))
+
+    @property
+    def cost_line(self) -> str | None:
+        code = self.cost_code
+        is_known = isinstance(code, CodeType)
+        return str(Line(code.co_filename, code.co_firstlineno)) if is_known else None
+
+    def oracle(self, instance: "Instance", faults: Faults = NO_FAULTS) -> LiveOracle:
+        """The user's own functions, with this instance's `args`."""
+        differences = "gradient_by_differences" in faults
+        problem = self.manifold, self.functions, instance.arguments.values, self.needs
+        return LiveOracle(*problem, differences, differences or self.takes_numpy)
+
+    def first_minibatch(self, instance: "Instance") -> Tensor | None:
+        if self.minibatches is None:
+            return None
+        seed = torch.tensor(instance.limits.seed, device=instance.like.device)
+        return self.minibatches.first(seed).indices
+
+    def first_oracle(self, instance: "Instance", faults: Faults = NO_FAULTS) -> LiveOracle:
+        """As `oracle`, on the data that the first evaluation sees."""
+        live, indices = self.oracle(instance, faults), self.first_minibatch(instance)
+        return live if indices is None else live.on_batch(indices)
+
+
+class Instance(NamedTuple):
+    """The numbers that a task is solved for."""
+
+    inputs: Inputs
+    arguments: Arguments
+    limits: Limits  # as packed in `inputs`
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor with the solve's dtype and device."""
+        return leaves(self.inputs.start)[0]
+
+
+def require_on_manifold(
+    manifold: Manifold, start: Tree, name: str = "x0", *, is_off: bool = False
+) -> None:
+    """`is_off` says that the program's own test has found it so."""
+    if not all(leaf.isfinite().all() for leaf in leaves(start)):
+        raise ValueError(f"{name} has entries that are NaN or infinite. Pass a finite start.")
+    if is_off or not manifold.contains(start):
+        raise ValueError(
+            f"{name} is not on {manifold}. Pass M.project_point(x0), the nearest point that is, "
+            "or leave x0 out for a random start."
+        )

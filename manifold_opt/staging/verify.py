@@ -1,0 +1,291 @@
+"""Verifies a solve against eager torch, at three moments.
+
+`verify_functions` looks at the user's functions before compiling, `verify_program` at the compiled
+program, and `verify_result` at the point that a run has reached. The first returns its faults. The
+others raise `Refuted`, and the driver then stages the solve again on a slower path.
+"""
+
+import contextlib
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..compiler import ABRIDGED_LENGTH, abridged_scans
+from ..helpers.diagnostics import Diagnostic, at
+from ..helpers.matmul_precision import in_either_precision
+from ..helpers.precision import same_value
+from ..helpers.trees import Tree, largest_entry, leaves, map_leaves
+from ..method.settings import pack
+from ..problem import Iterate, Needs
+from ..problem.bound import bound_to
+from ..problem.functions import EVALUATE, VALUES, Hessian
+from ..problem.live import LiveOracle
+from ..problem.recorded import Recording
+from .comparisons import Comparisons
+from .plan import Plan
+from .task import Faults, Instance, Task
+
+UNFAITHFUL = Diagnostic(
+    "unfaithful_recording",
+    "gives other values than its recording does",
+    "Look for state that it keeps between calls or between the steps of a scan, or for values "
+    "that pass through NumPy.",
+)
+OUTSIDE_AUTOGRAD = Diagnostic(
+    "gradient_by_differences",
+    "depends on x outside autograd",
+    "Use torch's functions on x throughout, with no detach, .data or no_grad, or pass grad.",
+    "it runs in Python on each step, and the gradient is taken by differences, at two evaluations "
+    "per entry",
+)
+
+
+class Refuted(Exception):
+    """A plan is wrong. One that is staged with these `faults` avoids what it did."""
+
+    def __init__(self, plan: Plan, fault: Diagnostic) -> None:
+        self.faults = with_fault(plan.faults, fault)
+
+
+def with_fault(faults: Faults, fault: Diagnostic) -> Faults:
+    return {**faults, fault.code: fault}
+
+
+def unusable_hessian(fault: str) -> Diagnostic:
+    remedy = "Pass a right one as hess=, or hess='differences'."
+    consequence = "the solver takes differences of the gradient"
+    return Diagnostic("hessian_by_differences", f"The Hessian {fault}.", remedy, consequence)
+
+
+class Findings(NamedTuple):
+    faults: Faults
+    doubts: list[Diagnostic]
+    probe: Iterate | None  # away from the start, for `verify_program`
+
+
+def verify_functions(
+    task: Task, instance: Instance, recording: Recording, faults: Faults
+) -> Findings:
+    """Refuses a random cost, and adds to `faults` the derivatives that differences refute."""
+    examination = _Examination(task, instance, recording, faults)
+    with recording.recorder.undoing_writes:
+        probe = examination.run()
+    return Findings(examination.faults, examination.doubts, probe)
+
+
+class _Examination:
+    def __init__(
+        self, task: Task, instance: Instance, recording: Recording, faults: Faults
+    ) -> None:
+        self._task, self._start, self._recording = task, instance.inputs.start, recording
+        self._cost = Comparisons(task.manifold, task.first_oracle(instance), task.hessian)
+        self.faults = faults
+        self.doubts: list[Diagnostic] = []
+
+    def run(self) -> Iterate | None:
+        task, cost, recorder = self._task, self._cost, self._recording.recorder
+        if recorder.random_draw and Needs.NOISE in task.needs:
+            return None  # no two evaluations can be compared
+        if recorder.random_draw:
+            draws = [self._all_values() for _ in range(3)]
+            if not all(all(map(torch.equal, draws[0], other)) for other in draws[1:]):
+                raise _random_cost(recorder.random_draw.line)
+            self._add(UNFAITHFUL)
+        if "gradient_by_differences" in self.faults or not task.check:
+            return None
+        # Far from its start a long recurrence is often chaotic, and then costly to compare.
+        has_long_scan = recorder.longest_scan > 2 * ABRIDGED_LENGTH
+        if (probe := cost.away_from(self._start, nearby=has_long_scan)) is None:
+            return None
+        if not (has_long_scan and self._is_sound_when_abridged(probe)):
+            if cost.is_random(probe):
+                if Needs.NOISE not in task.needs:
+                    raise _random_cost(task.cost_line)
+                self._add(UNFAITHFUL)  # a recording would freeze the draws
+                return None
+            if Needs.GRADIENT not in task.needs:
+                return probe
+            self._doubt_if_constant(probe)
+            if not self._derivatives_hold(cost, probe):
+                return probe
+        if task.functions.has_constraints and not task.takes_numpy:
+            constraints = cost.of_constraints()
+            if constraints.is_random(there := constraints.evaluate(probe.point)):
+                raise _random_cost(None, "A constraint")
+            self._derivatives_hold(constraints, there)
+        return probe
+
+    def _add(self, fault: Diagnostic) -> None:
+        self.faults = with_fault(self.faults, fault)
+
+    def _all_values(self) -> list[Tensor]:
+        return leaves([self._cost.live.evaluate(self._start), self._cost.live.values(self._start)])
+
+    def _doubt_if_constant(self, probe: Iterate) -> None:
+        # With constraints a constant asks for any feasible point, and part of the data may be flat.
+        task, line = self._task, self._task.cost_line
+        is_expected = task.functions.has_constraints or task.is_sampled or task.share
+        if not is_expected and self._cost.is_constant(probe, self._start):
+            cause = f"The cost{at(line)} seems not to depend on x, so every point solves it."
+            remedy = "Compute it from its first argument, or in mo.fit from the parameters."
+            self.doubts.append(Diagnostic("constant_cost", cause, remedy, line=line))
+
+    def _derivatives_hold(self, compare: Comparisons, probe: Iterate) -> bool:
+        """False if the user's own gradient is wrong, which no slower path would mend."""
+        live = compare.live
+        if self._can_trust_differences(not live.uses_autodiff) and compare.gradient_is_wrong(probe):
+            if not live.uses_autodiff or live.has_custom_backward(self._start):
+                of = "the cost" if compare is self._cost else "the constraints"
+                self.doubts.append(_wrong_gradient(live, of))
+                return False
+            self._add(OUTSIDE_AUTOGRAD)
+        elif "hessian_by_differences" not in self.faults:
+            is_trusted = self._can_trust_differences(compare.hessian is not Hessian.OF_COST)
+            if fault := compare.hessian_fault(probe, compare=is_trusted):
+                self._add(unusable_hessian(fault))
+        return True
+
+    def _is_sound_when_abridged(self, probe: Iterate) -> bool:
+        """A fault in a scan's step shows in a few steps. Any doubt is settled at full length."""
+        cost = self._cost
+        is_derived = cost.live.uses_autodiff and self._task.functions.hessian is Hessian.OF_COST
+        if not (is_derived and largest_entry(probe.euclidean_gradient) > 0):
+            return False
+        is_trusted = self._can_trust_differences(is_hand_written=False)
+        with abridged_scans(), contextlib.suppress(Exception):
+            short = cost.evaluate(probe.point)
+            return bool(short.is_finite) and not (
+                cost.is_random(short)
+                or (is_trusted and cost.gradient_is_wrong(short))
+                or cost.hessian_fault(short, compare=is_trusted)
+            )
+        return False
+
+    def _can_trust_differences(self, is_hand_written: bool) -> bool:
+        """In float32 they take a network's kinks for curvature, and count only given a doubt."""
+        is_precise = leaves(self._start)[0].dtype == torch.float64
+        return is_precise or is_hand_written or may_evade_autograd(self._recording)
+
+
+def may_evade_autograd(recording: Recording) -> bool:
+    """Whether autograd loses track of x somewhere, or the recorder could not see if it does."""
+    is_unseen = not recording.in_python.keys().isdisjoint((EVALUATE, VALUES))
+    return is_unseen or recording.recorder.cut is not None
+
+
+def verify_program(task: Task, instance: Instance, plan: Plan, probe: Iterate) -> None:
+    """The program must give the cost and the gradient's norm that eager torch does at `probe`."""
+    no_steps = pack((instance.limits._replace(max_iterations=0), task.method), instance.like)
+    start = map_leaves(Tensor.contiguous, probe.point)
+    there = instance._replace(inputs=instance.inputs._replace(start=start, settings=no_steps))
+    with (
+        bound_to(task.oracle(instance, plan.faults), start),
+        contextlib.closing(plan.start(there)) as run,
+    ):
+        cost, gradient_norm, *_ = run.advance(0)[0]
+    compare = Comparisons(task.manifold, task.first_oracle(instance), task.hessian)
+    magnitude = probe.steepness.item() if Needs.GRADIENT in task.needs else 0.0
+    with plan.undoing_writes:
+        if not compare.agrees(probe, magnitude, cost, gradient_norm):
+            raise Refuted(plan, UNFAITHFUL)
+
+
+class Ending(NamedTuple):
+    """Where the run of one instance has ended, at a finite cost."""
+
+    point: Tree
+    cost: Tensor
+    first_cost: Tensor  # a vector, which is empty if no history was kept
+    violation: Tensor | None
+    has_converged: bool
+    has_stalled: bool
+
+
+def verify_result(
+    task: Task, instance: Instance, plan: Plan, end: Ending, *, is_plain_call: bool
+) -> Diagnostic | None:
+    """Gives the doubt, if the user's own gradient is to blame for how the run has ended.
+
+    A compiled solve has fixed the Python values that its functions capture, so unless it calls
+    them anyway they are consulted only about a stall.
+    """
+    if "gradient_by_differences" in plan.faults or task.is_sampled:
+        return None
+    live = task.oracle(instance, plan.faults)
+    with torch.inference_mode(False), plan.undoing_writes:
+        if is_plain_call and not _is_comparable(task, plan, live, end):
+            return None
+        if plan.wrong_gradient and not end.has_converged:
+            return plan.wrong_gradient
+        may_call = is_plain_call or not plan.is_cost_recorded
+        if not (end.has_stalled or (may_call and plan.may_evade_autograd)):
+            return None
+        compare = Comparisons(task.manifold, live, task.hessian)
+        last = compare.evaluate(end.point)
+        if compare.gradient_is_wrong(last, instance.limits.min_gradient_norm):
+            if not live.uses_autodiff or live.has_custom_backward(last.point):
+                return _wrong_gradient(live)
+            if plan.may_evade_autograd:
+                raise Refuted(plan, OUTSIDE_AUTOGRAD)
+        elif end.has_stalled and plan.hessian is not Hessian.DIFFERENCES:
+            # A kink, where solves do stall, would make any Hessian look wrong.
+            fault = compare.hessian_fault(last, compare=False)
+            if task.functions.has_constraints and not fault:
+                compare = compare.of_constraints()
+                fault = compare.hessian_fault(compare.evaluate(end.point), compare=False)
+            if fault:
+                raise Refuted(plan, unusable_hessian(fault))
+    return None
+
+
+def _is_comparable(task: Task, plan: Plan, live: LiveOracle, end: Ending) -> bool:
+    """False for a random cost. Otherwise the run's last values must be eager torch's."""
+    if plan.is_cost_recorded:
+        magnitude = max(plan.magnitude, end.first_cost.abs().sum().item())
+        if not same_value(end.cost, live.cost(end.point), magnitude):
+            compare = Comparisons(task.manifold, live, task.hessian)
+            if compare.is_random(last := compare.evaluate(end.point)):
+                if Needs.NOISE in task.needs:
+                    return False
+                raise _random_cost(task.cost_line)
+            if not compare.agrees(last, magnitude, end.cost):
+                raise Refuted(plan, UNFAITHFUL)
+    is_recorded = plan.compiled and "unfaithful_recording" not in plan.faults
+    if is_recorded and (found := end.violation) is not None:
+        size = max(largest_entry(end.point).item(), 1)
+        if not in_either_precision(lambda: same_value(live.violation(end.point), found, size)):
+            raise Refuted(plan, UNFAITHFUL)
+    return True
+
+
+def changed_cost(task: Task, instance: Instance, plan: Plan, then: Tensor) -> Diagnostic | None:
+    """The doubt, if the cost at the start is no longer what it was `then`."""
+    live, start = task.first_oracle(instance, plan.faults), instance.inputs.start
+    with torch.inference_mode(False), plan.undoing_writes:
+        if in_either_precision(lambda: same_value(then, live.cost(start), plan.magnitude)):
+            return None
+        if not same_value(live.cost(start), live.cost(start), 0):  # it is random
+            return None
+    cause = (
+        "The cost has changed since the solve began, as by the callback. A compiled solve may not "
+        "see such a change."
+    )
+    remedy = "Stop the solve and call it again, or pass backend='eager'."
+    return Diagnostic("cost_changed", cause, remedy, line=task.cost_line)
+
+
+def _wrong_gradient(live: LiveOracle, of: str = "the cost") -> Diagnostic:
+    cause = (
+        f"{live.gradient_source} disagrees with differences of {of}, and is the likely cause "
+        "if the solve stalls or ends at the wrong point."
+    )
+    return Diagnostic("wrong_gradient", cause, "mo.check_gradient shows the error.")
+
+
+def _random_cost(line: str | None, subject: str = "The cost") -> ValueError:
+    return ValueError(
+        f"{subject}{at(line)} is random: it gives different values at one point, and this solver "
+        "needs them to be equal. Draw the numbers once, outside it, and turn off dropout with "
+        "model.eval(). Or use mo.adam, which takes noise."
+    )
