@@ -42,12 +42,12 @@ class AdaptiveCubic(NamedTuple):
     def step(self, problem: Problem, state: State) -> State:
         M, current, sigma = problem.manifold, state.iterate, state.sigma
 
-        tolerance = torch.minimum(current.gradient_norm**self.theta, self.kappa)
+        tolerance = torch.minimum((current.gradient_norm / problem.unit) ** self.theta, self.kappa)
         model = minimise_cubic_model(problem, current, sigma, tolerance, self.max_inner_iterations)
         candidate = problem.evaluate(M.retraction(current.point, model.step))
 
         # Near a minimiser both decreases drown in roundoff. The shift then takes ρ to 1.
-        shift = cost_noise(current.cost)
+        shift = cost_noise(current.cost, problem.unit)
         rho = (current.cost - candidate.cost + shift) / (model.decrease + shift)
         accept = (rho > _ACCEPTABLE) & (model.decrease > 0) & candidate.is_finite
 

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import SECOND_ORDER, Solver, make_method, solver
-from ..helpers.control import accept_if, while_loop
+from ..helpers.control import accept_if, map_rows, while_loop
+from ..helpers.hashing import normal_like
 from ..helpers.precision import huge
-from ..helpers.trees import Tree, add_scaled
+from ..helpers.stacks import repeated
+from ..helpers.trees import Tree, add_scaled, map_leaves, scale
 from ..manifolds import Manifold
 from ..method import Method, Multipliers
 from ..method.outer_loop import BestSoFar
@@ -22,6 +24,7 @@ from ..problem import Evaluations, Iterate, Needs, Problem
 from ..problem.functions import Operator, Riemannian
 from .trust_regions import trust_regions
 
+_TINY_CONSTRAINT = 1e-3
 _PATIENCE = 20  # inner steps in a row that neither lower the cost nor flatten it
 
 
@@ -30,21 +33,23 @@ class _Augmented(Problem):
     """f + ½ρ‖h + λ/ρ‖² + ½ρ‖max(0, g + μ/ρ)‖², less its constant."""
 
     multipliers: Multipliers
-    rho: Tensor
+    rho: Multipliers  # a penalty for each constraint
 
     def estimates(self, x: Tree) -> Multipliers:
         """Those with which the Lagrangian has this problem's gradient."""
         (h, g), (lambda_, mu) = self.values(x), self.multipliers
-        return Multipliers(lambda_ + self.rho * h, (mu + self.rho * g).clamp(min=0))
+        return Multipliers(
+            lambda_ + self.rho.equality * h, (mu + self.rho.inequality * g).clamp(min=0)
+        )
 
     def gaps(self, x: Tree) -> Tensor:
         """All are 0 just if x is feasible, and only active inequalities have multipliers."""
         h, g = self.values(x)
-        return torch.cat([h, torch.maximum(g, -self.multipliers.inequality / self.rho)])
+        return torch.cat([h, torch.maximum(g, -self.multipliers.inequality / self.rho.inequality)])
 
     def evaluate(self, point: Tree) -> Iterate:
         plain, gaps = super().evaluate(point), self.gaps(point)
-        penalty = gaps @ (torch.cat(self.multipliers) + self.rho / 2 * gaps)
+        penalty = gaps @ (torch.cat(self.multipliers) + torch.cat(self.rho) / 2 * gaps)
         pulled = self.iterate(point, penalty, self.pull(point, torch.cat(self.estimates(point))))
         # The Euclidean gradient stays that of f, whose Hessian needs it.
         total = Riemannian(add_scaled(plain.gradient, 1, pulled.gradient))
@@ -58,7 +63,7 @@ class _Augmented(Problem):
         weights = torch.cat(estimates)
         pulled = self.pull(x, weights)
         own = super().hessian(at)
-        stiffness = self.rho * torch.cat(
+        stiffness = torch.cat(self.rho) * torch.cat(
             [torch.ones_like(estimates.equality), estimates.inequality.sign()]
         )
 
@@ -85,6 +90,7 @@ class State(NamedTuple):
     tolerance: Tensor  # of the next inner solve
     step_size: Tensor
     evaluations: Evaluations
+    units: Multipliers  # of each constraint: 1, or its size if that is tiny
 
 
 class AugmentedLagrangian(NamedTuple):
@@ -100,11 +106,12 @@ class AugmentedLagrangian(NamedTuple):
     def init(self, problem: Problem, start: Tree) -> State:
         first, (h, g) = problem.evaluate(start), problem.values(start)
         excess = torch.cat([h, g.clamp(min=0)])
-        violation = _largest(excess)
+        units = _units(problem, start, Multipliers(h, g))
+        violation, excess = _largest(excess), excess / torch.cat(units)
         steepness = torch.where(first.steepness > 0, first.steepness, 1.0)
         rho = 10 * steepness / (excess @ excess / 2).clamp(min=1)
         rho = torch.where(self.initial_penalty > 0, self.initial_penalty, rho)
-        is_feasible = violation <= self.max_violation
+        is_feasible = self._is_small(excess, units)
         return State(
             iterate=first,
             multipliers=Multipliers(torch.zeros_like(h), torch.zeros_like(g)),
@@ -117,25 +124,28 @@ class AugmentedLagrangian(NamedTuple):
             tolerance=1e-2 * steepness,
             step_size=torch.zeros_like(rho),
             evaluations=Evaluations.of_start(first),
+            units=units,
         )
 
     def step(self, problem: Problem, state: State) -> State:
         M, old = problem.manifold, state.iterate.point
-        augmented = _Augmented(**vars(problem), multipliers=state.multipliers, rho=state.rho)
+        rho, units = map_leaves(lambda u: state.rho / u / u, state.units), torch.cat(state.units)
+        augmented = _Augmented(**vars(problem), multipliers=state.multipliers, rho=rho)
         inner = self._minimise(
             augmented, old, torch.maximum(state.tolerance, problem.tolerance / 2)
         )
 
         x = inner.iterate.point
-        (h, g), gap = problem.values(x), _largest(augmented.gaps(x))
-        violation = _largest(torch.cat([h, g.clamp(min=0)]))
+        (h, g), gaps = problem.values(x), augmented.gaps(x) / units
+        excess = torch.cat([h, g.clamp(min=0)])
+        violation, gap = _largest(excess), _largest(gaps)
         new = state._replace(
             iterate=inner.iterate._replace(cost=problem.cost(x)),
             multipliers=augmented.estimates(x),
             violation=violation,
-            is_feasible=violation <= self.max_violation,
+            is_feasible=self._is_small(excess / units, state.units),
             gap=gap,
-            may_converge=gap <= self.max_violation,
+            may_converge=self._is_small(gaps, state.units),
             tolerance=state.tolerance / 10,
             step_size=torch.maximum(M.norm(old, M.inverse_retraction(old, x)), inner.step_size),
         )
@@ -147,6 +157,12 @@ class AugmentedLagrangian(NamedTuple):
             rho=torch.where(is_closing, state.rho, torch.minimum(10 * state.rho, state.max_rho)),
             evaluations=spent.plus_costs(1),
         )
+
+    def _is_small(self, values: Tensor, units: Multipliers) -> Tensor:
+        """`values` are in the constraints' own units, in which they must be small too."""
+        relative = self.max_violation.clamp(min=torch.finfo(values.dtype).eps ** 0.5)
+        is_within = _largest(values * torch.cat(units)) <= self.max_violation
+        return is_within & (_largest(values) <= relative)
 
     def _minimise(self, augmented: Problem, start: Tree, tolerance: Tensor) -> Any:
         def go_on(progress: tuple[Any, BestSoFar, Tensor]) -> Tensor:
@@ -165,6 +181,23 @@ class AugmentedLagrangian(NamedTuple):
         state = self.inner.init(augmented, start)
         best = BestSoFar.of_start(state.iterate)
         return while_loop(go_on, advance, (state, best, best.age))[0]
+
+
+def _units(problem: Problem, x: Tree, values: Multipliers) -> Multipliers:
+    """A constraint that is tiny here and far away would seem to hold everywhere."""
+    M, key = problem.manifold, values.equality.new_ones((), dtype=torch.int64)
+    _, noise = normal_like(key, repeated(M.zero_vector(x), 2))
+
+    def far_values(direction: Tree) -> Multipliers:
+        v = M.to_tangent_space(x, direction)
+        step = scale(M.typical_dist / 4 / M.norm(x, v), v)
+        return Multipliers(*problem.values(M.retraction(x, step)))
+
+    def unit(here: Tensor, far: Tensor) -> Tensor:
+        size = torch.maximum(here.abs(), torch.maximum(far[0].abs(), far[1].abs()))
+        return torch.where((size > 0) & (size < _TINY_CONSTRAINT), size, 1.0)
+
+    return map_leaves(unit, values, map_rows(far_values, noise))
 
 
 def _largest(values: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ class _Line:
         # That rule misleads over long steps, so a cost of tiny scale must not all count as
         # roundoff. Its scale is the curvature for which this step would be Newton's.
         unit = (-self.slope / self._length / (t * self._length)).clamp(max=1)
-        change = torch.where(change.abs() <= unit * cost_noise(start.cost / unit), estimate, change)
+        change = torch.where(change.abs() <= cost_noise(start.cost, unit), estimate, change)
         return trial, _Sample(t, torch.where(trial.is_finite, change, torch.nan), slope)
 
 

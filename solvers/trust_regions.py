@@ -49,12 +49,12 @@ class TrustRegions(NamedTuple):
         quadratic = Quadratic(M, current, problem.hessian(current), precondition)
         # The residual is about the next gradient, which need not be far below what is wanted.
         enough = problem.tolerance / (10 * current.gradient_norm)
-        tolerance = (current.gradient_norm**self.theta).clamp(enough, self.kappa)
+        tolerance = ((current.gradient_norm / problem.unit) ** self.theta).clamp(enough, self.kappa)
         model = conjugate_gradients(quadratic, radius, tolerance, self.max_inner_iterations)
         candidate = problem.evaluate(M.retraction(current.point, model.step))
 
         # Near a minimiser both decreases drown in roundoff. The shift then takes ρ to 1.
-        shift = cost_noise(current.cost)
+        shift = cost_noise(current.cost, problem.unit)
         predicted = model.decrease + shift
         rho = (current.cost - candidate.cost + shift) / predicted
         # Two negative decreases would make a positive ρ. A NaN fails every comparison.

@@ -32,8 +32,8 @@ from ..staging.stage import stage
 from ..staging.task import Faults, Instance, Task, require_on_manifold
 from .checkpoint_format import Checkpoint
 from .options import Options, Request
-from .report import STATUS, Verdict, message
-from .result import History, Result
+from .report import STATUS, TWO_COMPONENTS, Verdict, message
+from .result import History, Result, Status
 
 T = TypeVar("T")
 
@@ -147,7 +147,11 @@ class Call:
         outcome = Outcome(int(outputs.outcome.item() or on_host))
         if outcome is Outcome.OFF_MANIFOLD:
             require_on_manifold(self.task.manifold, self.instance.inputs.start, is_off=True)
-        return STATUS[outcome], message(outcome, outputs, self.instance.limits, self.options), None
+        status = STATUS[outcome]
+        text = message(outcome, outputs, self.instance.limits, self.options)
+        if status is Status.CONVERGED and self.task.has_components:
+            text += TWO_COMPONENTS
+        return status, text, None
 
     def suspect(self, result: Result) -> tuple[Instance, Result]:
         """The problem whose result is verified, and that result."""

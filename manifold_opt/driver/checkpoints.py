@@ -36,6 +36,8 @@ from .run import Observer
 # Relative. Back ends, devices and numbers of ranks differ in their roundoff.
 _SAME_ORIGIN = {torch.float64: 1e-9, torch.float32: 1e-4}
 
+_ADDED_LATER = "progress.scale.", "progress.state.units."
+
 _LEAST_SECONDS = 1.0  # between two writes, by default
 _WRITING_SHARE = 0.02  # of a solve's time, at most, by default
 
@@ -197,6 +199,9 @@ def resume(call: Call, saved: Checkpoint, run: Run, random_before: dict[str, Ten
 
 
 def _progress(call: Call, saved: Checkpoint, fresh: Progress) -> Progress:
+    # Earlier releases kept none of these, which are measured at the first start.
+    added = {n: x for n, x in named("progress", fresh).items() if n.startswith(_ADDED_LATER)}
+    saved = saved._replace(tensors=added | saved.tensors)
     if call.options.group is None or not call.task.minibatches:
         return saved.read_as("progress", fresh)
     # The first rank has saved its place in its own share of the data.

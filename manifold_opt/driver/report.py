@@ -25,6 +25,12 @@ Verdict: TypeAlias = tuple[Any, str, Callable[[int], str] | None]
 
 _ABOUT_TYPES = re.compile("dtype|scalar type|device|Double|Float|double|float")
 _DEPTH = 3
+TWO_COMPONENTS = (
+    " Square orthogonal matrices form two components, by the sign of the determinant, and a solve "
+    "stays in that of x0. Try the other too, by negating one column of x0."
+)
+_AT_THE_BOUNDARY = "Start further from the manifold's boundary, or use mo.trust_regions."
+_UNDERFLOW = "The square of the gradient underflows. Multiply the cost by a large constant."
 
 STATUS = {
     Outcome.RUNNING: Status.RUNNING,
@@ -50,8 +56,14 @@ def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
     norm, tolerance = outputs.gradient_norm.item(), limits.min_gradient_norm
     if limits.stop is not None:
         tolerance = max([tolerance, *limits_of(limits.stop, "gradient_norm")])
+    usual, is_default = tolerance, outputs.scale and limits.uses_own_test and tolerance != NEVER
+    if is_default and (outcome is Outcome.CONVERGED or norm <= usual):
+        tolerance = outputs.scale[0].item()
     if outcome is Outcome.CONVERGED:
-        return convergence(norm, tolerance)
+        verdict = convergence(norm, tolerance)
+        if norm > usual * (1 + 1e-6):  # which float32 has rounded
+            verdict = f"Converged: the gradient norm {norm:.3g} is as small as roundoff allows."
+        return verdict + _caveat(outputs, norm) if outputs.scale else verdict
     if outcome is Outcome.SOLVED:
         return "Converged: steps have fallen to step_tolerance or to roundoff."
     if outcome is Outcome.OFF_MANIFOLD:
@@ -68,13 +80,17 @@ def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
         return _overflow(cost)
     short = f"at cost {cost:.6g}" if math.isnan(norm) else f"with gradient norm {norm:.3g}"
     short += f" above {tolerance:.3g}" * (norm > tolerance > 0)
-    short += " on the last minibatch" * (tolerance == NEVER)
+    short += " on the last minibatch" * (usual == NEVER)
     stall_remedy = (
         f"If that is as small as {outputs.cost.dtype} allows, raise min_gradient_norm. If not, "
         "check that the cost is smooth here, and that any hand-written derivatives are right."
     )
     if math.isnan(norm):
         stall_remedy = "The search has converged, but stop does not hold."
+    is_at_start = outcome is Outcome.STALLED and not outputs.iterations
+    if is_default and tolerance < 0:
+        stall_remedy = _UNDERFLOW if is_at_start else _AT_THE_BOUNDARY
+        short += ", which hides a slope away from the boundary" * (not is_at_start)
     if outputs.constraints and not outputs.constraints["is_feasible"]:
         short += f", and {violated}"
         stall_remedy = "They may be infeasible. Check them, try another x0, or raise max_violation."
@@ -82,6 +98,7 @@ def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
     if outputs.iterations < limits.max_iterations:
         count_limit = "the limit in stop"
     time_limit = "the limit in stop" if options.max_time is None else "max_time"
+    stalled = "no step is possible" if is_at_start else f"{PATIENCE} steps made no progress"
     go_on = "go on with resume=result."
     return {
         Outcome.RUNNING: f"Running, {short}.",
@@ -90,8 +107,23 @@ def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
         Outcome.INTERRUPTED: "Interrupted. Go on with resume=result.",
         Outcome.MAX_TIME: f"Out of time, {short}. Raise {time_limit}.",
         Outcome.MAX_ITERATIONS: f"Out of iterations, {short}. Raise {count_limit}, or {go_on}",
-        Outcome.STALLED: f"Stalled: {PATIENCE} steps made no progress, {short}. {stall_remedy}",
+        Outcome.STALLED: f"Stalled: {stalled}, {short}. {stall_remedy}",
     }[outcome]
+
+
+def _caveat(outputs: Outputs, norm: float) -> str:
+    """Why a point whose gradient is small may still be no minimiser."""
+    if not outputs.iterations.item():
+        return (
+            " x0 was already a critical point, which may be a saddle or a maximum. If it is not a "
+            "known solution, move it a little."
+        )
+    if norm > outputs.scale[1].item():  # so a Newton step would be longer than 1
+        return (
+            " But the cost is so flat here that x may be running off, towards a minimum that is "
+            "far away or does not exist."
+        )
+    return ""
 
 
 def _overflow(cost: float) -> str:

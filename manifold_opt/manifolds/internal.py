@@ -61,6 +61,21 @@ def second_order_step(M: Manifold, point: Tree, tangent_vector: Tree) -> Tree:
     return M._second_order_step(point, tangent_vector)
 
 
+def falls_inward(
+    M: Manifold, point: Tree, euclidean_gradient: Tree, slope: Tensor
+) -> Tensor | None:
+    """Whether the cost falls away from M's boundary by more than `slope` times the point's size.
+
+    None if M has no boundary.
+    """
+    return M._falls_inward(point, euclidean_gradient, slope)
+
+
+def has_components(M: Manifold) -> bool:
+    """Whether M holds square orthogonal matrices, whose determinant no solver can change."""
+    return M._has_components
+
+
 def converts_hessians(M: Manifold) -> bool:
     """Whether `M`, and each of its factors, gives `euclidean_to_riemannian_hessian`."""
     return M._has_hessian

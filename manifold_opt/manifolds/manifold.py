@@ -50,6 +50,7 @@ class Manifold(ABC):
     has_finite_diameter: bool = False
     """Whether distances are bounded. If so, solvers take no step much beyond `typical_dist`."""
 
+    _has_components: Any = False
     _has_units = True  # whether lengths grow with a point's entries; see `point_magnitude`
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -232,6 +233,9 @@ class Manifold(ABC):
         return ()
 
     # The rest is no part of the interface. Other folders reach it through internal.py.
+
+    def _falls_inward(self, point: Tree, gradient: Tree, slope: Tensor) -> Tensor | None:
+        return None
 
     def _second_order_step(self, point: Tree, tangent_vector: Tree) -> Tree:
         try:

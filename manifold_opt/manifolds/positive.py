@@ -58,6 +58,9 @@ class Positive(TensorManifold):
     def project_point(self, point: Tensor) -> Tensor:
         return made_positive(point)
 
+    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Tensor) -> Tensor | None:
+        return (gradient * point.amax() < -slope).any()
+
     def _from_noise(self, noise: Tensor) -> Tensor:
         return noise.exp()
 

@@ -11,6 +11,7 @@ from .matrices import (
     alike,
     cholesky,
     diagonal_of,
+    identity_like,
     matrix_exp,
     or_one,
     real_product,
@@ -46,6 +47,11 @@ class PositiveDefinite(TensorManifold):
         is_clear = eigenvalues > point.shape[-1] * eps * largest
         lifted = torch.where(is_clear, eigenvalues, eps**0.5 * largest)
         return symmetric_part(basis * lifted[..., None, :] @ basis.mH)
+
+    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Tensor) -> Tensor | None:
+        size = diagonal_of(point).real.amax(-1)[..., None, None]
+        shifted = symmetric_part(gradient) * size + slope * identity_like(point)
+        return ~cholesky(shifted).real.isfinite().all()
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         return symmetric_part(matrix_exp(symmetric_part(noise) / (2 * noise.shape[-1] ** 0.5)))
@@ -133,6 +139,9 @@ class HermitianPositiveDefinite(SymmetricPositiveDefinite):
 class SpecialHermitianPositiveDefinite(HermitianPositiveDefinite):
     """Hermitian positive definite matrices of determinant 1, with the affine-invariant metric."""
 
+    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Tensor) -> Tensor | None:
+        return None  # no entry can grow alone, since the determinant is fixed
+
     def _dim_of_one(self, n: int) -> int:
         return n * n - 1
 
@@ -142,6 +151,11 @@ class SpecialHermitianPositiveDefinite(HermitianPositiveDefinite):
 
     def project_point(self, point: Tensor) -> Tensor:
         return self._restored(super().project_point(point))
+
+    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Tensor) -> Tensor | None:
+        size = diagonal_of(point).real.amax(-1)[..., None, None]
+        shifted = symmetric_part(gradient) * size + slope * identity_like(point)
+        return ~cholesky(shifted).real.isfinite().all()
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         return self._restored(super()._from_noise(noise))

@@ -69,6 +69,7 @@ class Power(Manifold):
     point_as_tangent = _as_the_base("point_as_tangent")
     point_magnitude = _as_the_base("point_magnitude")
     _second_order_step = _as_the_base("_second_order_step")
+    _falls_inward = _as_the_base("_falls_inward")
     point_invariants = _as_the_base("point_invariants")
 
     def inner_product(self, point: Tree, tangent_vector_a: Tree, tangent_vector_b: Tree) -> Tensor:
@@ -109,6 +110,10 @@ class Power(Manifold):
 
     def _conform_tangent(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
         return self.manifold._conform_tangent(value, name, (*counts, self.n))
+
+    @property
+    def _has_components(self) -> bool:
+        return self.manifold._has_components
 
     @property
     def _has_hessian(self) -> bool:

@@ -56,6 +56,9 @@ class _Fisher(TensorManifold):
     def project_point(self, point: Tensor) -> Tensor:
         return self._normalized(made_positive(point))
 
+    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Tensor) -> Tensor | None:
+        return (self.euclidean_to_riemannian_gradient(point, gradient) < -slope * point).any()
+
     def _from_noise(self, noise: Tensor) -> Tensor:
         return self._normalized((noise / 2).exp())
 

@@ -143,6 +143,11 @@ class Product(Manifold):
     def _second_order_step(self, point: Tree, tangent_vector: Tree) -> Tree:
         return self._each("_second_order_step", point, tangent_vector)
 
+    def _falls_inward(self, point: Tree, gradient: Tree, slope: Tensor) -> Tensor | None:
+        each = leaves(self._each("_falls_inward", point, gradient, slope=slope))
+        known = [falls for falls in each if falls is not None]
+        return functools.reduce(operator.or_, known) if known else None
+
     def point_invariants(self, point: Tree) -> Tensor:
         return torch.cat(leaves(self._each("point_invariants", point)))
 
@@ -164,6 +169,10 @@ class Product(Manifold):
         return _conform(
             self.manifolds, value, name, lambda M, *given: M._conform_tangent(*given, counts)
         )
+
+    @property
+    def _has_components(self) -> bool:
+        return any(factor._has_components for factor in self._factors)
 
     @property
     def _has_hessian(self) -> bool:

@@ -84,6 +84,9 @@ class RealView(Manifold):
     _second_order_step = _on_parts("_second_order_step")
     point_invariants = _on_parts("point_invariants")
 
+    def _falls_inward(self, point: Tree, gradient: Tree, slope: Tensor) -> Tensor | None:
+        return self.complex._falls_inward(joined(point), joined(gradient), slope)
+
     def squared_component_norms(self, point: Tree, tangent_vector: Tree) -> Tree:
         vector = joined(tangent_vector)
         squares = self.complex.squared_component_norms(joined(point), vector)
@@ -94,6 +97,10 @@ class RealView(Manifold):
 
     def _conform_tangent(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
         return split(self.complex._conform_tangent(value, name, counts))
+
+    @property
+    def _has_components(self) -> bool:
+        return self.complex._has_components
 
     @property
     def _has_hessian(self) -> bool:

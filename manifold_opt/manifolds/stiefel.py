@@ -62,6 +62,10 @@ class Stiefel(OrthonormalColumns):
         self._polar = is_polar(retraction)
         super().__init__(n, p, k, n * p - p * (p + 1) // 2, ", retraction='polar'" * self._polar)
 
+    @property
+    def _has_components(self) -> bool:
+        return self.shape[-2] == self.shape[-1]
+
     def projection(self, point: Tensor, vector: Tensor) -> Tensor:
         return vector - point @ symmetric_part(point.mH @ vector)
 

@@ -19,6 +19,16 @@ from ..helpers.precision import PRECISION, huge
 from ..helpers.trees import Tree
 from ..problem import Evaluations, Iterate, Needs, Problem
 from . import Method, State, require_declared_fields, require_same_types
+from .convergence import (
+    Scale,
+    Step,
+    first_scale,
+    has_default_test,
+    is_at_roundoff,
+    next_noisy_scale,
+    next_scale,
+    underflows,
+)
 from .settings import unpack
 from .stop import Criterion, limits_of
 
@@ -74,6 +84,7 @@ class Outputs(NamedTuple):
     evaluations: Evaluations
     outcome: Tensor
     constraints: dict[str, Tree]  # empty, or the multipliers, the violation and is_feasible
+    scale: tuple[Tensor, ...] = ()  # the default tolerance and the curvature, if they are known
 
 
 class BestSoFar(NamedTuple):
@@ -108,6 +119,7 @@ class Progress(NamedTuple):
     outcome: Tensor
     log_row: Tensor
     origin: Tensor  # the log's first row
+    scale: Scale
 
 
 class OuterLoop:
@@ -132,12 +144,24 @@ class OuterLoop:
         }
         records, no_change = BestSoFar.of_start(first), torch.zeros_like(first.cost)
         zero, row = torch.zeros_like(records.age), _log_row(state)
-        progress = Progress(state, zero, records, no_change, zero, row, row.clone())
+        scale = Scale.unknown(first.cost)
+        if has_default_test(self._needs) and not inputs.given:
+            is_default = limits.uses_own_test == 1
+            may_probe = is_default | (first.gradient_norm > limits.min_gradient_norm)
+            scale, probes = first_scale(problem, first, self._needs, may_probe)
+            state = state._replace(evaluations=state.evaluations.plus(probes))
+            is_lost = is_default & underflows(first.gradient_norm) & (scale.tolerance < 0)
+            records = records._replace(age=torch.where(is_lost, PATIENCE, records.age))
+        progress = Progress(state, zero, records, no_change, zero, row, row.clone(), scale)
         return _judged(progress, limits, self._needs, tests)
 
     @in_full_precision
     def step(self, inputs: Inputs, progress: Progress) -> Progress:
         problem, limits, method = self._unpack(inputs)
+        if has_default_test(self._needs):
+            aim = _tolerance(limits, progress, self._needs).clamp(min=0)
+            aim = torch.where(limits.uses_own_test == 1, aim, problem.tolerance)
+            problem = dataclasses.replace(problem, tolerance=aim, unit=progress.scale.unit)
         state = method.step(problem, progress.state)
         if recording.get():  # where it costs nothing per step
             require_same_types(progress.state, state)
@@ -151,7 +175,19 @@ class OuterLoop:
             cost_change=now.cost - progress.state.iterate.cost,
             log_row=_log_row(state),
         )
+        if has_default_test(self._needs) and not inputs.given:
+            progress = progress._replace(scale=self._next_scale(problem, progress))
         return _judged(progress, limits, self._needs, tests)
+
+    def _next_scale(self, problem: Problem, progress: Progress) -> Scale:
+        state, needs, now = progress.state, self._needs, progress.state.iterate
+        first_cost = progress.origin[0]
+        latest = Step(now, progress.iterations, state.step_size, progress.cost_change, first_cost)
+        if Needs.NOISE in needs:
+            return next_noisy_scale(problem, progress.scale, latest, needs)
+        scale = next_scale(problem, progress.scale, latest, needs)
+        is_done = (progress.records.age >= PATIENCE) & is_at_roundoff(problem, scale, now)
+        return scale._replace(tolerance=torch.where(is_done, now.gradient_norm, scale.tolerance))
 
     def running(self, progress: Progress) -> Tensor:
         return progress.outcome == Outcome.RUNNING.value
@@ -183,6 +219,7 @@ def outputs_of(progress: Progress, needs: Needs) -> Outputs:
         state.evaluations,
         progress.outcome,
         constraints,
+        (progress.scale.tolerance, progress.scale.curvature) if has_default_test(needs) else (),
     )
 
 
@@ -207,10 +244,21 @@ def without_own_tests(progress: Progress, needs: Needs) -> Progress:
     return progress._replace(state=state)
 
 
+def _tolerance(limits: Limits, progress: Progress, needs: Needs) -> Any:
+    """The default, unless the user has given a rule or the gradient is that of a minibatch."""
+    if not has_default_test(needs):
+        return limits.min_gradient_norm
+    given, default = limits.min_gradient_norm, progress.scale.tolerance
+    is_default = (limits.uses_own_test == 1) & (given != NEVER)
+    if isinstance(is_default, bool):  # on the host, for a solve that is resumed
+        return default if is_default else given
+    return torch.where(is_default, default, given)
+
+
 def _judged(
     progress: Progress, limits: Limits, needs: Needs, tests: dict[Outcome, Tensor]
 ) -> Progress:
-    rule = Criterion("gradient_norm", limits.min_gradient_norm)
+    rule = Criterion("gradient_norm", _tolerance(limits, progress, needs))
     rule |= Criterion("iterations", limits.max_iterations)
     outcome = judge(rule if limits.stop is None else rule | limits.stop, progress, needs)
     state: Any = progress.state

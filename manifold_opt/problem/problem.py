@@ -90,6 +90,7 @@ class Problem:
     offers: Container[str] = ()  # the functions that the oracle has besides the cost
     minibatches: Minibatches | None = None
     tolerance: Any = None  # the gradient norm at which the solve will end
+    unit: Any = 1  # about how much the cost changes over a unit of distance, but at most 1
     seed: Any = None
     given: Tree = ()  # tensors for the method itself, such as a right-hand side
 

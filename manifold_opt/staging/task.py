@@ -17,7 +17,7 @@ from ..helpers.diagnostics import Code, Diagnostic
 from ..helpers.frames import Line
 from ..helpers.trees import Tree, leaves
 from ..manifolds import Manifold
-from ..manifolds.internal import manifold_key
+from ..manifolds.internal import has_components, manifold_key
 from ..method import Method
 from ..method.outer_loop import Inputs, Limits
 from ..method.settings import structure
@@ -79,6 +79,10 @@ class Task:
             names.CURVATURE: has_values and is_exact,
         }
         return [name for name in wanted if wanted[name]]
+
+    @functools.cached_property
+    def has_components(self) -> bool:
+        return has_components(self.manifold)
 
     @functools.cached_property
     def is_random(self) -> bool:

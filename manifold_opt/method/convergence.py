@@ -1,0 +1,163 @@
+"""The default test of convergence, which does not depend on the units of the cost.
+
+The iterates of a solve go in, and a `Scale` comes out: how large the cost is, and how small a
+gradient now counts as converged. The outer loop keeps it in its state.
+
+A point with gradient g lies about ‖g‖/λ from the minimiser, where λ is the least curvature. So
+beside the absolute tolerance, that distance must be small. At a degenerate minimum it never is, so
+the solve also ends some steps after its gradient has become small for a cost of its size.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..helpers.control import branch
+from ..helpers.precision import PRECISION, relative_noise
+from ..helpers.trees import add_scaled, largest_entry, map_leaves, scale
+from ..manifolds.internal import falls_inward
+from ..problem import Iterate, Needs, Problem
+
+_DISTANCE = 3  # from the minimiser, in absolute tolerances
+_ORDINARY = 0.25  # a gradient at the start from which on the absolute tolerance suits the cost
+_DECADE = 10  # the fall of the gradient over which the curvature is measured
+_CALM_STEPS = 10  # in a row, for a solver whose steps may go uphill
+_EXTRA_STEPS = 30  # at least, or a tenth more, in which the distance may yet become small
+_UNREACHABLE = -1.0
+
+
+class Scale(NamedTuple):
+    """Checkpoints store it by these names."""
+
+    unit: Tensor  # about how much the cost changes over a unit of distance, but at most 1
+    peak: Tensor  # the largest norm of the gradient
+    curvature: Tensor  # an estimate of the least
+    latest_curvature: Tensor  # as it was last measured, which may be far more
+    anchor: Tensor  # the gradient's norm where the next measurement has begun
+    path: Tensor  # the length of the steps since then
+    count: Tensor  # the step at which to give up on the distance, or 0; or the calm steps
+    tolerance: Tensor  # for the gradient's norm
+
+    @classmethod
+    def unknown(cls, cost: Tensor) -> "Scale":
+        one, zero = torch.ones_like(cost), torch.zeros_like(cost)
+        return cls(one, zero, one, zero, zero, zero, zero.long(), one * _UNREACHABLE)
+
+
+class Step(NamedTuple):
+    iterate: Iterate  # at its end
+    number: Tensor
+    length: Tensor
+    cost_change: Tensor
+    first_cost: Tensor  # at the start of the solve
+
+
+def has_default_test(needs: Needs) -> bool:
+    return Needs.GRADIENT in needs and Needs.OWN_TEST not in needs
+
+
+def first_scale(
+    problem: Problem, first: Iterate, needs: Needs, may_probe: Tensor
+) -> tuple[Scale, Tensor]:
+    """Also gives the number of evaluations that it has taken."""
+    norm, precision = first.gradient_norm, PRECISION[first.cost.dtype]
+    is_sloping, zero = largest_entry(first.gradient) > 0, torch.zeros_like(norm)
+    # The Euclidean gradient does not vanish at a minimiser on a curved manifold.
+    is_telling = problem.manifold.has_euclidean_metric or Needs.CONSTRAINTS in needs
+    size = torch.maximum(norm, first.steepness) if is_telling else norm
+    curvature, measured, probes = size, zero, zero.bool()
+    if Needs.NOISE not in needs:
+        # Only a second point tells a small cost from a start that is near the minimiser.
+        probes = may_probe & is_sloping & (norm <= precision.doubtful_gradient)
+        measured = branch(probes, lambda: _probed_curvature(problem, first), lambda: zero + 0)
+        size = torch.fmax(size if Needs.CONSTRAINTS in needs else norm, measured)
+        curvature = torch.where(probes, measured, 1.0)
+    unit = torch.where(size > 0, size / _ORDINARY, 1.0).clamp(max=1)
+    tolerance = precision.min_gradient_norm * (_DISTANCE * curvature).clamp(max=1)
+    tolerance = _allowed(problem, first, needs, unit, tolerance)
+    tolerance = torch.where(is_sloping & underflows(size), _UNREACHABLE, tolerance)
+    return Scale(unit, norm, curvature, measured, norm, zero, zero.long(), tolerance), probes.long()
+
+
+def underflows(norm: Tensor) -> Tensor:
+    """Whether its square is too small to be represented, so that it says nothing."""
+    return norm < torch.finfo(norm.dtype).tiny ** 0.5
+
+
+def _probed_curvature(problem: Problem, at: Iterate) -> Tensor:
+    """Along the gradient, or 0 if the cost is not finite there."""
+    M, x = problem.manifold, at.point
+    length = torch.finfo(at.cost.dtype).eps ** 0.25 * M.point_magnitude(x).clamp(min=1)
+    largest = largest_entry(at.gradient)
+    uphill = map_leaves(lambda leaf: leaf / largest, at.gradient)
+    there = problem.evaluate(M.retraction(x, scale(-length / M.norm(x, uphill), uphill)))
+    change = add_scaled(M.transport(there.point, x, there.gradient), -1, at.gradient)
+    return torch.where(there.is_finite, M.norm(x, change) / length, 0.0)
+
+
+def next_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -> Scale:
+    """After a step of a monotone solver."""
+    now, steps = latest.iterate, latest.number
+    norm, limit = now.gradient_norm, PRECISION[now.cost.dtype].min_gradient_norm
+    # On the way out of a saddle or off a boundary, what was measured before no longer counts.
+    has_risen, peak = norm > old.peak, torch.maximum(norm, old.peak)
+    unit = torch.maximum(old.unit, (peak / _ORDINARY).clamp(max=1))
+    path = old.path + latest.length
+    has_fallen, measured = (_DECADE * norm <= old.anchor) & (path > 0), old.anchor / path
+    # One fall may have been down the side of a valley, so the estimate may rise only slowly, and
+    # counts only after several.
+    curvature = torch.where(has_fallen, torch.minimum(measured, 2 * old.curvature), old.curvature)
+    curvature = torch.where(has_risen, 1.0, curvature)
+    by_distance = limit * (_DISTANCE * torch.fmin(curvature, measured)).clamp(max=1)
+    by_distance = torch.minimum(by_distance, peak / _DECADE**3)
+
+    # The absolute tolerance is kept for an ordinary cost. For a small one this is far stricter.
+    by_size = limit * unit * unit.clamp(min=1 / 400)
+    last_step = steps + (0.1 * steps.to(norm.dtype)).long().clamp(min=_EXTRA_STEPS)
+    count = torch.where(has_risen, 0, old.count)
+    count = torch.where((count == 0) & (norm <= by_size), last_step, count)
+    has_waited = (count > 0) & (steps >= count)
+    tolerance = torch.where(has_waited, torch.maximum(by_size, by_distance), by_distance)
+    return Scale(
+        unit,
+        peak,
+        curvature,
+        torch.where(has_fallen, measured, old.latest_curvature),
+        torch.where(has_fallen | has_risen, norm, old.anchor),
+        torch.where(has_fallen | has_risen, 0.0, path),
+        count,
+        _allowed(problem, now, needs, unit, tolerance),
+    )
+
+
+def next_noisy_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -> Scale:
+    """After a step that may go uphill. A small gradient counts only once the cost is level too."""
+    now, change, first_cost = latest.iterate, latest.cost_change, latest.first_cost
+    precision = PRECISION[now.cost.dtype]
+    limit = precision.min_gradient_norm * old.unit
+    is_calm = change.abs() <= precision.least_progress * now.cost.abs()
+    count = torch.where(is_calm & (now.gradient_norm <= limit), old.count + 1, 0)
+    has_vanished = now.cost.abs() <= precision.min_gradient_norm**2 * first_cost.abs()
+    tolerance = torch.where((count >= _CALM_STEPS) | has_vanished, limit, 0.0)
+    return old._replace(count=count, tolerance=_allowed(problem, now, needs, old.unit, tolerance))
+
+
+def _allowed(problem: Problem, at: Iterate, needs: Needs, unit: Tensor, wanted: Tensor) -> Tensor:
+    limit = PRECISION[unit.dtype].min_gradient_norm
+    if Needs.CONSTRAINTS in needs:  # each outer step minimises anew, which shows no curvature
+        return limit * torch.where(unit < 1, unit / 40, 1.0)
+    # Beside the boundary of an open manifold, the metric hides the slope.
+    is_hidden = falls_inward(problem.manifold, at.point, at.euclidean_gradient, limit**0.5 * unit)
+    return wanted if is_hidden is None else torch.where(is_hidden, _UNREACHABLE, wanted)
+
+
+def is_at_roundoff(problem: Problem, scale: Scale, at: Iterate) -> Tensor:
+    """For a solve that has stalled: whether that is because it has reached the answer."""
+    limit, M = PRECISION[at.cost.dtype].min_gradient_norm, problem.manifold
+    terms = scale.latest_curvature * M.point_magnitude(at.point).clamp(
+        min=1
+    )  # that cancel in the gradient
+    terms = torch.maximum(terms, at.steepness) if M.has_euclidean_metric else terms
+    noise = torch.maximum(100 * relative_noise(at.cost.dtype) * terms, limit * scale.unit)
+    return (at.gradient_norm <= noise) & (scale.tolerance >= 0)
