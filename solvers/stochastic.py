@@ -59,7 +59,7 @@ def stochastic_step(
         momentum=select(accept, momentum, M.zero_vector(x)),
         squares=squares,
         steps=state.steps + 1,
-        damping=(state.damping * torch.where(accept, 1.1, 0.5).to(rate.dtype)).clamp(max=1),
+        damping=torch.where(accept, 1.1 * state.damping, state.damping / 2).clamp(max=1),
         is_accepted=accept,
         step_size=torch.where(accept, rate.abs() * M.norm(x, direction), 0.0),
         evaluations=state.evaluations.plus(1),
