@@ -22,7 +22,9 @@ from .torch_private import (
     pull_back,
     tensor_tables,
 )
+from .trace.enclosing import outside_any_recording
 from .trace.fingerprint import Captures, Fingerprint, fingerprint, layout_of
+from .trace.inference import CopyingInference, is_about_inference
 from .trace.iteration import RecordedFunction
 from .trace.reads import ReadWatcher
 from .trace.recorder import Recorder, RecordingTooLong, active_recorder, as_when_recorded
@@ -40,6 +42,7 @@ __all__ = [
     "Compiled",
     "CompiledFunction",
     "Copied",
+    "CopyingInference",
     "Eager",
     "Executable",
     "Fingerprint",
@@ -65,7 +68,9 @@ __all__ = [
     "graph_leaves",
     "has_custom_backward",
     "inside_a_transform",
+    "is_about_inference",
     "layout_of",
+    "outside_any_recording",
     "plan_for_cuda",
     "pull_back",
     "scan",

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..helpers.frames import is_inside, torch_caller
@@ -204,6 +205,28 @@ def inside_a_transform() -> bool:
 def unobserved() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
+
+
+@contextlib.contextmanager
+def without_modes(is_unwanted: Callable[[object], bool]) -> Iterator[list[object]]:
+    """Takes some function modes and dispatch modes off torch's stacks, and gives them."""
+    stacks: list[Any] = [torch.overrides, _python_dispatch]
+    depths = torch._C._len_torch_function_stack, torch._C._len_torch_dispatch_stack
+
+    def exchange(new: list[list[object]]) -> list[list[object]]:
+        pairs = zip(stacks, depths, strict=True)
+        old = [[stack._pop_mode() for _ in range(depth())][::-1] for stack, depth in pairs]
+        for stack, modes in zip(stacks, new, strict=True):
+            for mode in modes:
+                stack._push_mode(mode)
+        return old
+
+    before = exchange([[], []])
+    try:
+        exchange([[mode for mode in modes if not is_unwanted(mode)] for modes in before])
+        yield [mode for modes in before for mode in modes if is_unwanted(mode)]
+    finally:
+        exchange(before)
 
 
 def newest_autograd_node() -> int:

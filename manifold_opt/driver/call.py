@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..compiler import Run
 from ..helpers.diagnostics import Diagnostic, SlowPathWarner
+from ..helpers.matmul_precision import users_thread_modes
 from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree, leaves, map_leaves, to_numpy
 from ..manifolds import Manifold
@@ -259,9 +260,15 @@ def random_start(manifold: Manifold, options: Options, counts: tuple[int, ...]) 
     dtype = dtype.to_real() if manifold.has_complex_points else dtype
     if dtype not in PRECISION:
         raise TypeError(f"dtype must be torch.float64 or torch.float32, but is {dtype}.")
+    device = users_device(options)
     if counts:
-        return random_points(manifold, counts, options.generator, dtype, options.device)
-    return manifold.random_point(generator=options.generator, dtype=dtype, device=options.device)
+        return random_points(manifold, counts, options.generator, dtype, device)
+    return manifold.random_point(generator=options.generator, dtype=dtype, device=device)
+
+
+def users_device(options: Options) -> torch.device | str | None:
+    """For a start that has no device of its own."""
+    return users_thread_modes().device if options.device is None else options.device
 
 
 def _with_common_type(start: Tree, x0: Tree, options: Options, like: Tensor | None) -> Tree:
@@ -269,7 +276,7 @@ def _with_common_type(start: Tree, x0: Tree, options: Options, like: Tensor | No
     floats = [x.dtype.to_real() for x in given if x.is_floating_point() or x.is_complex()]
     fallback = like.dtype if like is not None else options.dtype or torch.float64
     dtype = next(iter(floats), fallback)
-    device = given[0].device if given else like.device if like is not None else options.device
+    device = given[0].device if given else users_device(options) if like is None else like.device
 
     def converted(part: Tensor, original: Any) -> Tensor:
         has_own = hasattr(original, "dtype") and (part.is_floating_point() or part.is_complex())

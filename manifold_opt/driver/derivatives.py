@@ -17,7 +17,13 @@ from torch.autograd import forward_ad
 
 from ..compiler import graph_leaves, inside_a_transform
 from ..helpers.diagnostics import Diagnostic, SlowPathWarner, warn_of_doubt, warn_user
-from ..helpers.matmul_precision import in_full_precision, is_reduced
+from ..helpers.matmul_precision import (
+    ThreadModes,
+    in_full_precision,
+    is_reduced,
+    setting_aside,
+    users_thread_modes,
+)
 from ..helpers.trees import Tree, dot, leaves, map_leaves, unflatten, variable
 from ..manifolds.manifold import spread_over
 from ..manifolds.real_view import joined, split
@@ -33,7 +39,7 @@ from .batches import BatchCall, BatchedArgs
 from .call import Call
 from .options import Options, Request
 from .result import Result, Status
-from .solve import explaining_errors, prepare, solve, with_retries
+from .solve import explaining_errors, isolated, prepare, solve, with_inference_tensors, with_retries
 
 _RESIDUAL = ByDtype(1e-10, 1e-5)
 _SAME_COST = {torch.float64: 1e-6, torch.float32: 1e-3}
@@ -47,6 +53,7 @@ class _Solved(NamedTuple):
     args: tuple[Any, ...]
     is_batched: tuple[bool, ...] | None  # for each of them, in a batch
     is_finite: Tensor
+    modes: ThreadModes  # of the solve, whatever those of the backward pass are
 
     def cost_of_one(self, point: Tree, *args: Any) -> Tensor:
         task = self.task
@@ -96,8 +103,8 @@ def solve_differentiably(
         result = dataclasses.replace(result, diagnostics=(*result.diagnostics, doubt))
     point, is_finite = split(result.point), torch.as_tensor(result.status != Status.NONFINITE)
     is_batched = call.is_batched if isinstance(call, BatchCall) else None
-    strict = call.options.strict
-    solved = _Solved(call.task, strict, point, result.cost, tuple(args), is_batched, is_finite)
+    solution = point, result.cost, tuple(args), is_batched, is_finite
+    solved = _Solved(call.task, call.options.strict, *solution, users_thread_modes())
     # Autograd notices when a saved tensor is changed in place, if it has a version.
     constants = [x for x in _dense(call) if not (x.requires_grad or x.is_inference())]
     cost, *parts = _Solution.apply(solved, constants, *variables)  # type: ignore[no-untyped-call]
@@ -163,9 +170,11 @@ class _Gradients(torch.autograd.Function):
     """With `once_differentiable`, second derivatives with respect to `args` would quietly be 0."""
 
     @staticmethod
+    @isolated
     def forward(ctx: Any, solved: _Solved, *tensors: Any) -> tuple[Tensor | None, ...]:
         count = len(tensors) - len(leaves([solved.cost, solved.point]))
-        return tuple(_gradients_of_args(solved, tensors[:count], *tensors[count:]))
+        with setting_aside(solved.modes):
+            return tuple(_gradients_of_args(solved, tensors[:count], *tensors[count:]))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> None:
@@ -175,6 +184,7 @@ class _Gradients(torch.autograd.Function):
         )
 
 
+@with_inference_tensors
 def _gradients_of_args(
     solved: _Solved, variables: Sequence[Tensor], of_cost: Tensor | None, *of_point: Tensor | None
 ) -> Sequence[Tensor | None]:

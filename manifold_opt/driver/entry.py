@@ -32,7 +32,7 @@ from .derivatives import require_differentiable, solve_differentiably
 from .explanation import Explanation, explain
 from .options import Options, Request
 from .result import Result, Status
-from .solve import explaining_errors, prepare, solve, with_retries
+from .solve import explaining_errors, isolated, prepare, solve, with_inference_tensors, with_retries
 
 FIRST_ORDER = ("riemannian_gradient",)
 SECOND_ORDER = *FIRST_ORDER, "hess", "riemannian_hessian"
@@ -112,6 +112,7 @@ def solver(*takes: str) -> Callable[[Callable[..., Method]], Solver]:
     return decorate
 
 
+@isolated
 def solve_once(request: Request, x0: Tree | None) -> Result:
     path = solve_differentiably if request.options.differentiable else solve
     return path(prepare(request, x0), None, is_plain_call=True)[0]
@@ -138,6 +139,7 @@ def compile(
 class CompiledSolve:
     """A solver bound to a problem. `mo.compile` makes one; call it as `solve(x0, *args)`."""
 
+    @isolated
     def __init__(self, request: Request, x0: Tree | None) -> None:
         call = prepare(request, x0)
         self._plan, self._x0 = _staged(call), x0
@@ -147,6 +149,7 @@ class CompiledSolve:
             request, call.task, call.instance, False, call.warner, call.processes, None
         )
 
+    @isolated
     def __call__(
         self,
         x0: Tree | None = None,
@@ -210,6 +213,7 @@ class CompiledSolve:
             )
         return call
 
+    @isolated
     def explain(self, device: torch.device | str | None = None) -> Explanation:
         """Say how the solve runs: its back end, kernels, memory and calls into torch.
 
@@ -231,6 +235,7 @@ class CompiledSolve:
         return explain(plan, self._of_runs, for_cuda=True, is_batch=options.is_batch)
 
 
+@with_inference_tensors
 def _staged(call: Call) -> Plan:
     with explaining_errors(call):
         if call.options.differentiable:
@@ -239,6 +244,7 @@ def _staged(call: Call) -> Plan:
         return with_retries(call, None, lambda plan: plan, may_skip=False)
 
 
+@isolated
 def multistart(
     solver: Solver,
     M: Manifold,

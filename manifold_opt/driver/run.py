@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..compiler import MAX_STEPS, Run
+from ..helpers.matmul_precision import in_users_modes
 from ..method.outer_loop import Outcome, judge
 from ..method.stop import limits_of
 from .call import Call
@@ -161,9 +162,10 @@ class HostLoop:
             affordable = self._next_pause() * len(rows) / max(time.perf_counter() - began, 1e-9)
             steps = math.ceil(max(1, min(affordable, 2 * steps, MAX_STEPS)))
             if after_accepted_step and History([rows]).step_size.item() > 0:
-                after_accepted_step()
+                in_users_modes(after_accepted_step)
             if callback is not None and (self._iteration % interval == 0 or not run.running()):
-                is_called_off = _is_true(callback(self._call.presented(self.result())))
+                so_far = self._call.presented(self.result())
+                is_called_off = _is_true(in_users_modes(callback, so_far))
 
     def _advance(self, steps: int) -> Tensor:
         self.keep(rows := self._run.advance(steps))

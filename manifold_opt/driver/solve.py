@@ -9,12 +9,20 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.overrides import has_torch_function_unary
 
-from ..compiler import Run
+from ..compiler import (
+    CopyingInference,
+    Run,
+    active_recorder,
+    is_about_inference,
+    outside_any_recording,
+)
 from ..helpers.diagnostics import SlowPathWarner, warn_of_doubt
+from ..helpers.matmul_precision import NO_MODES, in_users_modes, modes_in_force, setting_aside
 from ..helpers.trees import Tree, leaves, map_leaves
 from ..manifolds.real_view import joined, real_view
 from ..method.outer_loop import Inputs
@@ -27,7 +35,7 @@ from ..staging.task import NO_FAULTS, Instance, Task
 from ..staging.verify import Ending, Refuted, changed_cost, verify_result
 from . import checkpoints, minibatches
 from .batches import BatchCall, BatchedArgs
-from .call import Call, OneProcess, is_numpy, limits_for, starting_point
+from .call import Call, OneProcess, is_numpy, limits_for, starting_point, users_device
 from .displays import displays_for
 from .groups import Ranks
 from .options import Request
@@ -35,7 +43,39 @@ from .report import add_notes
 from .result import Result, Status
 from .run import HostLoop, Observer
 
+P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def isolated(entry: Callable[P, T]) -> Callable[P, T]:
+    """For each way in. The caller's modes reach only the user's code, and a recording nothing."""
+
+    @functools.wraps(entry)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        # Most calls come from under no mode at all.
+        is_traced = has_torch_function_unary(None) or active_recorder.get()
+        if not is_traced and modes_in_force() is NO_MODES:
+            return entry(*args, **kwargs)
+        with outside_any_recording(), setting_aside(modes_in_force()):
+            return entry(*args, **kwargs)
+
+    return call
+
+
+def with_inference_tensors(function: Callable[P, T]) -> Callable[P, T]:
+    """Only autograd's refusal shows that the user's functions capture such a tensor."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            if not is_about_inference(error):
+                raise
+        with CopyingInference():
+            return function(*args, **kwargs)
+
+    return call
 
 
 def prepare(
@@ -45,12 +85,15 @@ def prepare(
     M, options, like = request.manifold, request.options, first.instance.like if first else None
     args, processes = new_args or options.args, OneProcess()
     if options.group is not None:
-        processes = Ranks(options.group, x0 if like is None else like, options.device)
+        processes = in_users_modes(
+            Ranks, options.group, x0 if like is None else like, options.device
+        )
     batch = BatchedArgs.of(args, options.batch) if options.is_batch else None
 
     gives_numpy, saved = is_numpy(x0), processes.from_first(lambda: checkpoints.opened(request))
     if saved and x0 is None:
-        x0 = checkpoints.saved_start(M, saved, options.device if like is None else like.device)
+        device = users_device(options) if like is None else like.device
+        x0 = checkpoints.saved_start(M, saved, device)
     start = (batch.starts if batch else starting_point)(M, x0, options, like)
     start = saved.read_as("start", start) if saved else start
 
@@ -74,7 +117,7 @@ def prepare(
     if batch:
         call = BatchCall(**vars(call), is_batched=batch.is_batched)
     elif options.data is not None:
-        call = minibatches.LoaderCall.around(call, options.data)
+        call = in_users_modes(minibatches.LoaderCall.around, call, options.data)
     if first is None:
         _complete_task(call)
     return call
@@ -110,12 +153,14 @@ def _needs_arrays(call: Call) -> bool:
         return False
     inputs, arguments, _ = call.at(0)
     try:
-        call.task.functions.cost(map_leaves(torch.clone, joined(inputs.start)), *arguments.values)
+        point = map_leaves(torch.clone, joined(inputs.start))
+        in_users_modes(call.task.functions.cost, point, *arguments.values)
     except (TypeError, AttributeError):
         return True
     return False
 
 
+@with_inference_tensors
 def solve(call: Call, plan: Plan | None, *, is_plain_call: bool) -> tuple[Result, Plan]:
     """Stages the call unless `plan` is given, and gives also the plan that ran in the end."""
     unverified: Result | None = None

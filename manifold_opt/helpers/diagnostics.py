@@ -22,6 +22,7 @@ Code: TypeAlias = Literal[
     "shared_tensor",
     "crosses_scan",
     "manifold_loop",
+    "nested_solve",
     "numpy_function",
     "unfaithful_recording",
     # Other slow paths.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..compiler import PlainRecurrences, has_custom_backward, pull_back
+from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree, as_tensor, from_vector, leaves, map_leaves, unflatten, variable
 from ..manifolds import Manifold
 from ..manifolds.internal import conform_point, conform_tangent
@@ -140,7 +141,7 @@ class LiveOracle:
 
     def schedule(self, step: Tensor) -> Tensor:
         assert self._functions.schedule is not None
-        returned = self._functions.schedule(step.clone())
+        returned = in_users_modes(self._functions.schedule, step.clone())
         if (factor := as_tensor(returned)) is None or factor.numel() != 1:
             raise TypeError(f"schedule must return one number, but returned {returned!r}.")
         return factor.detach().reshape(()).to(step)
@@ -225,9 +226,9 @@ def _vector_function(
 
 def _run(function: Function, point: Tree, *others: Any) -> Any:
     if not leaves(point)[0].is_cuda:
-        return function(point, *others)
+        return in_users_modes(function, point, *others)
     with PlainRecurrences():
-        return function(point, *others)
+        return in_users_modes(function, point, *others)
 
 
 def _derivative(gradient: Tree, x: Tree) -> Operator:

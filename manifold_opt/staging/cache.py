@@ -18,7 +18,7 @@ from torch import Tensor
 from ..compiler import Captures, Compiled, Fingerprint, counters, fingerprint
 from ..compiler import cache as disk_cache
 from ..helpers.diagnostics import RecompileWarning, warn_user
-from ..helpers.matmul_precision import users_mode
+from ..helpers.matmul_precision import in_users_modes, users_mode
 from ..helpers.recent import Key, Recent
 from ..helpers.trees import Tree, leaves, map_leaves
 from ..method.settings import structure
@@ -123,19 +123,24 @@ def _fingerprint(task: Task, instance: Instance) -> Fingerprint | None:
             # Copies, which a function may change in place.
             copies = {name: map_leaves(torch.clone, [start] * ARITY[name]) for name in functions}
             step = leaves(start)[0].new_zeros(()) if schedule else ()
-            return fingerprint(run_each_function, leaves([copies, step]), arguments.tensors)
+            inputs = leaves([copies, step])
+            return in_users_modes(fingerprint, run_each_function, inputs, arguments.tensors)
     except Exception:  # the recording will raise it, unless it came of x requiring no grad
         return None
 
 
 def note_compilation(task: Task, oracle: RecordedOracle, dtype: object) -> None:
     """Log what has changed since this cost was last compiled, and warn if that keeps happening."""
+    mode = users_mode()
     settings = {
         "the manifold": repr(task.manifold),
         "the solver": type(task.method).__name__,
         "the solver's choices": repr(structure((task.method, task.stop))),
         "the dtype": str(dtype),
-        "the precision of float32 products": str(users_mode()),
+        "the precision of float32 products": str(mode.products),
+        "autocast": str(dict(mode.thread.autocast) or "off"),
+        "the default dtype": str(mode.dtype),
+        "the default device": str(mode.thread.device or "cpu"),
         "the Hessian": task.hessian.value,
         "the back end": task.backend,
     }

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
+import torch
+
 from ..compiler import Captures, Compiled, Executable, Instances, Run
 from ..helpers.diagnostics import Diagnostic
 from ..helpers.frames import Line
-from ..helpers.matmul_precision import Mode, users_mode
+from ..helpers.matmul_precision import Mode, users_mode, users_thread_modes
 from ..helpers.trees import leaves
 from ..problem.functions import Arguments, Hessian
 from .task import Faults, Instance
@@ -33,7 +35,7 @@ class Plan:
     lines: Sequence[Line | None] = ()  # of the recording's sites
     undoing_writes: AbstractContextManager[object] = field(default_factory=contextlib.nullcontext)
     instances: Instances | None = None  # if `executable` runs a whole batch
-    mode: Mode = field(default_factory=users_mode)  # which a captured graph keeps
+    mode: Mode = field(default_factory=users_mode)  # which tapes and captured graphs keep
 
     @property
     def diagnostics(self) -> tuple[Diagnostic, ...]:
@@ -52,8 +54,11 @@ class Plan:
         """Whether a recording on these would give the same program."""
         if self.compiled is None or self.captures is None:
             return True
-        # Reading the mode would add a twentieth to a small solve.
-        if self.compiled.has_float32 and self.mode != users_mode():
+        mode = self.mode
+        if mode.dtype != torch.get_default_dtype() or mode.thread != users_thread_modes():
+            return False
+        # Reading the precision of products would add a twentieth to a small solve.
+        if self.compiled.has_float32 and mode != users_mode():
             return False
         is_alike = arguments.differs_only_in_tensors_from(self.recorded_for)
         return is_alike and self.captures.still_hold(arguments.tensors)

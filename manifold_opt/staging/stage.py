@@ -137,7 +137,8 @@ def _choose_paths(task: Task, instance: Instance, recording: Recording, faults: 
 
     in_python: dict[Diagnostic, Diagnostic] = {}
     if "gradient_by_differences" in faults or not _is_eager(task):  # or else it was asked for
-        for name, why in refused.items():
+        nested = [item for item in recording.in_python.items() if item[1].code == "nested_solve"]
+        for name, why in (*nested, *refused.items()):
             if name not in unused:
                 subject = _SUBJECTS.get(name, "Your function")
                 told = replace(why, subject=subject, consequence=why.consequence or _IN_PYTHON)
@@ -177,6 +178,9 @@ def _refused_functions(
         refused |= dict.fromkeys(task.function_names, why)
     if fault := faults.get("gradient_by_differences"):
         earlier = recorder.first_diagnostic
+        if earlier and earlier.code == "nested_solve":
+            reason = "depends on x through a solve that autograd cannot follow"
+            fault = replace(fault, reason=reason, remedy=earlier.remedy)
         line = (earlier.line if earlier else text_of(recorder.cut)) or task.cost_line
         entries = sum(leaf.numel() for leaf in leaves(instance.inputs.start))
         if entries > MAX_DIFFERENCED_ENTRIES:

@@ -59,6 +59,10 @@ class ReadWatcher(TorchFunctionMode):
         super().__init__()
         self._escape, self._cut, self._moved = escape, cut, moved
 
+    def note_unseen_calls(self) -> None:
+        """Any of them may have left autograd."""
+        self._cut(torch.empty(0))
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -130,6 +130,14 @@ class Recorder:
     def note_unrolled_scan(self) -> None:
         self.unrolled_scan = self.unrolled_scan or self._line()
 
+    def note_solve(self) -> None:
+        self._reject(
+            "nested_solve",
+            "calls a solver",
+            "Solve for all the unknowns at once, on a Product. Or keep it, and give the inner "
+            "solve differentiable=True, with x in its args.",
+        )
+
     def fresh(self, examples: Sequence[Tensor]) -> tuple[list[Tensor], tuple[TensorPlace, ...]]:
         """Copies of `examples` that stand for any values, and their places."""
         self._active, cut = False, self.cut

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...helpers.matmul_precision import modes_in_force, under
 from ...helpers.trees import Tree, leaves, map_leaves
 from ..torch_private import inside_a_transform, pull_back, unobserved
 from .call_list import CallList, listing
@@ -160,10 +161,13 @@ def _recorded(
         recorder.note_unrolled_scan()
         return None
 
+    modes = modes_in_force()  # the derivative runs the step again, after the cost has returned
+
     def function(*inputs: Tensor) -> list[Tensor]:
         own = [tensor.clone() for tensor in inputs[: len(carried) + len(scanned)]]
         # The carry of each step is an output too, since the derivative needs it.
-        return [*calls(*own, *inputs[len(own) :]), *inputs[: len(carried)]]
+        with under(modes):
+            return [*calls(*own, *inputs[len(own) :]), *inputs[: len(carried)]]
 
     body = _Body(function, len(carried), len(scanned), length, reverse=False)
 
