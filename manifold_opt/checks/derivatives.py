@@ -14,6 +14,7 @@ from torch import Tensor
 from ..compiler import ReadWatcher
 from ..driver.call import is_numpy, starting_point
 from ..driver.options import Options
+from ..driver.solve import with_inference_tensors
 from ..helpers.matmul_precision import in_full_precision
 from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, map_leaves, scale
 from ..manifolds import Manifold
@@ -32,6 +33,7 @@ _TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4}
 
 
 @in_full_precision
+@with_inference_tensors
 def check_gradient(
     M: Manifold,
     cost: Function,
@@ -57,6 +59,7 @@ def check_gradient(
 
 
 @in_full_precision
+@with_inference_tensors
 def check_hessian(
     M: Manifold,
     cost: Function,

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..compiler import Run, Snapshot, layout_of
 from ..helpers.diagnostics import Diagnostic
+from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree, map_leaves
 from ..problem import Problem
 from ..problem.bound import bound_to
@@ -76,7 +77,7 @@ class LoaderCall(Call):
             position = int(checkpoint.tensors["progress.iterations"]) % len(data) + 1
         else:
             position = int(checkpoint.read("position", None))
-        self.stream.seek(_Position(checkpoint.entries("epoch"), position))
+        in_users_modes(self.stream.seek, _Position(checkpoint.entries("epoch"), position))
 
 
 class _Position(NamedTuple):
@@ -145,7 +146,7 @@ class _LoaderRun:
     def _step(self) -> None:
         first = self._call.instance
         inputs = first.inputs._replace(resumed=self._run.snapshot().state)
-        instance = Instance(inputs, self._stream.next(), first.limits)
+        instance = Instance(inputs, in_users_modes(self._stream.next), first.limits)
         plan = self._plan_for(instance)
         with contextlib.ExitStack() as stack:
             if plan.runs_python:

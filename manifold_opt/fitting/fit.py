@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..driver.entry import Solver, make_request, solve_once
 from ..driver.minibatches import example_args
 from ..driver.result import Result
+from ..driver.solve import with_inference_tensors
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
 from ..problem.functions import Function
@@ -28,6 +29,7 @@ _TAKE_POINTS = {
 }
 
 
+@with_inference_tensors
 def fit(
     parameters: Model,
     loss: Callable[..., Tensor],
