@@ -1,6 +1,6 @@
-"""The linear system behind the derivatives of a solution, as a method that takes no step.
+"""The linear system behind the derivatives of a solution, as a method that never moves.
 
-The solution and the gradient that autograd brings go in, and the first state holds the answer.
+The solution and the gradient that autograd brings go in, and the last state holds the answer.
 driver/derivatives.py runs it, compiled and batched as any other method is.
 """
 
@@ -10,18 +10,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..helpers.control import while_loop
 from ..helpers.trees import Tree, add_scaled, map_leaves, scale
 from ..problem import Evaluations, Iterate, Needs, Problem
-from .conjugate_gradients import Quadratic, conjugate_gradients
+from .conjugate_gradients import Quadratic, model_step, recurrence
 from .settings import Setting
 
+_PRODUCTS_PER_STEP = 32
 _LARGEST_CHANGE = 0.1  # of a curvature that is to be trusted
 
 
 class State(NamedTuple):
     iterate: Iterate
+    search: Tree  # the state of conjugate gradients
     velocity: Tree  # of the point's tensors along u
     is_regular: Tensor
+    residual: Tensor  # relative to ‖b‖
     step_size: Tensor
     evaluations: Evaluations
 
@@ -31,29 +35,38 @@ class Adjoint(NamedTuple):
 
     tolerance: Setting  # of the residual, relative to ‖b‖
     max_products: Setting
+    pauses: bool  # after every few products. If not, the first state holds the answer
 
     @property
     def needs(self) -> Needs:
         return Needs.GRADIENT | Needs.HESSIAN
 
     def init(self, problem: Problem, start: Tree) -> State:
-        M, at = problem.manifold, problem.evaluate(start)
-        wanted = problem.iterate(start, at.cost, problem.given)
+        return self._advanced(problem, problem.evaluate(start), None)
+
+    def step(self, problem: Problem, state: State) -> State:
+        return self._advanced(problem, state.iterate, state.search) if self.pauses else state
+
+    def _advanced(self, problem: Problem, at: Iterate, search: Tree) -> State:
+        M, x = problem.manifold, at.point
+        wanted = problem.iterate(x, at.cost, problem.given)
         # A gradient that is normal to the manifold leaves only roundoff.
         is_zero = wanted.gradient_norm <= 16 * torch.finfo(at.cost.dtype).eps * wanted.steepness
         b = scale(torch.where(is_zero, 0.0, 1 / wanted.gradient_norm), wanted.gradient)
         minus_b = at._replace(gradient=scale(-1, b), gradient_norm=torch.ones_like(at.cost))
-        precondition = functools.partial(problem.precondition, start)
+        precondition = functools.partial(problem.precondition, x)
         quadratic = Quadratic(M, minus_b, problem.hessian(at), precondition)
-        u = conjugate_gradients(quadratic, None, self.tolerance, self.max_products)
-        is_regular = is_zero | (u.is_solved & _is_isolated(problem, at, u.step, b))
-        velocity = M.point_velocity(start, scale(wanted.gradient_norm, u.step))
-        velocity = map_leaves(torch.clone, velocity)
-        spent = Evaluations.of_start(at).plus(1, u.hessian_products)
-        return State(at, velocity, is_regular, torch.zeros_like(at.cost), spent)
+        first, step = recurrence(quadratic, None, self.tolerance, self.max_products)
+        search = first if search is None else search
+        until = search.products + _PRODUCTS_PER_STEP if self.pauses else self.max_products
+        search = while_loop(lambda s: ~s.done & (s.products < until), step, search)
 
-    def step(self, problem: Problem, state: State) -> State:
-        return state
+        u = model_step(quadratic, search, self.tolerance)
+        is_regular = is_zero | (u.is_solved & _is_isolated(problem, at, u.step, b))
+        velocity = map_leaves(torch.clone, M.point_velocity(x, scale(wanted.gradient_norm, u.step)))
+        spent = Evaluations.of_start(at).plus(1, u.hessian_products)
+        residual, no_step = M.norm(x, search.r), torch.zeros_like(at.cost)
+        return State(at, search, velocity, is_regular, residual, no_step, spent)
 
 
 def _is_isolated(problem: Problem, at: Iterate, u: Tree, b: Tree) -> Tensor:

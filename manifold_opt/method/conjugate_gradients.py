@@ -5,6 +5,7 @@ truncated CG of Steihaug and Toint, for the subproblems of trust regions and Lev
 Without one it solves Hη = −g, for the derivatives of a solution.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -54,6 +55,21 @@ def conjugate_gradients(
     quadratic: Quadratic, radius: Tensor | None, tolerance: Tensor, max_products: Tensor
 ) -> ModelStep:
     """Nearly minimise `quadratic` where ‖η‖ ≤ radius, to a residual of `tolerance`·‖g‖."""
+    start, step = recurrence(quadratic, radius, tolerance, max_products)
+    return model_step(quadratic, while_loop(lambda s: ~s.done, step, start), tolerance)
+
+
+def model_step(quadratic: Quadratic, end: _State, tolerance: Tensor) -> ModelStep:
+    M, at = quadratic.manifold, quadratic.at
+    is_solved = end.is_convex & (M.norm(at.point, end.r) <= tolerance)
+    decrease = -end.model * at.gradient_norm
+    return ModelStep(end.eta, decrease, end.on_boundary, is_solved, end.products)
+
+
+def recurrence(
+    quadratic: Quadratic, radius: Tensor | None, tolerance: Tensor, max_products: Tensor
+) -> tuple[_State, Callable[[_State], _State]]:
+    """The first state, and what takes a state to the next."""
     M, at, hessian, precondition = quadratic
     x = at.point
 
@@ -107,10 +123,7 @@ def conjugate_gradients(
         origin, zero, g, r_z, scale(-1, z), zero, zero, r_z, on_boundary=zero.bool(),
         is_convex=~zero.bool(), done=done, products=torch.zeros_like(max_products),
     )  # fmt: skip
-    end = while_loop(lambda s: ~s.done, step, start)
-    is_solved = end.is_convex & (M.norm(x, end.r) <= tolerance)
-    decrease = -end.model * at.gradient_norm
-    return ModelStep(end.eta, decrease, end.on_boundary, is_solved, end.products)
+    return start, step
 
 
 def _to_boundary(s: _State, radius: Tensor) -> Tensor:
