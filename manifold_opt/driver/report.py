@@ -25,6 +25,7 @@ Verdict: TypeAlias = tuple[Any, str, Callable[[int], str] | None]
 
 _ABOUT_TYPES = re.compile("dtype|scalar type|device|Double|Float|double|float")
 _DEPTH = 3
+GO_ON = ", which counts from the first start, and go on with resume=result."
 
 STATUS = {
     Outcome.RUNNING: Status.RUNNING,
@@ -82,14 +83,13 @@ def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
     if outputs.iterations < limits.max_iterations:
         count_limit = "the limit in stop"
     time_limit = "the limit in stop" if options.max_time is None else "max_time"
-    go_on = "go on with resume=result."
     return {
         Outcome.RUNNING: f"Running, {short}.",
         Outcome.STOPPED: f"Stopped by {limits.stop}, {short}.",
         Outcome.CALLED_OFF: f"Stopped by the callback, {short}.",
         Outcome.INTERRUPTED: "Interrupted. Go on with resume=result.",
         Outcome.MAX_TIME: f"Out of time, {short}. Raise {time_limit}.",
-        Outcome.MAX_ITERATIONS: f"Out of iterations, {short}. Raise {count_limit}, or {go_on}",
+        Outcome.MAX_ITERATIONS: f"Out of iterations, {short}. Raise {count_limit}{GO_ON}",
         Outcome.STALLED: f"Stalled: {PATIENCE} steps made no progress, {short}. {stall_remedy}",
     }[outcome]
 
