@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import FIRST_ORDER, solver
+from ..driver.options import copies
 from ..helpers.control import while_loop
 from ..helpers.stacks import positions, repeated, row, select_rows, with_row
 from ..helpers.trees import Tree, add_scaled, scale
 from ..manifolds import Manifold
-from ..method.settings import Fixed, Setting, count, positive
+from ..method.settings import Fixed, Setting, positive
 from ..problem import Evaluations, Iterate, Needs, Problem
 from .line_search import LineSearch, make_line_search
 
@@ -132,7 +133,7 @@ def lbfgs(
         and positive definite. The past steps then correct it.
     """
     return LBFGS(
-        memory=Fixed(count("memory", memory)),
+        memory=Fixed(copies("memory", memory, M, 2, "Between 3 and 30 is usual.")),
         initial_step_size=positive("initial_step_size", initial_step_size),
         line_search=make_line_search(M, line_search, sufficient_decrease, contraction, curvature),
     )

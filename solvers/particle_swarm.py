@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import solver
+from ..driver.options import copies
 from ..helpers.control import accept_if, branch, while_loop
 from ..helpers.hashing import normal_like, uniform_like
 from ..helpers.stacks import repeated, select_rows
 from ..helpers.trees import Tree, leaves, map_leaves, scale, select
 from ..manifolds import Manifold
-from ..method.settings import Fixed, Setting, below_one, count, not_negative
+from ..method.settings import Fixed, Setting, below_one, not_negative
 from ..problem import Evaluations, Iterate, Needs, Problem
 from .direct_search import Points, Scales, distance, is_level, relative_length, stretched
 
@@ -142,8 +143,9 @@ def particle_swarm(
         the largest entry of `x0` if that exceeds 1.
     step_tolerance: as for `nelder_mead`, with half the swarm in the place of the simplex.
     """
+    size = copies("population_size", population_size, M, 3, "Use fewer particles.", least=3)
     return ParticleSwarm(
-        population_size=Fixed(count("population_size", population_size, least=3)),
+        population_size=Fixed(size),
         inertia=below_one("inertia", inertia),
         nostalgia=not_negative("nostalgia", nostalgia),
         social=not_negative("social", social),

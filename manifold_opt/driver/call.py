@@ -199,7 +199,12 @@ def _max_iterations(task: Task, options: Options) -> int:
         total, size = len(options.data), 1
     else:
         raise TypeError("epochs needs data that has a length. Pass max_iterations instead.")
-    return math.ceil(options.epochs * total / size)
+    if (steps := options.epochs * total / size) > MAX_COUNT:
+        raise ValueError(
+            f"epochs={options.epochs:g} would be {steps:.3g} steps, and a solve can count only to "
+            f"{MAX_COUNT:.3g}. To run without a limit, pass max_iterations=math.inf."
+        )
+    return math.ceil(steps)
 
 
 def _seed(generator: torch.Generator | None) -> int:
