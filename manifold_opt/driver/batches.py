@@ -33,7 +33,7 @@ from ..staging.plan import Plan
 from ..staging.task import Faults, Instance, require_on_manifold
 from .call import Call, starting_point
 from .options import Options
-from .report import STATUS, Verdict, message
+from .report import GO_ON, STATUS, Verdict, message
 from .result import History, Result, Status, tally
 
 _MAX_CANDIDATES = 1000  # for the instance that is recorded and verified
@@ -150,7 +150,7 @@ class BatchCall(Call):
         # A result is pickled with these, so they hold nothing of the user's.
         numbers = outputs._replace(point=(), outcome=outcomes)
         limiting = Options(epochs=self.options.epochs, max_time=self.options.max_time)
-        message_of = functools.partial(_message_of, numbers, self.instance.limits, limiting)
+        message_of = functools.partial(_message_at, numbers, self.instance.limits, limiting)
         return status, summary(status, message_of), message_of
 
     def suspect(self, result: Result) -> tuple[Instance, Result]:
@@ -160,9 +160,15 @@ class BatchCall(Call):
         return self.at(index), result.instance(index)
 
 
-def _message_of(outputs: Outputs, limits: Limits, options: Options, index: int) -> str:
+def _message_at(outputs: Outputs, limits: Limits, options: Options, index: int) -> str:
     own = map_leaves(operator.itemgetter(index), outputs)
     return message(Outcome(int(own.outcome)), own, limits, options)
+
+
+def _message_of(outputs: Outputs, limits: Limits, options: Options, index: int) -> str:
+    """Pickles of the first release name this, and keep the words that they were written with."""
+    text = _message_at(outputs, limits, options, index)
+    return text.replace(GO_ON, ", or go on with resume=result.")
 
 
 def summary(statuses: Tensor, message_of: Callable[[int], str]) -> str:

@@ -5,32 +5,36 @@ gives the host's loop a `saver` and a `CheckpointWriter`.
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 import operator
 import os
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..compiler import Run, Snapshot
-from ..helpers.diagnostics import warn_user
+from ..helpers.diagnostics import Diagnostic, warn_of_doubt, warn_user
 from ..helpers.precision import relative_noise
 from ..helpers.trees import Tree, map_leaves
 from ..manifolds import Manifold
 from ..manifolds.internal import conform_point, example_point
 from ..manifolds.real_view import RealView, joined, split
 from ..method import Method
-from ..method.outer_loop import Progress, judged_anew, outputs_of, without_own_tests
+from ..method.outer_loop import Outcome, Progress, judged_anew, outputs_of, without_own_tests
 from ..method.settings import Fixed
 from ..problem import Needs
+from ..staging.plan import Plan
 from . import checkpoint_format as files
 from .call import Call
 from .checkpoint_format import Checkpoint, named
 from .options import Request
-from .result import History, Result
+from .report import STATUS
+from .result import History, Result, Status
 from .run import Observer
 
 # Relative. Back ends, devices and numbers of ranks differ in their roundoff.
@@ -167,26 +171,68 @@ def saved_start(manifold: Manifold, saved: Checkpoint, device: torch.device | st
     return joined(map_leaves(lambda leaf: leaf.to(device=device), start))
 
 
-def resume(call: Call, saved: Checkpoint, run: Run, random_before: dict[str, Tensor]) -> Tensor:
-    """Put the saved state into a run that has only begun, and give the log so far.
+class Before(NamedTuple):
+    """What is found before the run begins."""
 
-    `random_before` is from before it began, and tells whether the cost draws random numbers.
-    """
+    random: dict[str, Tensor]  # the generators' states, which tell whether the cost draws from them
+    at_last_point: Tensor | None  # the cost and the gradient's norm, if they can be compared
+    noise: float  # in those
+
+
+def before_resuming(call: Call, plan: Plan, saved: Checkpoint) -> Before:
+    task, like = call.task, call.instance.like
+    states, values = random_state(like.device), None
+    if task.check and call.options.data is None and not call.request.buffers:
+        values = _at_last_point(call, plan, saved)
+        set_random_state(states, like.device)
+    # The plan knows the magnitude of only one instance, and of one rank's share.
+    magnitude = 1 if task.is_batch or task.share else min(plan.magnitude or 1, 1)
+    return Before(states, values, relative_noise(like.dtype) * magnitude)
+
+
+def _at_last_point(call: Call, plan: Plan, saved: Checkpoint) -> Tensor | None:
+    """Two problems may agree at the start, as all ridge regressions do at 0."""
+    inputs = call.instance.inputs
+    point = saved.read_as("progress.state.iterate.point", inputs.start)
+    point = map_leaves(Tensor.contiguous, point)
+    if call.task.minibatches:
+        return None if call.task.share else _on_last_minibatch(call, plan, saved, point)
+    there = call.instance._replace(inputs=inputs._replace(start=point))
+    try:  # by the program itself, which has every instance and every rank
+        first = dataclasses.replace(call, instance=there).first_state(plan).iterate
+    except ValueError:  # roundoff has carried the point off the manifold
+        return None
+    return torch.stack([first.cost, first.gradient_norm], -1)
+
+
+def _on_last_minibatch(call: Call, plan: Plan, saved: Checkpoint, point: Tree) -> Tensor | None:
+    """Only of the first instance, and only if its last step was taken."""
+    indices = saved.tensors["progress.state.batch.indices"].to(call.instance.like.device)
+    if not saved.tensors["progress.state.is_accepted"].flatten()[0]:
+        return None
+    if call.task.is_batch:
+        point, indices = map_leaves(operator.itemgetter(0), (point, indices))
+    live = call.task.oracle(call.at(0), plan.faults).on_batch(indices)
+    with plan.undoing_writes:
+        return live.cost(point).detach()[None]
+
+
+def resume(call: Call, saved: Checkpoint, run: Run, before: Before) -> Tensor:
+    """Put the saved state into a run that has only begun, and give the log so far."""
     task, device, buffers = call.task, call.instance.like.device, call.request.buffers
     first_rows = run.advance(0)
     fresh: Progress = run.snapshot().state
     progress = _progress(call, saved, fresh)
     now = random_state(device)
-    has_drawn = not all(torch.equal(random_before[name], now[name]) for name in now)
+    has_drawn = not all(torch.equal(before.random[name], now[name]) for name in now)
     is_random = has_drawn or call.options.data is not None
     if task.check and not (is_random or buffers):
-        _require_same_origin(saved, progress.origin, fresh.origin)
-        if Needs.CONSTRAINTS in task.needs:  # in a group, only the first rank's count
-            call.processes.from_first(lambda: _require_same_constraints(call, saved, progress))
+        _require_same_values(call, saved, progress, fresh.origin, before)
     values = saved.read_as("buffers", list(buffers))
     if saved.description.get("settings", settings := _settings(task.method)) != settings:
         progress = without_own_tests(progress, task.needs)
     progress = judged_anew(progress, call.instance.limits, task.needs)
+    _warn_if_over(call, progress)
     run.load(progress, progress.outcome == 0)
     for buffer, value in zip(buffers, values, strict=True):
         buffer.data.copy_(value)
@@ -205,19 +251,46 @@ def _progress(call: Call, saved: Checkpoint, fresh: Progress) -> Progress:
     return saved._replace(tensors=saved.tensors | batch).read_as("progress", fresh)
 
 
-def _require_same_origin(saved: Checkpoint, then: Tensor, now: Tensor) -> None:
-    """Functions and data cannot be stored, but another problem has other values at the start."""
-    then, now = then.reshape(-1, 3)[:, :2], now.reshape(-1, 3)[:, :2]
-    size = then.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
-    allowed = _SAME_ORIGIN[now.dtype] * size + relative_noise(now.dtype)
-    is_same = ((then - now).abs() <= allowed) | (then == now)
-    if len(differences := (~(is_same | (then.isnan() & now.isnan()))).nonzero()):
-        instance, column = differences[0].tolist()
-        value = ("cost", "gradient norm")[column] + f" of instance {instance}" * (len(now) > 1)
-        raise saved.another_problem(
-            f"at its start the {value} was {then[instance, column]:.12g}, and is now "
-            f"{now[instance, column]:.12g} (check=False goes on regardless)"
-        )
+def _require_same_values(
+    call: Call, saved: Checkpoint, progress: Progress, origin: Tensor, before: Before
+) -> None:
+    """Functions and data cannot be stored, but another problem has other values."""
+    first, last = (row.reshape(-1, 3)[:, :2] for row in (progress.origin, progress.log_row))
+
+    def require(place: str, then: Tensor, now: Tensor) -> None:
+        sizes = torch.cat([first[: len(then)], then], 1).nan_to_num(0, 0, 0).abs()
+        allowed = _SAME_ORIGIN[now.dtype] * sizes.amax(1, keepdim=True) + before.noise
+        is_same = ((then - now).abs() <= allowed) | (then == now)
+        if len(differences := (~(is_same | (then.isnan() & now.isnan()))).nonzero()):
+            row, column = differences[0].tolist()
+            value = ("cost", "gradient norm")[column] + f" of instance {row}" * (len(first) > 1)
+            raise saved.another_problem(
+                f"at its {place} the {value} was {then[row, column]:.12g}, and is now "
+                f"{now[row, column]:.12g} (check=False goes on regardless)"
+            )
+
+    require("start", first, origin.reshape(-1, 3)[:, :2])
+    if Needs.CONSTRAINTS in call.task.needs:  # in a group, only the first rank's count
+        call.processes.from_first(lambda: _require_same_constraints(call, saved, progress))
+    if before.at_last_point is not None:
+        now = torch.atleast_2d(before.at_last_point)
+        if Needs.CONSTRAINTS in call.task.needs:  # the saved norm is that of the Lagrangian
+            now = now[:, :1]
+        require("last point", last[: len(now), : now.shape[1]], now)
+
+
+def _warn_if_over(call: Call, progress: Progress) -> None:
+    """A solve that has converged says so itself, but any other was resumed to go further."""
+    statuses = {STATUS[Outcome(value)] for value in progress.outcome.unique().tolist()}
+    if Status.RUNNING in statuses or statuses == {Status.CONVERGED}:
+        return
+    steps = int(progress.iterations.max())
+    cause = f"The resumed solve takes no step, since it had ended after {steps:,} iterations."
+    remedy = "Change what the result's message names, or pass its point as x0 to start afresh."
+    if Status.MAX_ITERATIONS in statuses:
+        remedy = "max_iterations, epochs and stop count from the first start, so raise the limit."
+    warn_of_doubt(doubt := Diagnostic("nothing_to_resume", cause, remedy))
+    call.note([doubt])
 
 
 def _require_same_constraints(call: Call, saved: Checkpoint, progress: Progress) -> None:

@@ -8,6 +8,9 @@ gradient of the cost gives it ∂f/∂θ.
 
 import contextlib
 import dataclasses
+import itertools
+import math
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -28,7 +31,8 @@ from ..helpers.trees import Tree, dot, leaves, map_leaves, unflatten, variable
 from ..manifolds.manifold import spread_over
 from ..manifolds.real_view import joined, split
 from ..method.adjoint import Adjoint
-from ..method.settings import ByDtype
+from ..method.settings import MAX_COUNT, ByDtype
+from ..method.stop import limits_of
 from ..problem import Needs
 from ..problem.differences import best_step, central_difference
 from ..problem.functions import Functions
@@ -37,6 +41,7 @@ from ..staging.plan import Plan
 from ..staging.task import Task
 from .batches import BatchCall, BatchedArgs
 from .call import Call
+from .displays import displays_for
 from .options import Options, Request
 from .result import Result, Status
 from .solve import explaining_errors, isolated, prepare, solve, with_inference_tensors, with_retries
@@ -47,7 +52,7 @@ _SAME_COST = {torch.float64: 1e-6, torch.float32: 1e-3}
 
 class _Solved(NamedTuple):
     task: Task
-    strict: bool
+    options: Options  # those that apply to the backward pass too
     point: Tree
     cost: Tensor
     args: tuple[Any, ...]
@@ -73,7 +78,7 @@ class _Solved(NamedTuple):
             cause = f"torch.vmap cannot map the cost ({str(error).splitlines()[0].rstrip('.')})."
             consequence = "derivatives are taken one instance after another"
             slow_path = Diagnostic("batch_in_sequence", cause, consequence=consequence)
-            SlowPathWarner(strict=self.strict).warn([slow_path])
+            SlowPathWarner(strict=self.options.strict).warn([slow_path])
         rows = zip(*leaves(point), *args.own, strict=True)
         return torch.stack([of_instance(*unflatten((point, args.own), row)) for row in rows])
 
@@ -104,11 +109,20 @@ def solve_differentiably(
     point, is_finite = split(result.point), torch.as_tensor(result.status != Status.NONFINITE)
     is_batched = call.is_batched if isinstance(call, BatchCall) else None
     solution = point, result.cost, tuple(args), is_batched, is_finite
-    solved = _Solved(call.task, call.options.strict, *solution, users_thread_modes())
+    solved = _Solved(call.task, _for_backward(call.options), *solution, users_thread_modes())
     # Autograd notices when a saved tensor is changed in place, if it has a version.
     constants = [x for x in _dense(call) if not (x.requires_grad or x.is_inference())]
     cost, *parts = _Solution.apply(solved, constants, *variables)  # type: ignore[no-untyped-call]
     return dataclasses.replace(result, cost=cost, point=joined(unflatten(point, parts))), plan
+
+
+def _for_backward(options: Options) -> Options:
+    """Not the limit on iterations, since a few steps of the solver may need many of CG."""
+    limits = [*limits_of(options.stop, "time"), options.max_time]
+    seconds = min((limit for limit in limits if limit is not None), default=None)
+    return Options(
+        max_time=seconds, strict=options.strict, verbose=options.verbose, progress=options.progress
+    )
 
 
 def require_differentiable(call: Call) -> None:
@@ -273,7 +287,7 @@ def _adjoint(solved: _Solved, of_point: Tree) -> tuple[Tree, bool]:
     size = _largest(solved, of_point)
     given = map_leaves(lambda x: (x / spread_over(size, x)).nan_to_num(0).contiguous(), of_point)
     call = prepare(_adjoint_request(solved)._replace(given=given), joined(solved.point))
-    state, plan = with_retries(call, None, lambda p: (call.first_state(p), p), may_skip=True)
+    state, plan = with_retries(call, None, lambda p: (_last_state(call, p), p), may_skip=True)
     if not (is_regular := state.is_regular).all():
         where = ""
         if is_regular.ndim:
@@ -289,6 +303,43 @@ def _adjoint(solved: _Solved, of_point: Tree) -> tuple[Tree, bool]:
     return velocity, plan.hessian.is_exact
 
 
+def _last_state(call: Call, plan: Plan) -> Any:
+    if not call.options.is_watched:
+        return call.first_state(plan)
+    state, seconds = _watched(call, plan), call.options.max_time
+    if (is_late := ~state.search.done).any():
+        warn_user(
+            f"backward ran out of time after {seconds:g} seconds, with a relative residual of "
+            f"{state.residual[is_late].max():.3g} in its linear system, so the point's derivatives "
+            "are inexact. Raise max_time, or pass a preconditioner.",
+            RuntimeWarning,
+        )
+    return state._replace(is_regular=state.is_regular | is_late)  # one warning is enough
+
+
+def _watched(call: Call, plan: Plan) -> Any:
+    """The outer loop's tests are of the point, which stays put. So the host asks for each step."""
+    seconds = math.inf if call.options.max_time is None else call.options.max_time
+    with contextlib.ExitStack() as stack:
+        deadline, run = time.perf_counter() + seconds, call.begin(plan, stack)
+        run.advance(0)
+        displays = displays_for(
+            call.options, call.instance.limits._replace(max_iterations=MAX_COUNT)
+        )
+        for display in displays:
+            stack.callback(display.close, None)
+        for step in itertools.count():
+            progress = run.snapshot().state
+            state, is_done = progress.state, progress.state.search.done
+            row = torch.stack([state.iterate.cost, state.residual, state.step_size], -1)
+            for display in displays:
+                display.show(step, call.displayed(row[None]))
+            if is_done.all() or time.perf_counter() >= deadline:
+                return state
+            run.load(progress._replace(outcome=progress.outcome * is_done), ~is_done)
+            run.advance(1)
+
+
 def _adjoint_request(solved: _Solved) -> Request:
     """From the cost alone, so that verification vouches for autograd's second derivatives."""
     task, given = solved.task, solved.task.functions
@@ -302,14 +353,14 @@ def _adjoint_request(solved: _Solved) -> Request:
         hess=None if callable(given.hess) else given.hess,
         preconditioner=given.preconditioner,
     )
-    options = Options(
+    options = dataclasses.replace(
+        solved.options,
         args=solved.args,
         batch=solved.is_batched is not None and [0 if b else None for b in solved.is_batched],
         max_iterations=0,
         backend=task.backend,
-        strict=solved.strict,
         fuse=task.fuse,
         check=task.check,
     )
-    method = Adjoint(_RESIDUAL, 10 * task.manifold.dim + 100)
+    method = Adjoint(_RESIDUAL, 10 * task.manifold.dim + 100, pauses=options.is_watched)
     return Request("adjoint", task.manifold, functions, method, options)

@@ -22,15 +22,15 @@ from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
 from ..manifolds.foreign import as_manifold
+from ..manifolds.real_view import joined
 from ..method import Method
-from ..method.settings import count
 from ..problem.functions import Function, Functions, describe
 from ..staging.plan import Plan
 from .batches import leading_axis
 from .call import Call, random_start
 from .derivatives import require_differentiable, solve_differentiably
 from .explanation import Explanation, explain
-from .options import Options, Request
+from .options import Options, Request, copies
 from .result import Result, Status
 from .solve import explaining_errors, isolated, prepare, solve, with_inference_tensors, with_retries
 
@@ -141,13 +141,31 @@ class CompiledSolve:
 
     @isolated
     def __init__(self, request: Request, x0: Tree | None) -> None:
-        call = prepare(request, x0)
-        self._plan, self._x0 = _staged(call), x0
+        self._request, self._x0 = request, x0
         self._of_runs: Sequence[Diagnostic] = ()
+        self._compile(request, x0)
+
+    def _compile(self, request: Request, x0: Tree | None) -> None:
+        call = prepare(request, x0)
+        self._plan, self._example = _staged(call), call.instance.inputs.start
         # Without its checkpoint and its DataLoader's workers.
         self._first = Call(
-            request, call.task, call.instance, False, call.warner, call.processes, None
+            self._request, call.task, call.instance, False, call.warner, call.processes, None
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A program holds addresses and the original's tensors, so a copy records its own."""
+        return {n: vars(self)[n] for n in ("_request", "_x0", "_example")} | {"_of_runs": ()}
+
+    def _compile_if_copy(self) -> None:
+        """At its first use, since the module that its cost reads may be copied after it."""
+        if "_first" not in vars(self):
+            # The user's generator must not move, as the original's does not.
+            generator = self._request.options.generator
+            generator = generator.clone_state() if generator else torch.Generator()
+            options = dataclasses.replace(self._request.options, generator=generator)
+            x0 = joined(self._example) if self._x0 is None else self._x0
+            self._compile(self._request._replace(options=options), x0)
 
     @isolated
     def __call__(
@@ -166,6 +184,7 @@ class CompiledSolve:
 
         So without any `x0`, each call draws a new random start.
         """
+        self._compile_if_copy()
         given = {
             "max_iterations": max_iterations,
             "min_gradient_norm": min_gradient_norm,
@@ -219,6 +238,7 @@ class CompiledSolve:
 
         With `device="cuda"` it gives the plan that "auto" would choose on a GPU, and needs none.
         """
+        self._compile_if_copy()
         plan, options, here = self._plan, self._first.options, self._first.instance.like.device
         kind = None if device is None else torch.device(device).type
         if kind not in (None, here.type, "cuda"):
@@ -266,7 +286,8 @@ def multistart(
     request = make_request(solver, M, cost, grad, options)
     shared = dataclasses.replace(request.options, batch=[None] * len(request.options.args))
     if isinstance(starts, numbers.Real):
-        starts = random_start(request.manifold, shared, (count("starts", starts),))
+        number = copies("starts", starts, request.manifold, 4, "Try fewer at a time.")
+        starts = random_start(request.manifold, shared, (number,))
     elif leading_axis(request.manifold, starts) is None:
         raise TypeError(
             "starts must be a number of random points, or points stacked along a leading axis. "

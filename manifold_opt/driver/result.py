@@ -41,6 +41,27 @@ class Status(enum.IntEnum):
     __str__ = enum.Enum.__str__
 
 
+class Log(list[Tensor]):
+    """Chunks of rows, each of which is copied once however often a callback reads the history."""
+
+    _buffer: Tensor | None = None
+    _ends: list[int]  # of the chunks that are in the buffer
+
+    def joined(self, count: int) -> Tensor:
+        """The first `count` chunks."""
+        if self._buffer is None:
+            self._buffer, self._ends = self[0][:0], [0]
+        for chunk in self[len(self._ends) - 1 : count]:
+            start, end = self._ends[-1], self._ends[-1] + len(chunk)
+            with torch.inference_mode(False):  # the next reader may be outside it
+                if end > len(self._buffer) or not start:
+                    spare = chunk.new_zeros(2 * end - start, *chunk.shape[1:])
+                    self._buffer = torch.cat([self._buffer[:start], spare])
+                self._buffer[start:end] = chunk
+            self._ends.append(end)
+        return self._buffer[: self._ends[count]]
+
+
 class History:
     """One entry for the start, and one for each iteration after it.
 
@@ -55,7 +76,11 @@ class History:
 
     @functools.cached_property
     def _rows(self) -> Tensor:
-        rows = self._chunks[0] if self._count == 1 else torch.cat(self._chunks[: self._count])
+        chunks, count = self._chunks, self._count
+        if isinstance(chunks, Log):
+            rows = chunks.joined(count)
+        else:
+            rows = chunks[0] if count == 1 else torch.cat(chunks[:count])
         if not rows.numel():
             return rows[:0]
         if self._spans is None:
@@ -65,6 +90,10 @@ class History:
         steps = torch.arange(int(now.max()) + 1, device=rows.device)[:, None]
         repeats = (steps > then) * (len(self._chunks[0]) - 1 - then)
         return rows.take_along_dim((steps + repeats).clamp(max=len(rows) - 1)[..., None], 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Not the whole of a `Log`, which may have grown since.
+        return {"_chunks": [self._rows.clone()], "_count": 1, "_spans": None}
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -19,7 +19,7 @@ from ..method.outer_loop import Outcome, judge
 from ..method.stop import limits_of
 from .call import Call
 from .checkpoint_format import Checkpoint
-from .result import History, Result
+from .result import History, Log, Result
 
 
 class Observer:
@@ -57,7 +57,7 @@ class HostLoop:
         self._began, self._earlier_compile_time = began, call.compile_time
         self._observers: list[Observer] = []
         self._iteration = -1  # of the last row
-        self._rows: list[Tensor] = []
+        self._rows: list[Tensor] = [] if self._options.callback is None else Log()
 
     def keep(self, rows: Tensor) -> None:
         self._rows.append(self._call.kept(rows))
@@ -71,7 +71,9 @@ class HostLoop:
         try:
             if self._options.is_watched or after_accepted_step:
                 self._begin_watching(observers)
-                result = self.result(self._watch(after_accepted_step))
+                outcome = self._watch(after_accepted_step)
+                self._rows = list(self._rows)  # so that it shares no memory with the callback's
+                result = self.result(outcome)
                 self._finish()
                 return result
             self._rows.append(run.advance(MAX_STEPS))

@@ -208,12 +208,12 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
 def _run(call: Call, plan: Plan) -> Result:
     began, saved, hook = time.perf_counter(), call.checkpoint, call.request.after_accepted_step
     with contextlib.ExitStack() as stack:
-        random_before = checkpoints.random_state(call.instance.like.device) if saved else {}
+        before = checkpoints.before_resuming(call, plan, saved) if saved else None
         run = call.begin(plan, stack)
         saver = functools.partial(checkpoints.saver, call, run)
         loop = HostLoop(call, run, plan.executable.name, began, saver)
-        if saved:
-            loop.keep(checkpoints.resume(call, saved, run, random_before))
+        if saved and before:
+            loop.keep(checkpoints.resume(call, saved, run, before))
         after_step = functools.partial(_after_accepted_step, call, run) if hook else None
         return loop.to_end(functools.partial(_observers, call), after_step)
 

@@ -40,6 +40,7 @@ Code: TypeAlias = Literal[
     "constant_cost",
     "cost_changed",
     "not_at_minimum",
+    "nothing_to_resume",
 ]
 """Users' programs compare these, so none is ever renamed. docs/troubleshooting.md lists them."""
 
