@@ -101,7 +101,8 @@ _switch = _Switch()
 
 
 def _is_autocasting() -> bool:
-    return any(map(torch.is_autocast_enabled, _DEVICE_TYPES))
+    is_on = torch.is_autocast_enabled
+    return is_on("cpu") or (_ACCELERATOR is not None and is_on(_ACCELERATOR.type))
 
 
 def modes_in_force() -> ThreadModes:

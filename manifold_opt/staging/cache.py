@@ -105,6 +105,7 @@ class ShortcutEntry:
             return
         if (sources := captures.sources(self._mark)) is not None:
             facts = {"hessian": plan.hessian, "magnitude": plan.magnitude, "lines": plan.lines}
+            facts["mode"] = plan.mode  # which is in the key, and takes time to read again
             bare = replace(captures, tensors=[])
             shortcuts.put(self._key, _Shortcut(weakref.ref(compiled), bare, sources, facts))
 

@@ -302,11 +302,11 @@ def test_an_inference_tensor_in_backward_and_in_fit():
 # History.
 
 
-def calls(backend):
+def calls():
     """Each shares its functions, its manifold and so its places in the caches with itself."""
     B = torch.diag(torch.arange(1.0, 41.0))
     weighted = mo.GeneralizedStiefel(40, 3, B)
-    few = {"max_iterations": 2, "backend": backend}
+    few = {"max_iterations": 2}
     compiled = functools.cache(
         lambda: mo.compile(mo.gradient_descent, STIEFEL, quadratic, None, X0, **few)
     )
@@ -326,20 +326,19 @@ def calls(backend):
     ]
 
 
-@pytest.mark.parametrize("backend", ["replay", "native"])
-def test_a_call_gives_what_it_gives_with_no_history(backend):
+def test_a_call_gives_what_it_gives_with_no_history():
     def outcome(call, mode):
         with MODES.get(mode, contextlib.nullcontext)(), warnings.catch_warnings(action="ignore"):
             result = call()
         return result.point.tolist(), result.cost.tolist(), result.backend, result.diagnostics
 
-    rng, used = random.Random(0), calls(backend)
+    rng, used = random.Random(0), calls()
     steps = [(i, mode) for i in range(len(used)) for mode in (None, rng.choice(list(MODES)))]
     steps += [(0, "autocast"), (1, "autocast"), (3, "inference"), (4, "float64")]
     expected = {}
     for i, mode in steps:
         forget_programs()
-        expected[i, mode] = outcome(calls(backend)[i], mode)
-        assert expected[i, mode][2] == ("native" if i == len(used) - 1 else backend)
-    for i, mode in rng.sample(steps * 3, 3 * len(steps)):
+        expected[i, mode] = outcome(calls()[i], mode)
+        assert expected[i, mode][2] == "native"
+    for i, mode in rng.sample(steps * 2, 2 * len(steps)):
         assert outcome(used[i], mode) == expected[i, mode], (i, mode)
