@@ -31,6 +31,7 @@ TWO_COMPONENTS = (
 )
 _AT_THE_BOUNDARY = "Start further from the manifold's boundary, or use mo.trust_regions."
 _UNDERFLOW = "The square of the gradient underflows. Multiply the cost by a large constant."
+GO_ON = ", which counts from the first start, and go on with resume=result."
 
 STATUS = {
     Outcome.RUNNING: Status.RUNNING,
@@ -99,15 +100,14 @@ def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
         count_limit = "the limit in stop"
     time_limit = "the limit in stop" if options.max_time is None else "max_time"
     stalled = "no step is possible" if is_at_start else f"{PATIENCE} steps made no progress"
-    go_on = "go on with resume=result."
     return {
         Outcome.RUNNING: f"Running, {short}.",
         Outcome.STOPPED: f"Stopped by {limits.stop}, {short}.",
         Outcome.CALLED_OFF: f"Stopped by the callback, {short}.",
         Outcome.INTERRUPTED: "Interrupted. Go on with resume=result.",
         Outcome.MAX_TIME: f"Out of time, {short}. Raise {time_limit}.",
-        Outcome.MAX_ITERATIONS: f"Out of iterations, {short}. Raise {count_limit}, or {go_on}",
         Outcome.STALLED: f"Stalled: {stalled}, {short}. {stall_remedy}",
+        Outcome.MAX_ITERATIONS: f"Out of iterations, {short}. Raise {count_limit}{GO_ON}",
     }[outcome]
 
 

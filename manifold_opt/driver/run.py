@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from ..compiler import MAX_STEPS, Run
+from ..helpers.matmul_precision import in_users_modes
 from ..method.outer_loop import Outcome, judge
 from ..method.stop import limits_of
 from .call import Call
 from .checkpoint_format import Checkpoint
-from .result import History, Result
+from .result import History, Log, Result
 
 
 class Observer:
@@ -56,7 +57,7 @@ class HostLoop:
         self._began, self._earlier_compile_time = began, call.compile_time
         self._observers: list[Observer] = []
         self._iteration = -1  # of the last row
-        self._rows: list[Tensor] = []
+        self._rows: list[Tensor] = [] if self._options.callback is None else Log()
 
     def keep(self, rows: Tensor) -> None:
         self._rows.append(self._call.kept(rows))
@@ -70,7 +71,9 @@ class HostLoop:
         try:
             if self._options.is_watched or after_accepted_step:
                 self._begin_watching(observers)
-                result = self.result(self._watch(after_accepted_step))
+                outcome = self._watch(after_accepted_step)
+                self._rows = list(self._rows)  # so that it shares no memory with the callback's
+                result = self.result(outcome)
                 self._finish()
                 return result
             self._rows.append(run.advance(MAX_STEPS))
@@ -161,9 +164,10 @@ class HostLoop:
             affordable = self._next_pause() * len(rows) / max(time.perf_counter() - began, 1e-9)
             steps = math.ceil(max(1, min(affordable, 2 * steps, MAX_STEPS)))
             if after_accepted_step and History([rows]).step_size.item() > 0:
-                after_accepted_step()
+                in_users_modes(after_accepted_step)
             if callback is not None and (self._iteration % interval == 0 or not run.running()):
-                is_called_off = _is_true(callback(self._call.presented(self.result())))
+                so_far = self._call.presented(self.result())
+                is_called_off = _is_true(in_users_modes(callback, so_far))
 
     def _advance(self, steps: int) -> Tensor:
         self.keep(rows := self._run.advance(steps))
