@@ -24,7 +24,7 @@ from .torch_private import (
 )
 from .trace.fingerprint import Captures, Fingerprint, fingerprint, layout_of
 from .trace.iteration import RecordedFunction
-from .trace.reads import ReadWatcher
+from .trace.reads import HeldReads, ReadWatcher
 from .trace.recorder import Recorder, RecordingTooLong, active_recorder, as_when_recorded
 from .trace.recurrences import PlainRecurrences
 from .trace.scan import ABRIDGED_LENGTH, abridged_scans, scan
@@ -43,6 +43,7 @@ __all__ = [
     "Eager",
     "Executable",
     "Fingerprint",
+    "HeldReads",
     "Instances",
     "PlainRecurrences",
     "PythonCode",

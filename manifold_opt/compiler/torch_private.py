@@ -131,6 +131,11 @@ def is_flattening_weights() -> bool:
     return is_inside(torch.nn.RNNBase.flatten_parameters)
 
 
+def is_in_custom_forward() -> bool:
+    """Whether an `autograd.Function` runs its forward, which turns off both modes of autograd."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether torch's own kernels compute with `tensor`, and no subclass does."""
     dispatch: object = type(tensor).__torch_dispatch__

@@ -203,6 +203,7 @@ def _verified(call: Call, plan: Plan, result: Result, is_plain_call: bool) -> Re
     if own.status is Status.NONFINITE:
         return result
     end = Ending(own.point, own.cost, first_cost, own.violation, own.converged, has_stalled)
+    end = end._replace(is_outdated=bool(call.request.buffers))
     if doubt := verify_result(task, instance, plan, end, is_plain_call=is_plain_call):
         diagnostics = tuple(dict.fromkeys([*result.diagnostics, doubt]))
         message = f"{result.message} {doubt.message}"

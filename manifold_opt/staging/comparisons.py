@@ -11,11 +11,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..compiler import as_when_recorded
+from ..compiler import HeldReads, as_when_recorded
 from ..helpers.hashing import normal_like
 from ..helpers.matmul_precision import in_full_precision, is_reduced
 from ..helpers.precision import cost_noise, same_value
-from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, scale
+from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, scale, variable
 from ..manifolds import Manifold
 from ..problem import Iterate, Problem
 from ..problem.derivative_tests import gradient_is_wrong, hessian_is_wrong
@@ -93,6 +93,22 @@ class Comparisons:
 
     def gradient_is_wrong(self, at: Iterate, tolerance: float = 0) -> bool:
         return self._confirmed(lambda at: self._gradient_is_wrong(at, tolerance), at)
+
+    def stops_gradient(self, at: Iterate) -> bool:
+        """Whether the cost uses detach or no_grad, and x reaches it by no number in Python."""
+        nearby = next(self._points_around(at.point, _SHARES[-1:]))
+        with torch.enable_grad():
+            with (here := HeldReads()):
+                self.live.cost(variable(at.point))
+            if not (here.stops_gradient and here.reads):
+                return here.stops_gradient
+            try:
+                with HeldReads(here):
+                    held = self.live.cost(variable(nearby))
+                cost = self.live.cost(variable(nearby))
+            except Exception:  # the old numbers do not suit the new point, so they matter
+                return False
+        return bool((held - cost).abs() <= 0.01 * (cost - at.cost).abs())
 
     def hessian_fault(self, at: Iterate, *, compare: bool) -> str | None:
         return self._confirmed(lambda at: self._hessian_fault(at, compare), at)

@@ -134,7 +134,8 @@ class _Examination:
     def _derivatives_hold(self, compare: Comparisons, probe: Iterate) -> bool:
         """False if the user's own gradient is wrong, which no slower path would mend."""
         live = compare.live
-        if self._can_trust_differences(not live.uses_autodiff) and compare.gradient_is_wrong(probe):
+        is_trusted = self._can_trust_differences(not live.uses_autodiff)
+        if is_trusted and _gradient_is_wrong(self._task, compare, probe):
             if not live.uses_autodiff or live.has_custom_backward(self._start):
                 of = "the cost" if compare is self._cost else "the constraints"
                 self.doubts.append(_wrong_gradient(live, of))
@@ -168,6 +169,13 @@ class _Examination:
         return is_precise or is_hand_written or may_evade_autograd(self._recording)
 
 
+def _gradient_is_wrong(task: Task, compare: Comparisons, at: Iterate, tolerance: float = 0) -> bool:
+    """Training stops gradients on purpose, so a stochastic solver follows autograd there."""
+    follows_autograd = Needs.NOISE in task.needs and compare.live.uses_autodiff
+    is_wrong = compare.gradient_is_wrong(at, tolerance)
+    return is_wrong and not (follows_autograd and compare.stops_gradient(at))
+
+
 def may_evade_autograd(recording: Recording) -> bool:
     """Whether autograd loses track of x somewhere, or the recorder could not see if it does."""
     is_unseen = not recording.in_python.keys().isdisjoint((EVALUATE, VALUES))
@@ -191,6 +199,17 @@ def verify_program(task: Task, instance: Instance, plan: Plan, probe: Iterate) -
             raise Refuted(plan, UNFAITHFUL)
 
 
+def verify_again(task: Task, instance: Instance, plan: Plan, point: Tree) -> None:
+    """As `verify_program`, at a point that a run has reached."""
+    compare = Comparisons(task.manifold, task.first_oracle(instance), task.hessian)
+    with torch.inference_mode(False):
+        with plan.undoing_writes:
+            there = compare.evaluate(point)
+            if not there.is_finite or compare.is_random(there):
+                return
+        verify_program(task, instance, plan, there)
+
+
 class Ending(NamedTuple):
     """Where the run of one instance has ended, at a finite cost."""
 
@@ -200,6 +219,7 @@ class Ending(NamedTuple):
     violation: Tensor | None
     has_converged: bool
     has_stalled: bool
+    is_outdated: bool = False  # whether a module's buffers have changed since `cost` was computed
 
 
 def verify_result(
@@ -214,7 +234,7 @@ def verify_result(
         return None
     live = task.oracle(instance, plan.faults)
     with torch.inference_mode(False), plan.undoing_writes:
-        if is_plain_call and not _is_comparable(task, plan, live, end):
+        if is_plain_call and not _is_comparable(task, instance, plan, end):
             return None
         if plan.wrong_gradient and not end.has_converged:
             return plan.wrong_gradient
@@ -223,7 +243,7 @@ def verify_result(
             return None
         compare = Comparisons(task.manifold, live, task.hessian)
         last = compare.evaluate(end.point)
-        if compare.gradient_is_wrong(last, instance.limits.min_gradient_norm):
+        if _gradient_is_wrong(task, compare, last, instance.limits.min_gradient_norm):
             if not live.uses_autodiff or live.has_custom_backward(last.point):
                 return _wrong_gradient(live)
             if plan.may_evade_autograd:
@@ -239,9 +259,12 @@ def verify_result(
     return None
 
 
-def _is_comparable(task: Task, plan: Plan, live: LiveOracle, end: Ending) -> bool:
+def _is_comparable(task: Task, instance: Instance, plan: Plan, end: Ending) -> bool:
     """False for a random cost. Otherwise the run's last values must be eager torch's."""
-    if plan.is_cost_recorded:
+    live = task.oracle(instance, plan.faults)
+    if plan.is_cost_recorded and end.is_outdated:
+        verify_again(task, instance, plan, end.point)
+    elif plan.is_cost_recorded:
         magnitude = max(plan.magnitude, end.first_cost.abs().sum().item())
         if not same_value(end.cost, live.cost(end.point), magnitude):
             compare = Comparisons(task.manifold, live, task.hessian)

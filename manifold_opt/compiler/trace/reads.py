@@ -1,5 +1,6 @@
 """The ways in which a tensor's value reaches Python without an ATen call that shows it."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...helpers.derivatives import frozen
 from ...helpers.trees import leaves
-from ..torch_private import Operator, running_autograd_node
+from ..torch_private import Operator, is_in_custom_forward, running_autograd_node
 from .recurrences import plain_recurrence
 from .substitutes import SUBSTITUTES
 
@@ -39,6 +40,7 @@ _COPY_VALUES = {
 _CONVERT_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "sparse_coo_tensor"}
 _INDEX = {"__getitem__", "__setitem__"}
 _DETACH = {"detach", "detach_", "data", "tensor", "new_tensor", "register_hook"}
+_GIVE_NUMBERS = {"item", "tolist", "__float__", "__complex__", "numpy", "__array__"}
 _WATCHED = _SHARE_MEMORY | _COPY_VALUES | _CONVERT_LISTS | _INDEX
 
 
@@ -74,16 +76,47 @@ class ReadWatcher(TorchFunctionMode):
         if name in _WATCHED:
             for tensor in _escaping(name, [*args, *kwargs.values()]):
                 self._escape(tensor, name in _SHARE_MEMORY)
-        drops_graph = func is torch.autograd.grad and not kwargs.get("create_graph")
-        if (
-            name in _DETACH
-            or drops_graph
-            or not (torch.is_grad_enabled() or running_autograd_node() is not None)
-        ):
-            for arg in leaves(args):
-                if isinstance(arg, Tensor) and arg.requires_grad:
-                    self._cut(arg)
+        for tensor in _cut_off(func, name, args, kwargs):
+            self._cut(tensor)
         return SUBSTITUTES.get(func, func)(*args, **kwargs)
+
+
+class HeldReads(TorchFunctionMode):
+    """Keeps the numbers that code reads out of tensors, and notes whether it stops a gradient.
+
+    Given those of an earlier run, the code gets them in place of its own.
+    """
+
+    def __init__(self, earlier: "HeldReads | None" = None) -> None:
+        super().__init__()
+        self._earlier: list[tuple[Any, Any]] = earlier.reads[::-1] if earlier else []
+        self.reads: list[tuple[Any, Any]] = []
+        self.stops_gradient = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        is_stop = _cut_off(func, name, args, kwargs) and not is_in_custom_forward()
+        result = func(*args, **kwargs)
+        if name in _GIVE_NUMBERS or (name in _CONVERT_LISTS and _escaping(name, [*args])):
+            self.reads.append((func, copy.deepcopy(result)))
+            if self._earlier and self._earlier[-1][0] is func:
+                return self._earlier.pop()[1]
+        elif is_stop:
+            self.stops_gradient = True
+        return result
+
+
+def _cut_off(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments that autograd does not follow through this call."""
+    drops_graph = func is torch.autograd.grad and not kwargs.get("create_graph")
+    is_followed = torch.is_grad_enabled() or running_autograd_node() is not None
+    if is_followed and not (name in _DETACH or drops_graph):
+        return []
+    return [arg for arg in leaves(args) if isinstance(arg, Tensor) and arg.requires_grad]
 
 
 def _escaping(name: str, args: list[Any]) -> list[Tensor]:
