@@ -22,6 +22,7 @@ from .torch_private import (
     pull_back,
     tensor_tables,
 )
+from .trace.draws import SameDraws, default_generators, drawing_row_by_row
 from .trace.fingerprint import Captures, Fingerprint, fingerprint, layout_of
 from .trace.iteration import RecordedFunction
 from .trace.reads import HeldReads, ReadWatcher
@@ -52,6 +53,7 @@ __all__ = [
     "Recorder",
     "RecordingTooLong",
     "Run",
+    "SameDraws",
     "Snapshot",
     "Tape",
     "abridged_scans",
@@ -62,6 +64,8 @@ __all__ = [
     "cache_info",
     "compile_iteration",
     "counters",
+    "default_generators",
+    "drawing_row_by_row",
     "fingerprint",
     "graph_leaves",
     "has_custom_backward",

@@ -58,6 +58,15 @@ class HostLoop:
         self._iteration = -1  # of the last row
         self._rows: list[Tensor] = []
 
+    @property
+    def iteration(self) -> int:
+        """The steps taken so far, for an observer."""
+        return self._iteration
+
+    def add(self, observer: Observer) -> None:
+        """One that needs the loop to pause, whatever the options are."""
+        self._observers.append(observer)
+
     def keep(self, rows: Tensor) -> None:
         self._rows.append(self._call.kept(rows))
 
@@ -68,7 +77,7 @@ class HostLoop:
     ) -> Result:
         run, result = self._run, None
         try:
-            if self._options.is_watched or after_accepted_step:
+            if self._options.is_watched or after_accepted_step or self._observers:
                 self._begin_watching(observers)
                 result = self.result(self._watch(after_accepted_step))
                 self._finish()
@@ -127,7 +136,7 @@ class HostLoop:
         self._iteration = sum(map(len, self._rows)) - 1
 
         def begin_output() -> None:
-            self._observers = observers(self)
+            self._observers += observers(self)
             self._show(self._iteration + 1 - len(rows), rows)
 
         self._call.processes.from_first(begin_output)

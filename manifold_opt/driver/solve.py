@@ -31,6 +31,7 @@ from .call import Call, OneProcess, is_numpy, limits_for, starting_point
 from .displays import displays_for
 from .groups import Ranks
 from .options import Request
+from .rechecks import Rechecks, needs_rechecks
 from .report import add_notes
 from .result import Result, Status
 from .run import HostLoop, Observer
@@ -123,7 +124,7 @@ def solve(call: Call, plan: Plan | None, *, is_plain_call: bool) -> tuple[Result
     def run_and_verify(plan: Plan) -> tuple[Result, Plan]:
         nonlocal unverified
         unverified = None
-        unverified = result = _run(call, plan)
+        unverified = result = _run(call, plan, is_plain_call)
         return _verified(call, plan, result, is_plain_call), plan
 
     with explaining_errors(call):
@@ -160,7 +161,9 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
             call.diagnostics.clear()
 
 
-def _run(call: Call, plan: Plan) -> Result:
+def _run(call: Call, plan: Plan, is_plain_call: bool) -> Result:
+    if plan.is_random:
+        call.instance = call.instance.without_tolerance(call.task.method)
     began, saved, hook = time.perf_counter(), call.checkpoint, call.request.after_accepted_step
     with contextlib.ExitStack() as stack:
         random_before = checkpoints.random_state(call.instance.like.device) if saved else {}
@@ -170,6 +173,8 @@ def _run(call: Call, plan: Plan) -> Result:
         if saved:
             loop.keep(checkpoints.resume(call, saved, run, random_before))
         after_step = functools.partial(_after_accepted_step, call, run) if hook else None
+        if is_plain_call and Needs.NOISE in call.task.needs and needs_rechecks(call, plan):
+            loop.add(Rechecks(call, plan, run, loop))
         return loop.to_end(functools.partial(_observers, call), after_step)
 
 

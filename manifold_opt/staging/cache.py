@@ -105,6 +105,7 @@ class ShortcutEntry:
             return
         if (sources := captures.sources(self._mark)) is not None:
             facts = {"hessian": plan.hessian, "magnitude": plan.magnitude, "lines": plan.lines}
+            facts |= {"is_random": plan.is_random, "generators": plan.generators}
             bare = replace(captures, tensors=[])
             shortcuts.put(self._key, _Shortcut(weakref.ref(compiled), bare, sources, facts))
 

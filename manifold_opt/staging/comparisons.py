@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..compiler import HeldReads, as_when_recorded
+from ..compiler import HeldReads, SameDraws, as_when_recorded
 from ..helpers.hashing import normal_like
 from ..helpers.matmul_precision import in_full_precision, is_reduced
 from ..helpers.precision import cost_noise, same_value
@@ -28,7 +28,11 @@ _SHARES = 0.5, 0.05, 1e-3  # of the manifold's size, by which a probe leaves the
 
 
 class Comparisons:
-    def __init__(self, manifold: Manifold, live: LiveOracle, hessian: Hessian) -> None:
+    def __init__(
+        self, manifold: Manifold, live: LiveOracle, hessian: Hessian, draws: SameDraws | None = None
+    ) -> None:
+        """Each `evaluate` runs under `draws`."""
+        self.draws = draws or SameDraws()
         self._M, self.live, self.hessian = manifold, live, hessian
         self._problem = Problem(manifold, live, hessian)
 
@@ -47,7 +51,8 @@ class Comparisons:
         return Comparisons(self._M, LiveOracle(self._M, Functions(combination), ()), hessian)
 
     def evaluate(self, point: Tree) -> Iterate:
-        return self._problem.evaluate(point)
+        with self.draws:
+            return self._problem.evaluate(point)
 
     def away_from(self, start: Tree, *, nearby: bool = False) -> Iterate | None:
         """A point as far off as the cost allows: at the start, branches and kinks tell nothing."""

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
+import torch
+
 from ..compiler import Captures, Compiled, Executable, Instances, Run
 from ..helpers.diagnostics import Diagnostic
 from ..helpers.frames import Line
@@ -30,6 +32,8 @@ class Plan:
     in_python: tuple[Diagnostic, ...] = ()  # those of `found` that keep a function in Python
     is_cost_recorded: bool = True
     may_evade_autograd: bool = False
+    is_random: bool = False  # whether the cost may give other values at the same point
+    generators: tuple[torch.Generator, ...] = ()  # that the recording draws from
     lines: Sequence[Line | None] = ()  # of the recording's sites
     undoing_writes: AbstractContextManager[object] = field(default_factory=contextlib.nullcontext)
     instances: Instances | None = None  # if `executable` runs a whole batch

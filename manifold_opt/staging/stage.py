@@ -54,8 +54,9 @@ def stage(
     require_on_manifold(task.manifold, instance.inputs.start)
     # A graph is a great many live objects, which the collector would walk again and again.
     with torch.inference_mode(False), without_collection():
+        state = verify.python_state(task, instance)
         recording, faults = _record(task, instance, faults)
-        findings = verify.verify_functions(task, instance, recording, faults)
+        findings = verify.verify_functions(task, instance, recording, faults, state)
         for doubt in findings.doubts:
             warn_of_doubt(doubt)
         paths = _choose_paths(task, instance, recording, findings.faults)
@@ -173,7 +174,8 @@ def _refused_functions(
     """Those that must run in Python, and why."""
     recorder, refused = recording.recorder, dict(recording.in_python)
     if fault := faults.get("unfaithful_recording"):
-        why = recorder.random_draw or replace(fault, line=task.cost_line)
+        is_drawn = fault is verify.UNFAITHFUL and recorder.random_draw
+        why = is_drawn or replace(fault, line=task.cost_line)
         refused |= dict.fromkeys(task.function_names, why)
     if fault := faults.get("gradient_by_differences"):
         earlier = recorder.first_diagnostic
@@ -222,6 +224,8 @@ def _compile(
         in_python=in_python,
         is_cost_recorded=compiled is not None and names.EVALUATE in paths.taped,
         may_evade_autograd=may_evade and task.oracle(instance).uses_autodiff,
+        is_random=findings.is_random,
+        generators=tuple(recording.recorder.draws.generators),
         lines=recording.recorder.lines,
         undoing_writes=recording.recorder.undoing_writes,
     )

@@ -19,8 +19,8 @@ from ..helpers.trees import Tree, leaves
 from ..manifolds import Manifold
 from ..manifolds.internal import manifold_key
 from ..method import Method
-from ..method.outer_loop import Inputs, Limits
-from ..method.settings import structure
+from ..method.outer_loop import NEVER, Inputs, Limits
+from ..method.settings import pack, structure
 from ..method.stop import Criterion
 from ..problem import Needs
 from ..problem import functions as names
@@ -137,6 +137,12 @@ class Instance(NamedTuple):
     def like(self) -> Tensor:
         """A tensor with the solve's dtype and device."""
         return leaves(self.inputs.start)[0]
+
+    def without_tolerance(self, method: Method) -> "Instance":
+        """For a random cost, whose gradient may be small by luck."""
+        limits = self.limits._replace(min_gradient_norm=NEVER)
+        settings = pack((limits, method), self.like)
+        return self._replace(inputs=self.inputs._replace(settings=settings), limits=limits)
 
 
 def require_on_manifold(

@@ -6,12 +6,20 @@ others raise `Refuted`, and the driver then stages the solve again on a slower p
 """
 
 import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..compiler import ABRIDGED_LENGTH, abridged_scans
+from ..compiler import (
+    ABRIDGED_LENGTH,
+    SameDraws,
+    abridged_scans,
+    default_generators,
+    drawing_row_by_row,
+)
 from ..helpers.diagnostics import Diagnostic, at
 from ..helpers.matmul_precision import in_either_precision
 from ..helpers.precision import same_value
@@ -19,11 +27,12 @@ from ..helpers.trees import Tree, largest_entry, leaves, map_leaves
 from ..method.settings import pack
 from ..problem import Iterate, Needs
 from ..problem.bound import bound_to
-from ..problem.functions import EVALUATE, VALUES, Hessian
+from ..problem.functions import EVALUATE, PRECONDITION, SCHEDULE, VALUES, Hessian
 from ..problem.live import LiveOracle
 from ..problem.recorded import Recording
 from .comparisons import Comparisons
 from .plan import Plan
+from .python_state import Change, PythonState
 from .task import Faults, Instance, Task
 
 UNFAITHFUL = Diagnostic(
@@ -32,6 +41,12 @@ UNFAITHFUL = Diagnostic(
     "Look for state that it keeps between calls or between the steps of a scan, or for values "
     "that pass through NumPy.",
 )
+_VARIES = replace(UNFAITHFUL, reason=f"{UNFAITHFUL.reason}, with the same draws from torch")
+_IN_THREAD = replace(
+    UNFAITHFUL,
+    reason="hands work to another thread",
+    remedy="Only the calling thread is recorded, so do that work there, or before the solve.",
+)
 OUTSIDE_AUTOGRAD = Diagnostic(
     "gradient_by_differences",
     "depends on x outside autograd",
@@ -39,6 +54,9 @@ OUTSIDE_AUTOGRAD = Diagnostic(
     "it runs in Python on each step, and the gradient is taken by differences, at two evaluations "
     "per entry",
 )
+
+
+_DRAW_AS_TORCH = "native", "replay"  # the other back ends have generators of their own
 
 
 class Refuted(Exception):
@@ -62,16 +80,38 @@ class Findings(NamedTuple):
     faults: Faults
     doubts: list[Diagnostic]
     probe: Iterate | None  # away from the start, for `verify_program`
+    is_random: bool
+
+
+def python_state(task: Task, instance: Instance) -> PythonState | None:
+    """To be taken before the functions are recorded."""
+    functions = vars(task.functions).values()
+    return PythonState(functions, instance.arguments.values) if task.check else None
 
 
 def verify_functions(
-    task: Task, instance: Instance, recording: Recording, faults: Faults
+    task: Task, instance: Instance, recording: Recording, faults: Faults, state: PythonState | None
 ) -> Findings:
-    """Refuses a random cost, and adds to `faults` the derivatives that differences refute."""
+    """Refuses a random cost, and adds to `faults` what a recording or autograd would miss."""
     examination = _Examination(task, instance, recording, faults)
     with recording.recorder.undoing_writes:
+        if state:
+            examination.look_at(state)
         probe = examination.run()
-    return Findings(examination.faults, examination.doubts, probe)
+    if state:
+        state.rewind()
+    is_random = examination.is_random and Needs.NOISE in task.needs
+    return Findings(examination.faults, examination.doubts, probe, is_random)
+
+
+def _comparisons(
+    task: Task, instance: Instance, generators: Iterable[torch.Generator]
+) -> Comparisons:
+    """For a solver that takes noise, every evaluation draws the same numbers from torch."""
+    draws = None
+    if Needs.NOISE in task.needs:
+        draws = SameDraws([*default_generators(instance.like.device), *generators])
+    return Comparisons(task.manifold, task.first_oracle(instance), task.hessian, draws)
 
 
 class _Examination:
@@ -79,15 +119,33 @@ class _Examination:
         self, task: Task, instance: Instance, recording: Recording, faults: Faults
     ) -> None:
         self._task, self._start, self._recording = task, instance.inputs.start, recording
-        self._cost = Comparisons(task.manifold, task.first_oracle(instance), task.hessian)
+        self._cost = _comparisons(task, instance, recording.recorder.draws.generators)
         self.faults = faults
         self.doubts: list[Diagnostic] = []
+        self.is_random = recording.recorder.random_draw is not None
+
+    def look_at(self, state: PythonState) -> None:
+        if change := state.lasting_change(self._run_each_function):
+            self.is_random = True
+            self._add(_frozen(change))
+        elif state.uses_threads:
+            self._add(_IN_THREAD)
+
+    def _run_each_function(self) -> None:
+        live, x, names = self._cost.live, self._start, self._task.function_names
+        # What fails here fails in the solve too, or is a fault that `run` finds.
+        with self._cost.draws, contextlib.suppress(RuntimeError):
+            live.cost(x) if "gradient_by_differences" in self.faults else live.evaluate(x)
+            if VALUES in names:
+                live.values(x)
+            if SCHEDULE in names:
+                live.schedule(leaves(x)[0].new_zeros(()))
+            if PRECONDITION in names:
+                live.precondition(x, live.examples(x)[1])
 
     def run(self) -> Iterate | None:
         task, cost, recorder = self._task, self._cost, self._recording.recorder
-        if recorder.random_draw and Needs.NOISE in task.needs:
-            return None  # no two evaluations can be compared
-        if recorder.random_draw:
+        if recorder.random_draw and Needs.NOISE not in task.needs:
             draws = [self._all_values() for _ in range(3)]
             if not all(all(map(torch.equal, draws[0], other)) for other in draws[1:]):
                 raise _random_cost(recorder.random_draw.line)
@@ -98,12 +156,17 @@ class _Examination:
         has_long_scan = recorder.longest_scan > 2 * ABRIDGED_LENGTH
         if (probe := cost.away_from(self._start, nearby=has_long_scan)) is None:
             return None
-        if not (has_long_scan and self._is_sound_when_abridged(probe)):
+        self.is_random |= cost.draws.has_drawn
+        is_noisy = cost.draws.has_drawn or bool(recorder.random_draw and Needs.NOISE in task.needs)
+        if is_noisy or not (has_long_scan and self._is_sound_when_abridged(probe)):
             if cost.is_random(probe):
                 if Needs.NOISE not in task.needs:
                     raise _random_cost(task.cost_line)
-                self._add(UNFAITHFUL)  # a recording would freeze the draws
+                self.is_random = True
+                self._add(_VARIES)
                 return None
+            if is_noisy:
+                return probe  # a gradient by differences would be mere noise
             if Needs.GRADIENT not in task.needs:
                 return probe
             self._doubt_if_constant(probe)
@@ -117,7 +180,8 @@ class _Examination:
         return probe
 
     def _add(self, fault: Diagnostic) -> None:
-        self.faults = with_fault(self.faults, fault)
+        if fault.code not in self.faults:  # the first names the cause best
+            self.faults = with_fault(self.faults, fault)
 
     def _all_values(self) -> list[Tensor]:
         return leaves([self._cost.live.evaluate(self._start), self._cost.live.values(self._start)])
@@ -182,32 +246,41 @@ def may_evade_autograd(recording: Recording) -> bool:
     return is_unseen or recording.recorder.cut is not None
 
 
-def verify_program(task: Task, instance: Instance, plan: Plan, probe: Iterate) -> None:
-    """The program must give the cost and the gradient's norm that eager torch does at `probe`."""
+def verify_program(
+    task: Task, instance: Instance, plan: Plan, probe: Iterate, magnitude: float = 0
+) -> None:
+    """The program must give the cost and the gradient's norm that eager torch does at `probe`.
+
+    `magnitude` is that of the cost's terms, for a probe where they may have cancelled.
+    """
+    if plan.generators and plan.executable.name not in _DRAW_AS_TORCH:
+        return
+    compare = _comparisons(task, instance, plan.generators)
     no_steps = pack((instance.limits._replace(max_iterations=0), task.method), instance.like)
     start = map_leaves(Tensor.contiguous, probe.point)
     there = instance._replace(inputs=instance.inputs._replace(start=start, settings=no_steps))
     with (
+        compare.draws,
         bound_to(task.oracle(instance, plan.faults), start),
         contextlib.closing(plan.start(there)) as run,
     ):
         cost, gradient_norm, *_ = run.advance(0)[0]
-    compare = Comparisons(task.manifold, task.first_oracle(instance), task.hessian)
-    magnitude = probe.steepness.item() if Needs.GRADIENT in task.needs else 0.0
-    with plan.undoing_writes:
+    if Needs.GRADIENT in task.needs:
+        magnitude = max(magnitude, probe.steepness.item())
+    with plan.undoing_writes, drawing_row_by_row() if plan.generators else contextlib.nullcontext():
+        probe = compare.evaluate(probe.point) if plan.generators else probe
         if not compare.agrees(probe, magnitude, cost, gradient_norm):
             raise Refuted(plan, UNFAITHFUL)
 
 
 def verify_again(task: Task, instance: Instance, plan: Plan, point: Tree) -> None:
     """As `verify_program`, at a point that a run has reached."""
-    compare = Comparisons(task.manifold, task.first_oracle(instance), task.hessian)
+    compare = _comparisons(task, instance, plan.generators)
     with torch.inference_mode(False):
         with plan.undoing_writes:
             there = compare.evaluate(point)
-            if not there.is_finite or compare.is_random(there):
-                return
-        verify_program(task, instance, plan, there)
+        if there.is_finite:
+            verify_program(task, instance, plan, there, plan.magnitude)
 
 
 class Ending(NamedTuple):
@@ -230,7 +303,7 @@ def verify_result(
     A compiled solve has fixed the Python values that its functions capture, so unless it calls
     them anyway they are consulted only about a stall.
     """
-    if "gradient_by_differences" in plan.faults or task.is_sampled:
+    if "gradient_by_differences" in plan.faults or task.is_sampled or plan.is_random:
         return None
     live = task.oracle(instance, plan.faults)
     with torch.inference_mode(False), plan.undoing_writes:
@@ -284,6 +357,8 @@ def _is_comparable(task: Task, instance: Instance, plan: Plan, end: Ending) -> b
 
 def changed_cost(task: Task, instance: Instance, plan: Plan, then: Tensor) -> Diagnostic | None:
     """The doubt, if the cost at the start is no longer what it was `then`."""
+    if plan.is_random:
+        return None
     live, start = task.first_oracle(instance, plan.faults), instance.inputs.start
     with torch.inference_mode(False), plan.undoing_writes:
         if in_either_precision(lambda: same_value(then, live.cost(start), plan.magnitude)):
@@ -312,3 +387,14 @@ def _random_cost(line: str | None, subject: str = "The cost") -> ValueError:
         "needs them to be equal. Draw the numbers once, outside it, and turn off dropout with "
         "model.eval(). Or use mo.adam, which takes noise."
     )
+
+
+def _frozen(change: Change) -> Diagnostic:
+    if change.is_random_draw:
+        remedy = "Draw them with torch, and branch on them with torch.where."
+        return replace(UNFAITHFUL, reason="draws random numbers outside torch", remedy=remedy)
+    what = (
+        f"changes {change.name} in Python and reads it" if change.name else "advances an iterator"
+    )
+    remedy = "Pass what changes in args, and call the solver again for each new value."
+    return replace(UNFAITHFUL, reason=what, remedy=remedy)

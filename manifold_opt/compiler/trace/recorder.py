@@ -18,6 +18,7 @@ from ...helpers.hints import Hint, current_hint
 from ...helpers.trees import Tree, leaves, map_leaves
 from .. import torch_private
 from ..torch_private import Operator
+from .draws import Draws
 from .memory import VARYING, Slot, SlotTable, UndoingWrites, place_in
 from .progress import OPS_PER_UPDATE, RecordingProgress
 from .reads import INDEXING, SHAPE_ONLY, ReadWatcher, tensors_that_decide_shapes
@@ -57,6 +58,7 @@ class Recorder:
         self._assumptions: list[Tensor] = []
         self._ops_left: float = 0
         self.random_draw: Diagnostic | None = None
+        self.draws = Draws()
         self.entries: list[Entry] = []
         self._progress = RecordingProgress()
         self._active = False
@@ -82,6 +84,7 @@ class Recorder:
         self._assumptions = []
         self._ops_left = math.inf if flow else MAX_OPS  # the limit is for the user's code
         self._outermost, _ = user_frame()
+        self.draws.begin()
         token = control.recording.set(flow)
         own_token = active_recorder.set(self)
         try:
@@ -187,7 +190,15 @@ class Recorder:
         ]
         for tensor in written:
             self._prepare_write(tensor)
+        if operator.is_random and not self.draws.before(args, kwargs):
+            self._reject(
+                "random_draw",
+                "sets the state of a random generator",
+                "Seed it outside the function, and keep dropout out of torch.utils.checkpoint.",
+            )
         result = operator.function(*args, **kwargs)
+        if operator.is_random:
+            self.draws.after()
         if operator.name not in torch_private.METADATA_QUERIES:
             self._note(operator, args, kwargs, written, result)
         return result
