@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree, as_tensor, map_leaves
-from .subclasses import BUILT_IN, key_of_subclass
+from .subclasses import BUILT_IN, is_patched, key_of_subclass
 
 if TYPE_CHECKING:
     from .manifold import Device, Manifold
@@ -72,6 +72,8 @@ def manifold_key(M: Manifold) -> Hashable | None:
     for name, value in vars(M).items():
         if callable(value) and hasattr(kind, name):
             return None  # a method was replaced on this instance, and may read anything
+    if is_patched(kind):  # or on one of our classes
+        return None
     theirs = () if kind.__module__.startswith(BUILT_IN) else key_of_subclass(M, manifold_key)
     if theirs is None or (ours := M._constructor_key()) is None:
         return None

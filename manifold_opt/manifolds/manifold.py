@@ -18,7 +18,7 @@ from ..helpers.matmul_precision import in_full_precision
 from ..helpers.trees import Tree, largest_entry, leaves, map_leaves, scale, to_vector
 from .internal import conform_tree
 from .matrices import or_one, safe_sqrt
-from .subclasses import require_declared_if_complex
+from .subclasses import remember_members, require_declared_if_complex
 
 Device = torch.device | str | None
 
@@ -59,6 +59,7 @@ class Manifold(ABC):
             is_entry = not name.startswith("_") or name in _PRIVATE_GEOMETRY
             if is_entry and inspect.isfunction(method):
                 setattr(cls, name, in_full_precision(method))
+        remember_members(cls)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -273,6 +274,9 @@ class Manifold(ABC):
     def _constructor_key(self) -> Hashable | None:
         """What a built-in class was constructed with, or None if that cannot be compared."""
         return ()
+
+
+remember_members(Manifold)
 
 
 def spread_over(values: Tensor, leaf: Tensor) -> Tensor:
