@@ -22,6 +22,8 @@ _UNDECLARED_WRITES = dict.fromkeys(
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 
+_SHAPED_BY_SHAPES = {torch.Tag.pointwise, torch.Tag.core, torch.Tag.view_copy, torch.Tag.generated}
+
 METADATA_QUERIES = frozenset(
     {"dense_dim", "sparse_dim", "is_same_size", "is_pinned"}
     | {"_fused_sdp_choice", "_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"}
@@ -63,6 +65,7 @@ class Operator:
     is_random: bool
     is_pointwise: bool
     has_dynamic_shape: bool
+    has_shape_rule: bool  # whether torch can tell its results' shapes without its arguments' values
 
 
 _operators: dict[int, Operator] = {}
@@ -96,7 +99,17 @@ def _describe(overload: Any) -> Operator:
         is_random=torch.Tag.nondeterministic_seeded in tags,
         is_pointwise=torch.Tag.pointwise in tags,
         has_dynamic_shape=torch.Tag.dynamic_output_shape in tags,
+        has_shape_rule=_has_shape_rule(overload),
     )
+
+
+def _has_shape_rule(overload: Any) -> bool:
+    if not overload._schema.returns or not _SHAPED_BY_SHAPES.isdisjoint(overload.tags):
+        return True
+    try:
+        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "Meta"))
+    except RuntimeError:  # the dispatcher does not know it
+        return False
 
 
 class Interceptor(TorchDispatchMode):

@@ -106,7 +106,7 @@ class ShortcutEntry:
         if (sources := captures.sources(self._mark)) is not None:
             facts = {"hessian": plan.hessian, "magnitude": plan.magnitude, "lines": plan.lines}
             facts |= {"is_random": plan.is_random, "generators": plan.generators}
-            bare = replace(captures, tensors=[])
+            bare = replace(captures, tensors=[], measured=())
             shortcuts.put(self._key, _Shortcut(weakref.ref(compiled), bare, sources, facts))
 
 

@@ -42,6 +42,8 @@ class Captures:
     # Arguments that are also captured, as through nn.Parameter(argument), and their addresses.
     pinned: Mapping[int, int] = field(default_factory=dict)
     is_self_contained: bool = False  # whether the functions neither read data nor wrote to any
+    # Those of which the code has read only the shape or the dtype, each with its layout.
+    measured: Sequence[tuple[Tensor, Hashable]] = ()
 
     @classmethod
     def of(cls, recorder: Recorder, arguments: list[Tensor], device: torch.device) -> "Captures":
@@ -66,11 +68,14 @@ class Captures:
             frozenset(map(id, recorder.literals)),
             pinned,
             not (consulted or pinned or recorder.undoing_writes.tensors or recorder.cut),
+            [(t, layout_of(t)) for t in recorder.measured.values() if not recorder.memory.find(t)],
         )
 
     def still_hold(self, arguments: list[Tensor]) -> bool:
         tensors = arguments + self.tensors
         if list(map(layout_of, tensors)) != self.layouts:
+            return False
+        if self.measured and any(layout_of(tensor) != old for tensor, old in self.measured):
             return False
         if any(tensors[index].data_ptr() != address for index, address in self.pinned.items()):
             return False

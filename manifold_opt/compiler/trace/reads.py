@@ -22,6 +22,17 @@ SHAPE_ONLY = frozenset(
 
 INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
 
+COPIES = frozenset({"_to_copy", "clone"})
+"""A function in C++ may make these of an integer tensor, and then read the copy."""
+
+# torch has no rule for their shapes, but those do not depend on any values.
+_KEEP_SHAPES = {"copy_", "put", "rot90", "_stack", "_reshape_copy", "_to_dense", "binomial"}
+_KEEP_SHAPES |= {"rand_like", "randn_like", "randint_like", "sparse_compressed_tensor"}
+_KEEP_SHAPES |= {"multi_margin_loss_backward", "multilabel_margin_loss_backward"}
+_KEEP_SHAPES |= {"fractional_max_pool3d_backward", "_sparse_mm_reduce_impl_backward"}
+_KEEP_SHAPES |= {"as_strided_scatter", "_trilinear"}
+_TAKE_LAYOUT = {"to", "type_as", "view_as", "expand_as", "reshape_as", "new", "new_tensor"}
+
 _SHARE_MEMORY = {"numpy", "__array__", "__dlpack__", "data_ptr", "storage"}
 _COPY_VALUES = {
     "tolist",
@@ -49,7 +60,8 @@ class ReadWatcher(TorchFunctionMode):
 
     `escape(tensor, shares_memory)` is called before its values leave torch, and `cut(tensor)` when
     it is used in a way that autograd does not follow. `moved()` is called
-    when a tensor is given other memory.
+    when a tensor is given other memory. `run(name, call, tensors)` makes each call, and is told of
+    the tensors among its arguments.
     """
 
     def __init__(
@@ -57,9 +69,10 @@ class ReadWatcher(TorchFunctionMode):
         escape: Callable[[Tensor, bool], None] = lambda tensor, shares_memory: None,
         cut: Callable[[Tensor], None] = lambda tensor: None,
         moved: Callable[[], None] = lambda: None,
+        run: Callable[[str, Callable[[], Any], list[Tensor]], Any] = lambda name, call, _: call(),
     ) -> None:
         super().__init__()
-        self._escape, self._cut, self._moved = escape, cut, moved
+        self._escape, self._cut, self._moved, self._run = escape, cut, moved, run
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -68,7 +81,7 @@ class ReadWatcher(TorchFunctionMode):
         if func is frozen:
             return func(*args, **kwargs)
         if plain := plain_recurrence(func, args):
-            return plain(*args, **kwargs)
+            return self._run(name, lambda: plain(*args, **kwargs), _tensors_in(args, kwargs))
         if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
             self._moved()
         if name == "__get__":
@@ -78,7 +91,30 @@ class ReadWatcher(TorchFunctionMode):
                 self._escape(tensor, name in _SHARE_MEMORY)
         for tensor in _cut_off(func, name, args, kwargs):
             self._cut(tensor)
-        return SUBSTITUTES.get(func, func)(*args, **kwargs)
+        func = SUBSTITUTES.get(func, func)
+        return self._run(name, lambda: func(*args, **kwargs), _tensors_in(args, kwargs))
+
+
+def _tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    found = []
+    for arg in (*args, *kwargs.values()):
+        if isinstance(arg, Tensor):
+            found.append(arg)
+        elif isinstance(arg, (list, tuple)):
+            found += _tensors_in(arg, {})
+    return found
+
+
+def is_integer(tensor: Tensor) -> bool:
+    """Whether it may hold sizes or positions."""
+    dtype = tensor.dtype
+    is_whole = not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
+    return is_whole and tensor.layout is torch.strided
+
+
+def may_read_unseen(name: str, result: Any) -> bool:
+    """Whether an integer argument that no op has used can have shaped this call of torch."""
+    return name not in _TAKE_LAYOUT and bool(_tensors_in([result], {}))
 
 
 class HeldReads(TorchFunctionMode):
@@ -136,8 +172,13 @@ def tensors_that_decide_shapes(operator: Operator, args: Sequence[Any]) -> list[
     is_sparse = bool(args) and getattr(args[0], "layout", torch.strided) is not torch.strided
     if is_sparse and operator.name.endswith(("values", "indices")):
         return [args[0]]  # their length is no part of a sparse tensor's shape
-    if not operator.has_dynamic_shape or operator.name == "linalg_lstsq":
-        return []
     if operator.name == "index":
         return [i for i in args[1] if i is not None and i.dtype in (torch.bool, torch.uint8)]
-    return [args[1] if operator.name == "masked_select" else args[0]]
+    if operator.name == "masked_select":
+        return [args[1]]
+    is_dynamic = operator.has_dynamic_shape and operator.name != "linalg_lstsq"
+    if not is_dynamic and (operator.has_shape_rule or operator.name in _KEEP_SHAPES):
+        return []
+    # Of an op that torch says nothing about, any integers may be sizes.
+    integers = [tensor for tensor in _tensors_in(args, {}) if is_integer(tensor)]
+    return [args[0], *integers] if is_dynamic else integers

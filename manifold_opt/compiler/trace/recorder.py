@@ -21,7 +21,15 @@ from ..torch_private import Operator
 from .draws import Draws
 from .memory import VARYING, Slot, SlotTable, UndoingWrites, place_in
 from .progress import OPS_PER_UPDATE, RecordingProgress
-from .reads import INDEXING, SHAPE_ONLY, ReadWatcher, tensors_that_decide_shapes
+from .reads import (
+    COPIES,
+    INDEXING,
+    SHAPE_ONLY,
+    ReadWatcher,
+    is_integer,
+    may_read_unseen,
+    tensors_that_decide_shapes,
+)
 from .tape import Entry, Exact, Number, Operation, Scan, Tape, TensorPlace
 
 _MOVES_MEMORY = {"set_", "resize_", "resize_as_"}
@@ -54,6 +62,12 @@ class Recorder:
         self.shared_state: Diagnostic | None = None  # which ties all the functions together
         self.cut: Line | None = None  # where autograd first loses track of x
         self.literals: list[Tensor] = []  # the captured tensors that the code made from numbers
+        self.measured: dict[
+            int, Tensor
+        ] = {}  # from outside, and read perhaps only for their shapes
+        # In the running call of torch: the slots that ops have read, and the original of each copy.
+        self._used: set[int] = set()
+        self._copied: dict[int, int] = {}
         self.undoing_writes = UndoingWrites()
         self._assumptions: list[Tensor] = []
         self._ops_left: float = 0
@@ -90,7 +104,7 @@ class Recorder:
         try:
             with (
                 torch.autograd.set_multithreading_enabled(False),
-                ReadWatcher(self._escape, self._cut, self._moved),
+                ReadWatcher(self._escape, self._cut, self._moved, self._run),
                 torch_private.Interceptor(self._intercept),
             ):
                 self._active = True
@@ -252,6 +266,9 @@ class Recorder:
         if operator.name not in SHAPE_ONLY:
             for slot in read:
                 sources |= slot.sources
+        is_copy = operator.name in COPIES and is_integer(result)
+        for slot in () if is_copy else read:
+            self._note_use(slot.number)
         is_tensor = type(result) is Tensor
         items = [result] if is_tensor else leaves(result)
         if not is_tensor and any(isinstance(item, (int, float, complex)) for item in items):
@@ -274,6 +291,10 @@ class Recorder:
         for tensor in written:
             self._slot(tensor).sources |= sources
         outputs = tuple([self._output(item, sources) for item in items])
+        if is_copy:
+            self._copied[self._slot(result).number] = read[0].number
+        if operator.name == "_pack_padded_sequence":  # its batch sizes come of the lengths alone
+            self._slot(items[1]).sources = self._slot(args[1]).sources
         site, hint = len(self.lines), current_hint.get()
         self.entries.append(Operation(operator, coded_args, coded_kwargs, outputs, site, hint))
         self.lines.append(self._line())
@@ -371,6 +392,30 @@ class Recorder:
                     "writes to a captured tensor that shares memory with another",
                     "Take the views inside the function, or write to a new tensor.",
                 )
+
+    def _run(self, name: str, call: Callable[[], Any], tensors: list[Tensor]) -> Any:
+        """Makes one call of torch. Integers that it gives to no op, nor returns, it read in C++."""
+        if not self._active:
+            return call()
+        tensors = [t for t in map(torch_private.unwrap, tensors) if torch_private.is_plain(t)]
+        integers = [tensor for tensor in tensors if is_integer(tensor) and tensor.numel()]
+        self._used, self._copied = set(), {}
+        result = call()
+        if integers and may_read_unseen(name, result):
+            slots = list(map(self._slot, integers))
+            for tensor in _tensors(result):
+                if returned := self.memory.find(torch_private.unwrap(tensor)):
+                    self._note_use(returned.number)
+            for slot in slots:
+                if slot.number not in self._used:
+                    self._consult(slot.sources, "reads_value", "reads a value that depends")
+        self.measured |= {id(tensor): tensor for tensor in tensors if not self.memory.find(tensor)}
+        return result
+
+    def _note_use(self, number: int | None) -> None:
+        while number is not None:
+            self._used.add(number)
+            number = self._copied.pop(number, None)
 
     def _escape(self, tensor: Tensor, shares_memory: bool) -> None:
         tensor = torch_private.unwrap(tensor)
