@@ -4,13 +4,14 @@ Staging calls them with a problem and an iterate, and learns whether the derivat
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..helpers.trees import Tree, add_scaled, scale
+from ..helpers.trees import Tree, add_scaled, dot, map_leaves, scale
 from .problem import Iterate, Problem
 
 # Relative to the point's size. The first is where a right derivative agrees soonest.
@@ -22,12 +23,42 @@ _AGREEMENT = {torch.float64: 1e-3, torch.float32: 3e-2}
 
 
 def gradient_is_wrong(
-    problem: Problem, cost: Callable[[Tree], Tensor], at: Iterate, v: Tree, tolerance: float
+    problem: Problem,
+    cost: Callable[[Tree], Tensor],
+    at: Iterate,
+    v: Tree,
+    tolerance: float,
+    *,
+    is_euclidean: bool,
 ) -> bool:
-    """Whether the slope along `v` is off, by more than `tolerance` too."""
+    """Whether the slope along `v` is off, by more than `tolerance` too.
+
+    `is_euclidean` says that the gradient was converted from a Euclidean one.
+    """
     M, x = problem.manifold, at.point
     curve = _Curve(lambda t: cost(M.retraction(x, scale(t, v))), at.cost, abs, at.cost.abs())
-    return _refuted(M.inner_product(x, at.gradient, v), curve, M.point_magnitude(x), tolerance)
+    slope, size = M.inner_product(x, at.gradient, v), M.point_magnitude(x)
+    if not _refuted(slope, curve, size, tolerance):
+        return False
+    if M.has_euclidean_metric:
+        return True
+    # An ill-conditioned metric loses the slope in roundoff. A Euclidean gradient needs no metric.
+    noise = roundoff(lambda gradient: M.inner_product(x, gradient, v), at.gradient)
+    if is_euclidean and noise > _AGREEMENT[slope.dtype] * slope.abs():
+        slope, noise = dot(at.euclidean_gradient, M.point_velocity(x, v)), 0
+    return _refuted(slope, curve, size, tolerance + noise)
+
+
+def roundoff(function: Callable[[Tree], Tensor], argument: Tree) -> float:
+    """A bound on the error that the last digits of `argument` cause in a number."""
+    generator, value = torch.Generator().manual_seed(0), function(argument)
+
+    def jittered(leaf: Tensor) -> Tensor:
+        noise = torch.randn(leaf.shape, generator=generator, dtype=leaf.dtype, device="cpu")
+        return leaf + leaf * noise.to(leaf.device) * (4 * torch.finfo(leaf.dtype).eps)
+
+    changes = torch.stack([function(map_leaves(jittered, argument)) - value for _ in range(4)])
+    return 10 * changes.abs().nan_to_num(math.inf).max().item()
 
 
 def hessian_is_wrong(problem: Problem, product: Tree, at: Iterate, v: Tree) -> bool:
@@ -40,7 +71,12 @@ def hessian_is_wrong(problem: Problem, product: Tree, at: Iterate, v: Tree) -> b
 
         start = at.gradient_norm**2 / 2
         slope = M.inner_product(x, product, at.gradient)
-        return _refuted(slope, _Curve(energy, start, abs, start), M.point_magnitude(x), 0)
+        curve, size = _Curve(energy, start, abs, start), M.point_magnitude(x)
+        if not _refuted(slope, curve, size, 0):
+            return False
+        noise = roundoff(lambda u: M.inner_product(x, u, at.gradient), product)
+        noise += roundoff(lambda u: M.inner_product(x, product, u), at.gradient)
+        return _refuted(slope, curve, size, noise)
 
     def gradient(t: float) -> Tree:
         nearby = problem.evaluate(M.retraction(x, scale(t, v)))

@@ -6,6 +6,7 @@ and a key as `[step]`.
 
 import collections
 import dis
+import itertools
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, TypeAlias
@@ -30,7 +31,7 @@ def names_read(code: CodeType) -> set[str]:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     writes, updated = _writes(steps), _updated_by_line(steps)
     read = set()
-    for before, step in zip(steps, steps[1:], strict=False):
+    for before, step in itertools.pairwise(steps):
         span = _span(step)
         # In torch.log(x) and x.log(), the attribute is no variable of the user's.
         if _is_method(step) or (step.opname in _ATTRIBUTES and before.argval in ("torch", "np")):
@@ -73,7 +74,7 @@ def _writes(steps: list[dis.Instruction]) -> list[_Span]:
         if step.argval in _APPEND
     }
     # The result of x.add(y) is used, and that of a set's add is dropped.
-    dropped = {a.offset for a, b in zip(steps, steps[1:], strict=False) if b.opname == "POP_TOP"}
+    dropped = {a.offset for a, b in itertools.pairwise(steps) if b.opname == "POP_TOP"}
     return [
         span
         for step, span in spans

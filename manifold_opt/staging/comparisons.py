@@ -19,7 +19,7 @@ from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, scale, vari
 from ..manifolds import Manifold
 from ..problem import Iterate, Problem
 from ..problem.derivative_tests import gradient_is_wrong, hessian_is_wrong
-from ..problem.functions import Functions, Hessian
+from ..problem.functions import Functions, Hessian, Riemannian
 from ..problem.live import LiveOracle
 
 T = TypeVar("T")
@@ -128,8 +128,9 @@ class Comparisons:
         def cost(point: Tree) -> Tensor:
             return self.live.cost(point).detach()
 
+        is_euclidean = type(self.live.examples(at.point)[0]) is not Riemannian
         return bool(at.is_finite and leaves(at.gradient)) and gradient_is_wrong(
-            self._problem, cost, at, self._direction(at), tolerance
+            self._problem, cost, at, self._direction(at), tolerance, is_euclidean=is_euclidean
         )
 
     def _hessian_fault(self, at: Iterate, compare: bool) -> str | None:
