@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree, as_tensor, map_leaves
-from .subclasses import BUILT_IN, is_patched, key_of_subclass
+from .subclasses import BUILT_IN, is_built_in, key_of_subclass
 
 if TYPE_CHECKING:
     from .manifold import Device, Manifold
@@ -25,6 +25,8 @@ _NAMES_IN_OLDER_PICKLES = {
     "_is_complex": "has_complex_points",
     "_is_embedded": "has_euclidean_metric",
 }
+
+_original_members: dict[type, dict[str, Any]] = {}  # of each of our own classes
 
 
 def conform_point(M: Manifold, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
@@ -72,7 +74,7 @@ def manifold_key(M: Manifold) -> Hashable | None:
     for name, value in vars(M).items():
         if callable(value) and hasattr(kind, name):
             return None  # a method was replaced on this instance, and may read anything
-    if is_patched(kind):  # or on one of our classes
+    if _is_patched(kind):  # or on one of our classes
         return None
     theirs = () if kind.__module__.startswith(BUILT_IN) else key_of_subclass(M, manifold_key)
     if theirs is None or (ours := M._constructor_key()) is None:
@@ -80,6 +82,25 @@ def manifold_key(M: Manifold) -> Hashable | None:
     flags = M.has_complex_points, M.has_euclidean_metric, M.has_finite_diameter
     # The class itself, since another class may have the same name.
     return kind, M.dim, flags, ours, theirs
+
+
+def remember_members(kind: type) -> None:
+    """As a class is defined, for `_is_patched`."""
+    if is_built_in(kind):
+        _original_members[kind] = dict(vars(kind))
+
+
+def _is_patched(kind: type) -> bool:
+    """Whether a member of one of our classes, which `kind` is or inherits from, was replaced."""
+    for base in kind.__mro__:
+        original = _original_members.get(base)
+        if original is not None and vars(base) != original:
+            now = dict(vars(base))
+            names = {name for name in now | original if not name.startswith(("__", "_abc_"))}
+            if any(now.get(name) is not original.get(name) for name in names):
+                return True
+            _original_members[base] = now  # Python's own entries, such as that of pickle
+    return False
 
 
 def restore_pickled(M: Manifold, state: dict[str, Any]) -> None:

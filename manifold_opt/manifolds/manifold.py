@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ..helpers.matmul_precision import in_full_precision
 from ..helpers.trees import Tree, largest_entry, leaves, map_leaves, scale, to_vector
-from .internal import conform_tree
+from .internal import conform_tree, remember_members
 from .matrices import or_one, safe_sqrt
-from .subclasses import remember_members, require_declared_if_complex
+from .subclasses import require_declared_if_complex
 
 Device = torch.device | str | None
 

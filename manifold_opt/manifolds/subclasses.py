@@ -36,34 +36,12 @@ _HARMLESS = {
 KeyOf = Callable[[Any], Hashable | None]
 
 
-_original_members: dict[type, dict[str, Any]] = {}  # of each of our own classes
-
-
 class _NoKey(Exception):
     """A manifold inside a `geometry_key` has no key of its own."""
 
 
 def is_built_in(kind: type) -> bool:
     return kind.__module__.startswith(BUILT_IN)
-
-
-def remember_members(kind: type) -> None:
-    """As a class is defined, for `is_patched`."""
-    if is_built_in(kind):
-        _original_members[kind] = dict(vars(kind))
-
-
-def is_patched(kind: type) -> bool:
-    """Whether a member of one of our classes, which `kind` is or inherits from, was replaced."""
-    for base in kind.__mro__:
-        original = _original_members.get(base)
-        if original is not None and vars(base) != original:
-            now = dict(vars(base))
-            names = {name for name in now | original if not name.startswith(("__", "_abc_"))}
-            if any(now.get(name) is not original.get(name) for name in names):
-                return True
-            _original_members[base] = now  # Python's own entries, such as that of pickle
-    return False
 
 
 def require_declared_if_complex(manifold: Any, tree: Tree, name: str) -> None:

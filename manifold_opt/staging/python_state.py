@@ -304,7 +304,7 @@ def _is_same(old: Any, new: Any, depth: int = 3) -> bool:
     if isinstance(old, (numbers.Number, str, bytes, numpy.generic)):
         return bool(old == new or (old != old and new != new))
     if isinstance(old, (Tensor, numpy.ndarray)):
-        with contextlib.suppress(RuntimeError, TypeError):  # as for a sparse one
+        with contextlib.suppress(RuntimeError, TypeError, ValueError):  # as for a sparse one
             if isinstance(old, Tensor):  # a GPU's sums differ from run to run
                 return old.shape == new.shape and torch.allclose(old, new, equal_nan=True)
             return numpy.array_equal(old, new, equal_nan=old.dtype.kind == "f")
