@@ -22,11 +22,12 @@ from .torch_private import (
     pull_back,
     tensor_tables,
 )
+from .trace.draws import SameDraws, default_generators, drawing_row_by_row
 from .trace.enclosing import outside_any_recording
 from .trace.fingerprint import Captures, Fingerprint, fingerprint, layout_of
 from .trace.inference import CopyingInference, is_about_inference
 from .trace.iteration import RecordedFunction
-from .trace.reads import ReadWatcher
+from .trace.reads import HeldReads, ReadWatcher
 from .trace.recorder import Recorder, RecordingTooLong, active_recorder, as_when_recorded
 from .trace.recurrences import PlainRecurrences
 from .trace.scan import ABRIDGED_LENGTH, abridged_scans, scan
@@ -46,6 +47,7 @@ __all__ = [
     "Eager",
     "Executable",
     "Fingerprint",
+    "HeldReads",
     "Instances",
     "PlainRecurrences",
     "PythonCode",
@@ -54,6 +56,7 @@ __all__ = [
     "Recorder",
     "RecordingTooLong",
     "Run",
+    "SameDraws",
     "Snapshot",
     "Tape",
     "abridged_scans",
@@ -64,6 +67,8 @@ __all__ = [
     "cache_info",
     "compile_iteration",
     "counters",
+    "default_generators",
+    "drawing_row_by_row",
     "fingerprint",
     "graph_leaves",
     "has_custom_backward",

@@ -59,6 +59,15 @@ class HostLoop:
         self._iteration = -1  # of the last row
         self._rows: list[Tensor] = [] if self._options.callback is None else Log()
 
+    @property
+    def iteration(self) -> int:
+        """The steps taken so far, for an observer."""
+        return self._iteration
+
+    def add(self, observer: Observer) -> None:
+        """One that needs the loop to pause, whatever the options are."""
+        self._observers.append(observer)
+
     def keep(self, rows: Tensor) -> None:
         self._rows.append(self._call.kept(rows))
 
@@ -69,7 +78,7 @@ class HostLoop:
     ) -> Result:
         run, result = self._run, None
         try:
-            if self._options.is_watched or after_accepted_step:
+            if self._options.is_watched or after_accepted_step or self._observers:
                 self._begin_watching(observers)
                 outcome = self._watch(after_accepted_step)
                 self._rows = list(self._rows)  # so that it shares no memory with the callback's
@@ -130,7 +139,7 @@ class HostLoop:
         self._iteration = sum(map(len, self._rows)) - 1
 
         def begin_output() -> None:
-            self._observers = observers(self)
+            self._observers += observers(self)
             self._show(self._iteration + 1 - len(rows), rows)
 
         self._call.processes.from_first(begin_output)

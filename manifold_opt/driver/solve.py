@@ -39,6 +39,7 @@ from .call import Call, OneProcess, is_numpy, limits_for, starting_point, users_
 from .displays import displays_for
 from .groups import Ranks
 from .options import Request
+from .rechecks import Rechecks, needs_rechecks
 from .report import add_notes
 from .result import Result, Status
 from .run import HostLoop, Observer
@@ -168,7 +169,7 @@ def solve(call: Call, plan: Plan | None, *, is_plain_call: bool) -> tuple[Result
     def run_and_verify(plan: Plan) -> tuple[Result, Plan]:
         nonlocal unverified
         unverified = None
-        unverified = result = _run(call, plan)
+        unverified = result = _run(call, plan, is_plain_call)
         return _verified(call, plan, result, is_plain_call), plan
 
     with explaining_errors(call):
@@ -205,7 +206,9 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
             call.diagnostics.clear()
 
 
-def _run(call: Call, plan: Plan) -> Result:
+def _run(call: Call, plan: Plan, is_plain_call: bool) -> Result:
+    if plan.is_random:
+        call.instance = call.instance.without_tolerance(call.task.method)
     began, saved, hook = time.perf_counter(), call.checkpoint, call.request.after_accepted_step
     with contextlib.ExitStack() as stack:
         before = checkpoints.before_resuming(call, plan, saved) if saved else None
@@ -215,6 +218,8 @@ def _run(call: Call, plan: Plan) -> Result:
         if saved and before:
             loop.keep(checkpoints.resume(call, saved, run, before))
         after_step = functools.partial(_after_accepted_step, call, run) if hook else None
+        if is_plain_call and Needs.NOISE in call.task.needs and needs_rechecks(call, plan):
+            loop.add(Rechecks(call, plan, run, loop))
         return loop.to_end(functools.partial(_observers, call), after_step)
 
 
@@ -248,6 +253,7 @@ def _verified(call: Call, plan: Plan, result: Result, is_plain_call: bool) -> Re
     if own.status is Status.NONFINITE:
         return result
     end = Ending(own.point, own.cost, first_cost, own.violation, own.converged, has_stalled)
+    end = end._replace(is_outdated=bool(call.request.buffers))
     if doubt := verify_result(task, instance, plan, end, is_plain_call=is_plain_call):
         diagnostics = tuple(dict.fromkeys([*result.diagnostics, doubt]))
         message = f"{result.message} {doubt.message}"

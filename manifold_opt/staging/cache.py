@@ -106,7 +106,8 @@ class ShortcutEntry:
         if (sources := captures.sources(self._mark)) is not None:
             facts = {"hessian": plan.hessian, "magnitude": plan.magnitude, "lines": plan.lines}
             facts["mode"] = plan.mode  # which is in the key, and takes time to read again
-            bare = replace(captures, tensors=[])
+            facts |= {"is_random": plan.is_random, "generators": plan.generators}
+            bare = replace(captures, tensors=[], measured=())
             shortcuts.put(self._key, _Shortcut(weakref.ref(compiled), bare, sources, facts))
 
 

@@ -11,15 +11,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..compiler import as_when_recorded
+from ..compiler import HeldReads, SameDraws, as_when_recorded
 from ..helpers.hashing import normal_like
 from ..helpers.matmul_precision import in_full_precision, is_reduced
 from ..helpers.precision import cost_noise, same_value
-from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, scale
+from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, scale, variable
 from ..manifolds import Manifold
 from ..problem import Iterate, Problem
 from ..problem.derivative_tests import gradient_is_wrong, hessian_is_wrong
-from ..problem.functions import Functions, Hessian
+from ..problem.functions import Functions, Hessian, Riemannian
 from ..problem.live import LiveOracle
 
 T = TypeVar("T")
@@ -28,7 +28,11 @@ _SHARES = 0.5, 0.05, 1e-3  # of the manifold's size, by which a probe leaves the
 
 
 class Comparisons:
-    def __init__(self, manifold: Manifold, live: LiveOracle, hessian: Hessian) -> None:
+    def __init__(
+        self, manifold: Manifold, live: LiveOracle, hessian: Hessian, draws: SameDraws | None = None
+    ) -> None:
+        """Each `evaluate` runs under `draws`."""
+        self.draws = draws or SameDraws()
         self._M, self.live, self.hessian = manifold, live, hessian
         self._problem = Problem(manifold, live, hessian)
 
@@ -47,7 +51,8 @@ class Comparisons:
         return Comparisons(self._M, LiveOracle(self._M, Functions(combination), ()), hessian)
 
     def evaluate(self, point: Tree) -> Iterate:
-        return self._problem.evaluate(point)
+        with self.draws:
+            return self._problem.evaluate(point)
 
     def away_from(self, start: Tree, *, nearby: bool = False) -> Iterate | None:
         """A point as far off as the cost allows: at the start, branches and kinks tell nothing."""
@@ -94,6 +99,22 @@ class Comparisons:
     def gradient_is_wrong(self, at: Iterate, tolerance: float = 0) -> bool:
         return self._confirmed(lambda at: self._gradient_is_wrong(at, tolerance), at)
 
+    def stops_gradient(self, at: Iterate) -> bool:
+        """Whether the cost uses detach or no_grad, and x reaches it by no number in Python."""
+        nearby = next(self._points_around(at.point, _SHARES[-1:]))
+        with torch.enable_grad():
+            with (here := HeldReads()):
+                self.live.cost(variable(at.point))
+            if not (here.stops_gradient and here.reads):
+                return here.stops_gradient
+            try:
+                with HeldReads(here):
+                    held = self.live.cost(variable(nearby))
+                cost = self.live.cost(variable(nearby))
+            except Exception:  # the old numbers do not suit the new point, so they matter
+                return False
+        return bool((held - cost).abs() <= 0.01 * (cost - at.cost).abs())
+
     def hessian_fault(self, at: Iterate, *, compare: bool) -> str | None:
         return self._confirmed(lambda at: self._hessian_fault(at, compare), at)
 
@@ -107,8 +128,9 @@ class Comparisons:
         def cost(point: Tree) -> Tensor:
             return self.live.cost(point).detach()
 
+        is_euclidean = type(self.live.examples(at.point)[0]) is not Riemannian
         return bool(at.is_finite and leaves(at.gradient)) and gradient_is_wrong(
-            self._problem, cost, at, self._direction(at), tolerance
+            self._problem, cost, at, self._direction(at), tolerance, is_euclidean=is_euclidean
         )
 
     def _hessian_fault(self, at: Iterate, compare: bool) -> str | None:
