@@ -1,19 +1,29 @@
-"""Two ways to minimise ½‖r + Jδ‖² over the tangent vectors δ with ‖Dδ‖ ≤ radius."""
+"""Two ways to minimise ½‖r + Jδ‖² over the tangent vectors δ with ‖Dδ‖ ≤ radius.
 
+levenberg_marquardt.py passes an iterate, and gets a `ModelStep`. On an open manifold both work in
+its flat form, and add the curvature C of the boundary to JᵀJ (manifolds/flat.py). The radius then
+bounds the length that D² + C gives.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..helpers.control import map_rows, while_loop
+from ..helpers.control import branch, map_rows, while_loop
 from ..helpers.hashing import normal_like
-from ..helpers.trees import Tree, dot, from_vector, leaves, map_leaves, to_vector
+from ..helpers.trees import Tree, add_scaled, dot, from_vector, leaves, map_leaves, scale, to_vector
+from ..manifolds import Manifold
+from ..manifolds.flat import boundary_at, flattened
 from ..method.conjugate_gradients import Quadratic, conjugate_gradients
 from ..method.settings import Setting
 from ..problem import Iterate, Problem
 
 _MAX_FACTORISATIONS = 20
 _PROBES = 8
+_GAUGE_PASSES = 4
+_SLOPE_NOISE = 4  # in units of eps·‖r‖: what rounding the sums in Jᵀr leaves in D⁻¹Jᵀr
 
 
 class ModelStep(NamedTuple):
@@ -25,10 +35,12 @@ class ModelStep(NamedTuple):
     products: Tensor | int
     # For the test of convergence, with the column norms as they are now in the place of D.
     extent: Tensor  # ‖Dx‖
+    moved_extent: Tensor  # the same, without large parameters that the step leaves alone
     full_length: Tensor  # of the undamped step, or infinite if that is not known
     full_decrease: Tensor
     slope: Tensor  # ‖D⁻¹Jᵀr‖
     is_accurate: Tensor
+    is_level: Tensor  # whether the slope is all roundoff
 
 
 class Dense(NamedTuple):
@@ -41,45 +53,70 @@ class Dense(NamedTuple):
         self, problem: Problem, at: Iterate, scales: Tensor, radius: Tensor, is_near: Tensor
     ) -> ModelStep:
         M, x = problem.manifold, at.point
+        flat, is_start = flattened(M), radius == 0
         identity = torch.eye(len(scales), dtype=scales.dtype, device=scales.device)
         basis = M.to_tangent_space(x, from_vector(at.gradient, identity))
         columns = map_rows(lambda e: problem.push(x, e), basis)
-        g = M.inner_product(x, at.gradient, basis)
+        g = flat.inner_product(x, flat_gradient(M, flat, at), basis)
 
         # What the projection has removed is penalised as if it had a typical column of its factor.
         # Else JᵀJ would be singular, and a unit vector that is nearly normal would be cheap.
         squares = columns.square().sum(1)
         typical = map_leaves(lambda s: s.mean().expand_as(s), from_vector(at.gradient, squares))
-        projector = torch.cat([leaf.reshape(len(g), -1) for leaf in leaves(basis)], 1)
-        penalty = (identity - projector) * to_vector(typical).sqrt()
+        penalty = (identity - _as_rows(basis)) * to_vector(typical).sqrt()
         norms = (squares + penalty.square().sum(1)).sqrt()
         scales = torch.maximum(scales, norms)
-        extent = (norms * to_vector(M.point_as_tangent(x))).norm()
+        scaled_point = norms * to_vector(M.point_as_tangent(x))
+        extent = scaled_point.norm()
         radius = _or_first(radius, extent, at)
 
         # From here on in units of the norms, in which JᵀJ has a diagonal of at most 1.
         units = torch.where(norms > 0, norms, 1.0)
-        columns, penalty = columns / units[:, None], penalty / units[:, None]
+        shrunk = None
+        if flat is not M:
+            # C may dwarf JᵀJ. In coordinates that shrink towards the boundary, it does not.
+            boundary = boundary_at(flat, x, at.euclidean_gradient, is_start)
+            given = from_vector(at.gradient, units), from_vector(at.gradient, identity)
+            shrunk = _as_rows(boundary.weighted(lambda c, d: d / (d**2 + c).sqrt(), *given))
+            bends = _as_rows(boundary.weighted(lambda c, d: d * (c / (d**2 + c)).sqrt(), *given))
+            columns, penalty = torch.cat([shrunk @ columns, bends], 1), shrunk @ penalty
+            g = shrunk @ g
+        columns, penalty, g = columns / units[:, None], penalty / units[:, None], g / units
         gram = columns @ columns.T + penalty @ penalty.T
         weights = torch.where(norms > 0, scales / units, 1.0)
-        full, z = _damped_step(gram, g / units, weights, radius)
 
         def decrease(z: Tensor) -> Tensor:
-            return -(g / units) @ z - (z @ columns).square().sum() / 2
+            return -g @ z - (z @ columns).square().sum() / 2
 
+        def entries(z: Tensor) -> Tensor:
+            return z / units if shrunk is None else (z / units) @ shrunk
+
+        found = _damped_step(gram, g, weights, radius)
+        full, z = branch(
+            found.is_singular,
+            lambda: _without_gauge(gram, found, decrease, at.cost),
+            lambda: (found.full, found.z),
+        )
+        scaled_step = units * entries(full)
         return ModelStep(
-            step=M.to_tangent_space(x, from_vector(at.gradient, z / units)),
+            step=M.to_tangent_space(x, from_vector(at.gradient, entries(z))),
             length=(weights * z).norm(),
             decrease=decrease(z),
             scales=scales,
             radius=radius,
             products=len(scales),
             extent=extent,
-            full_length=full.norm(),
+            moved_extent=_moved_extent(scaled_point, scaled_step),
+            full_length=scaled_step.norm(),
             full_decrease=decrease(full).abs(),
-            slope=(g / units).norm(),
+            slope=g.norm(),
             is_accurate=torch.ones_like(is_near),
+            is_level=torch.zeros_like(is_near),  # the undamped step is the sharper test
         )
+
+
+def _as_rows(stack: Tree) -> Tensor:
+    return torch.cat([leaf.reshape(len(leaf), -1) for leaf in leaves(stack)], 1)
 
 
 class _Damping(NamedTuple):
@@ -87,11 +124,12 @@ class _Damping(NamedTuple):
     full: Tensor  # the undamped step
     damping: Tensor
     floor: Tensor  # the least that lets a singular JᵀJ be factorised
+    is_singular: Tensor  # whether a pivot was so small that the floor may matter
     done: Tensor
     tries: Tensor
 
 
-def _damped_step(gram: Tensor, g: Tensor, weights: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+def _damped_step(gram: Tensor, g: Tensor, weights: Tensor, radius: Tensor) -> _Damping:
     """The z with (JᵀJ + λD²)z = -g, for λ = 0, and for the least λ that keeps ‖Dz‖ near radius."""
 
     def improve(s: _Damping) -> _Damping:
@@ -104,20 +142,48 @@ def _damped_step(gram: Tensor, g: Tensor, weights: Tensor, radius: Tensor) -> tu
         q = torch.linalg.solve_triangular(low, (weights**2 * z / length)[:, None], upper=False)
         damping = s.damping + (length / radius - 1) / q.square().sum()
         works = failure == 0
+        is_singular = low.diagonal().square().amin() <= 100 * len(g) * s.floor
         return _Damping(
             z=torch.where(works, z, s.z),
             full=torch.where(works & (s.damping == 0), z, s.full),
             damping=torch.where(works, damping, s.damping),
             floor=torch.where(works, s.floor, 16 * s.floor),
+            is_singular=s.is_singular | (works & is_singular),
             done=works & ~(length > 1.1 * radius),
             tries=s.tries + 1,
         )
 
     zero, unknown = torch.zeros_like(radius), torch.full_like(g, torch.nan)
     floor = zero + len(g) * torch.finfo(g.dtype).eps
-    start = _Damping(unknown, unknown, zero, floor, zero.bool(), zero.long())
-    end = while_loop(lambda s: ~s.done & (s.tries < _MAX_FACTORISATIONS), improve, start)
-    return end.full, end.z
+    start = _Damping(unknown, unknown, zero, floor, zero.bool(), zero.bool(), zero.long())
+    return while_loop(lambda s: ~s.done & (s.tries < _MAX_FACTORISATIONS), improve, start)
+
+
+def _without_gauge(
+    gram: Tensor, found: _Damping, decrease: Callable[[Tensor], Tensor], cost: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The undamped and the damped step, less their parts along the null space of J.
+
+    There roundoff in g is divided by the floor, and gives a long step that changes no residual.
+    A direction that is merely weak lowers the cost, and so the step that has it is kept.
+    """
+    shift = 16 * found.floor
+    low, _ = torch.linalg.cholesky_ex(gram + torch.diag(shift.expand(len(gram))))
+
+    def filtered(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        """Multiplies the part with eigenvalue λ by λ/(λ + shift)."""
+        steps, passes = state
+        half = torch.linalg.solve_triangular(low, shift * steps, upper=False)
+        return steps - torch.linalg.solve_triangular(low.T, half, upper=True), passes + 1
+
+    start = torch.stack([found.full, found.z], 1), torch.zeros_like(found.tries)
+    full, z = while_loop(lambda state: state[1] < _GAUGE_PASSES, filtered, start)[0].unbind(1)
+    noise = 2 * _SLOPE_NOISE**2 * torch.finfo(cost.dtype).eps * cost
+    # The step that is taken may lose a little more, since the next one can make up for it.
+    return (
+        torch.where(decrease(full) >= decrease(found.full) - noise, full, found.full),
+        torch.where(decrease(z) >= 0.999 * decrease(found.z) - noise, z, found.z),
+    )
 
 
 class MatrixFree(NamedTuple):
@@ -126,12 +192,14 @@ class MatrixFree(NamedTuple):
     max_products: Setting
 
     def no_scales(self, problem: Problem, x: Tree) -> Tree:
-        return problem.manifold.squared_component_norms(x, problem.manifold.zero_vector(x))
+        M = flattened(problem.manifold)
+        return M.squared_component_norms(x, M.zero_vector(x))
 
     def solve(
         self, problem: Problem, at: Iterate, scales: Tree, radius: Tensor, is_near: Tensor
     ) -> ModelStep:
-        M, x = problem.manifold, at.point
+        curved, x = problem.manifold, at.point
+        M, is_start = flattened(curved), radius == 0
 
         def pulled(weights: Tensor) -> Tree:
             return M.euclidean_to_riemannian_gradient(x, problem.pull(x, weights))
@@ -151,33 +219,79 @@ class MatrixFree(NamedTuple):
         extent = dot(scaled_point, scaled_point).sqrt()
         radius = _or_first(radius, extent, at)
 
-        def precondition(v: Tree) -> Tree:
-            return map_leaves(lambda u, d: u / torch.where(d > 0, d, 1.0) ** 2, v, scales)
+        def product(v: Tree) -> Tree:
+            image = pulled(problem.push(x, v))
+            if M is curved:
+                return image
+            bend = boundary.weighted(lambda c, _: c, scales, v)
+            return add_scaled(image, 1, M.to_tangent_space(x, bend))
+
+        def divided(scales: Tree, v: Tree) -> Tree:
+            """(D² + C)⁻¹v"""
+            scales = map_leaves(lambda d: torch.where(d > 0, d, 1.0), scales)
+            if M is curved:
+                return map_leaves(lambda u, d: u / d**2, v, scales)
+            v = boundary.weighted(lambda c, d: 1 / (d**2 + c), scales, boundary.reduced(v))
+            return curved.to_tangent_space(x, v)
+
+        def slope_in(scales: Tree) -> Tensor:
+            return M.inner_product(x, at.gradient, divided(scales, at.gradient)).sqrt()
+
+        if M is not curved:
+            boundary = boundary_at(M, x, at.euclidean_gradient, is_start)
+            gradient = flat_gradient(curved, M, at)
+            at = at._replace(gradient=gradient, gradient_norm=M.norm(x, gradient))
 
         # The nearer r is to being orthogonal to J's columns, the more digits the step needs. A
         # loose solve can stop far short of the undamped step, so a tight one has the last word.
-        slope = M.inner_product(x, at.gradient, precondition(at.gradient)).sqrt()
-        tolerance = torch.where(is_near, 0.0, slope / (2 * at.cost).sqrt())
-        tolerance = tolerance.clamp(torch.finfo(radius.dtype).eps ** 0.5, 0.1)
-        quadratic = Quadratic(M, at, lambda v: pulled(problem.push(x, v)), precondition)
+        slope, eps = slope_in(scales), torch.finfo(radius.dtype).eps
+        tolerance = torch.where(is_near, 0.0, slope / (2 * at.cost).sqrt()).clamp(eps**0.5, 0.1)
+        # Roundoff in the gradient has a part along the null space of J, which no step removes.
+        # If CG tried, it would run off that way.
+        noise = _SLOPE_NOISE * eps * (2 * at.cost).sqrt() / slope_in(norms)
+        tolerance, is_level = torch.maximum(tolerance, noise), noise >= 1
+        quadratic = Quadratic(M, at, product, lambda v: divided(scales, v))
         # The radius of truncated CG is in the norm that D² gives.
         model = conjugate_gradients(quadratic, radius, tolerance, self.max_products)
         is_full = ~model.on_boundary & (model.decrease > 0)
+        step = scale(~is_level, model.step)
+        scaled_step = map_leaves(torch.mul, norms, step)
+        squared_length = length(scales, step) ** 2
+        if M is not curved:
+            squared_length += dot(step, boundary.weighted(lambda c, _: c, scales, step))
         return ModelStep(
-            step=model.step,
-            length=length(scales, model.step),
+            step=step,
+            length=squared_length.sqrt(),
             decrease=model.decrease,
             scales=scales,
             radius=radius,
             products=model.hessian_products + _PROBES,
             extent=extent,
-            full_length=torch.where(is_full, length(norms, model.step), torch.inf),
+            moved_extent=_moved_extent(scaled_point, scaled_step),
+            full_length=torch.where(is_full, M.norm(x, scaled_step), torch.inf),
             full_decrease=torch.where(is_full, model.decrease, torch.inf),
             slope=slope,
             is_accurate=is_near,
+            is_level=is_level,
         )
+
+
+def flat_gradient(M: Manifold, flat: Manifold, at: Iterate) -> Tree:
+    """The gradient in the metric of `flat`, which is `flattened(M)`."""
+    if flat is M:
+        return at.gradient
+    gradient = flat.euclidean_to_riemannian_gradient(at.point, at.euclidean_gradient)
+    return flat.to_tangent_space(at.point, gradient)
+
+
+def _moved_extent(scaled_point: Tree, scaled_step: Tree) -> Tensor:
+    """‖Dx‖, if every entry were ten times as large as those that the step moves."""
+    x, step = to_vector(scaled_point), to_vector(scaled_step)
+    return torch.fmin(x.norm(), 10 * len(x) ** 0.5 * (x * (step / step.norm())).norm())
 
 
 def _or_first(radius: Tensor, extent: Tensor, at: Iterate) -> Tensor:
     """Moré's first radius is ‖Dx‖. At or near the origin, a share of the residuals stands in."""
-    return torch.where(radius > 0, radius, torch.maximum(extent, 1e-3 * (2 * at.cost).sqrt()))
+    norm = (2 * at.cost).sqrt()
+    first = torch.where(extent > 0, torch.maximum(extent, 1e-3 * norm), norm / 4)
+    return torch.where(radius > 0, radius, first)

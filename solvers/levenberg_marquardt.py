@@ -10,9 +10,10 @@ from ..helpers.control import accept_if
 from ..helpers.precision import relative_noise
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
+from ..manifolds.flat import flattened
 from ..method.settings import ByDtype, Setting, count, not_negative
 from ..problem import Evaluations, Iterate, Needs, Problem
-from .gauss_newton import Dense, MatrixFree, ModelStep
+from .gauss_newton import Dense, MatrixFree, ModelStep, flat_gradient
 
 _FEW_PARAMETERS = 64
 _MAX_DENSE = 10_000
@@ -42,22 +43,23 @@ class LevenbergMarquardt(NamedTuple):
         first = problem.evaluate(start)
         zero, scales = torch.zeros_like(first.cost), self.subproblem.no_scales(problem, start)
         no, eps = zero.bool(), torch.finfo(zero.dtype).eps
-        size = problem.manifold.point_magnitude(start).clamp(max=1)
+        size = flattened(problem.manifold).point_magnitude(start).clamp(max=1)
         negligible = eps**2 * first.cost, 10 * eps**0.5 * size
         return State(first, scales, zero, no, no, *negligible, zero, Evaluations.of_start(first))
 
     def step(self, problem: Problem, state: State) -> State:
-        M, current = problem.manifold, state.iterate
+        M, current = flattened(problem.manifold), state.iterate
         model = self.subproblem.solve(problem, current, state.scales, state.radius, state.is_near)
         candidate = problem.evaluate(M.retraction(current.point, model.step))
 
         actual = current.cost - candidate.cost
         # Where roundoff hides the change, the trapezoidal rule gives it from the two slopes.
         carried = M.transport(current.point, candidate.point, model.step)
-        slopes = M.inner_product(current.point, current.gradient, model.step)
-        slopes = slopes + M.inner_product(candidate.point, candidate.gradient, carried)
-        noise = relative_noise(actual.dtype) * _residual_norm(current) * _magnitude(current, model)
-        rho = torch.where(actual.abs() <= noise, -slopes / 2, actual) / model.decrease
+        here, there = (flat_gradient(problem.manifold, M, at) for at in (current, candidate))
+        slopes = M.inner_product(current.point, here, model.step)
+        slopes = slopes + M.inner_product(candidate.point, there, carried)
+        is_hidden = _may_be_roundoff(actual, current, model)
+        rho = torch.where(is_hidden, -slopes / 2, actual) / model.decrease
         accept = (rho > 1e-4) & candidate.is_finite
 
         shrink = ~accept | (rho < 1 / 4)
@@ -68,7 +70,10 @@ class LevenbergMarquardt(NamedTuple):
         # Where a retraction or the residuals lose more than the last digit, steps hop about the
         # solution. The slopes accept them, so the radius never runs out, but they gain nothing.
         is_futile = accept & (actual <= 0) & (candidate.gradient_norm > current.gradient_norm / 2)
-        is_near = self._is_solved(current, model, is_futile | state.is_near)
+        # A large parameter that stays put says nothing about the others. But one that tends to 0
+        # has no size of its own to go by, so there the cost must have vanished.
+        extent = torch.where(current.cost <= state.no_cost, model.extent, model.moved_extent)
+        is_near = self._is_solved(current, model, extent, is_futile | state.is_near)
         # Towards a solution at the origin the test above has nothing to be relative to.
         has_vanished = (current.cost <= state.no_cost) & (
             M.point_magnitude(current.point) <= state.no_size
@@ -80,36 +85,45 @@ class LevenbergMarquardt(NamedTuple):
             is_near=is_near,
             no_cost=state.no_cost,
             no_size=state.no_size,
-            is_solved=(is_near & model.is_accurate) | has_vanished,
+            is_solved=(is_near & model.is_accurate) | model.is_level | has_vanished,
             step_size=torch.where(accept, M.norm(current.point, model.step), 0.0),
             evaluations=state.evaluations.plus(1, model.products),
         )
 
-    def _is_solved(self, at: Iterate, model: ModelStep, is_futile: Tensor) -> Tensor:
-        eps = torch.finfo(at.cost.dtype).eps
-        roundoff = eps * _magnitude(at, model)
+    def _is_solved(
+        self, at: Iterate, model: ModelStep, extent: Tensor, is_futile: Tensor
+    ) -> Tensor:
+        eps, residual_norm = torch.finfo(at.cost.dtype).eps, _residual_norm(at)
+        # Residuals are differences of numbers as large as ‖Dx‖, and carry their roundoff.
+        roundoff = eps * (residual_norm + extent)
         # The undamped step says how far the solution is, which a damped one would understate.
         is_short = model.full_length <= self.step_tolerance * model.extent
         # One large parameter makes every step look short, even one that would gain much.
+        is_close = model.full_length <= self.step_tolerance * (residual_norm + extent)
         gains_little = model.full_decrease <= 100 * self.step_tolerance * at.cost
         removable = (2 * model.full_decrease).sqrt()  # what that step takes off the residuals
-        may_be_noise = removable <= 2 * relative_noise(at.cost.dtype) * _magnitude(at, model)
+        may_be_noise = removable <= 2 * relative_noise(at.cost.dtype) * (
+            residual_norm + model.extent
+        )
         is_noise = (removable <= roundoff) | (may_be_noise & is_short & is_futile)
         # With large residuals JᵀJ may be singular at the solution, where that step stays long.
-        is_stationary = model.slope <= 10 * eps**0.5 * _residual_norm(at)
+        is_stationary = model.slope <= 10 * eps**0.5 * residual_norm
         # CG gives no undamped step once the radius is small, so there the slope must tell.
         is_stationary = is_stationary | (model.slope <= 16 * roundoff)
         is_exhausted = model.radius <= 16 * roundoff
-        return (is_short & gains_little) | is_noise | (is_exhausted & (is_short | is_stationary))
+        is_done = is_short & is_close & gains_little
+        return is_done | is_noise | (is_exhausted & (is_short | is_stationary))
 
 
 def _residual_norm(at: Iterate) -> Tensor:
     return (2 * at.cost).sqrt()
 
 
-def _magnitude(at: Iterate, model: ModelStep) -> Tensor:
-    """Residuals are differences of numbers as large as ‖Dx‖, and carry their roundoff."""
-    return _residual_norm(at) + model.extent
+def _may_be_roundoff(decrease: Tensor, at: Iterate, model: ModelStep) -> Tensor:
+    eps, norm = torch.finfo(at.cost.dtype).eps, _residual_norm(at)
+    noise = relative_noise(at.cost.dtype) * norm * (norm + model.moved_extent)
+    # That estimate is generous, so it never excuses a rise in the first half of the digits.
+    return (decrease.abs() <= noise) & (-decrease <= eps**0.5 * at.cost)
 
 
 @solver("jacobian")
