@@ -95,6 +95,14 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return zeros.scatter_add(-1, labels, torch.ones_like(labels))
 
 
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    # torch's has no second derivative. Its slope, which this one keeps, is 1/6 in float32.
+    if inplace or not input.requires_grad:
+        return F.hardsigmoid(input, inplace)
+    ramp = F.hardtanh(input, -3, 3)
+    return F.hardsigmoid(input.detach()) + (ramp - ramp.detach()) * 0.1666666716337204
+
+
 def _eigvalsh(*args: Any, **kwargs: Any) -> Tensor:
     # Its derivative uses each eigenvector twice, so their signs cancel.
     with hinted(Hint.ANY_SIGNS):
@@ -104,6 +112,7 @@ def _eigvalsh(*args: Any, **kwargs: Any) -> Tensor:
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.linalg.eigvalsh], _eigvalsh),
     **dict.fromkeys([F.one_hot], _one_hot),
+    **dict.fromkeys([F.hardsigmoid], _hardsigmoid),
     **dict.fromkeys([torch.trace, Tensor.trace], _trace),
     **dict.fromkeys([torch.prod, Tensor.prod], _prod),
     **{f: _with_second_derivative(f) for f in (torch.det, Tensor.det, torch.linalg.det)},
