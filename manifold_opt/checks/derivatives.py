@@ -105,6 +105,7 @@ class _Derivatives:
         self._tolerance = _TOLERANCE[self._at.cost.dtype]
         self._caveat = _KINKS if self._at.cost.dtype == torch.float32 else ""
         self._gradient_name = self._live.gradient_source if not self._live.uses_autodiff else None
+        self._has_rounded_constants = False
 
     def check_gradient(self, v: Tree) -> CheckResult:
         return self._check_gradient(v, self._sample(v))
@@ -148,6 +149,8 @@ class _Derivatives:
 
         magnitude = _length(self._at.euclidean_gradient) + _length(product) * _length(self._x)
         samples = _sample(gradient, self._x, magnitude)
+        if self._has_rounded_constants:
+            samples.allow_rounded_constants(_length(product) + _length(self._at.gradient))
         return samples.remainder(_flat(product)).discrepancy
 
     def _along(self, v: Tree, t: float) -> Tree:
@@ -165,6 +168,12 @@ class _Derivatives:
             return untested(2, obstacle)
         slope, steepness = self._inner(at.gradient, v), _length(at.euclidean_gradient)
         remainder = samples.remainder(slope)
+        if self._live.uses_autodiff and not (remainder.is_right or self._has_rounded_constants):
+            # torch's own derivatives may hold one in float32, as that of hardsigmoid does.
+            self._has_rounded_constants = 0 < remainder.discrepancy <= self._tolerance * steepness
+        if self._has_rounded_constants:
+            samples.allow_rounded_constants(steepness)
+            remainder = samples.remainder(slope)
         if self._gradient_name == "riemannian_gradient":
             # At a critical point the gradient is all roundoff, so its length is no yardstick.
             allowed = self._tolerance * (steepness + samples.changes[-1] / samples.steps[-1])

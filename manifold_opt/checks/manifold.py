@@ -3,7 +3,9 @@
 A manifold goes in, and a `ManifoldReport` names each identity that fails.
 """
 
+import inspect
 import math
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +18,7 @@ from ..helpers.trees import Tree, add_scaled, from_vector, leaves, map_leaves, s
 from ..manifolds import Manifold
 from ..manifolds.foreign import as_manifold
 from ..manifolds.internal import second_order_step
-from ..manifolds.real_view import real_view
+from ..manifolds.real_view import RealView, real_view
 from ..problem import Problem
 from ..problem.differences import central_difference
 from ..problem.functions import Function, Functions, Hessian, as_solvers_call
@@ -71,8 +73,36 @@ def check_manifold(
         except _Fault as fault:
             failures[name] = str(fault)
         except Exception as error:
-            failures[name] = f"It raised {type(error).__name__}: {error}"
+            failures[name] = f"{_culprit(error)} raised {type(error).__name__}: {error}"
     return ManifoldReport(failures, skipped)
+
+
+def _culprit(error: Exception) -> str:
+    """The innermost public method of a manifold that was running, and its arguments."""
+    calls = []
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        names, _, _, values = inspect.getargvalues(frame)
+        owner, method = values.get(names[0]) if names else None, frame.f_code.co_name
+        is_method = isinstance(owner, Manifold) and not isinstance(owner, RealView)
+        if is_method and hasattr(owner, method) and not method.startswith("_"):
+            calls.append((method, [f"{name}={_summary(values.get(name))}" for name in names[1:]]))
+    if not calls:
+        return "It"
+    method, arguments = calls[-1]
+    caller = f", called by {calls[0][0]}," if calls[0][0] != method else ""
+    return f"{method}({', '.join(arguments)}){caller}"
+
+
+def _summary(value: Tree) -> str:
+    def of_leaf(leaf: Any) -> str:
+        if not isinstance(leaf, Tensor):
+            return repr(leaf)
+        entries = ", ".join(f"{entry:.3g}" for entry in leaf.flatten()[:4].tolist())
+        entries += ", ..." * (leaf.numel() > 4) + ", not all finite" * (not leaf.isfinite().all())
+        return f"<{leaf.dtype} of shape {tuple(leaf.shape)}: {entries}>"
+
+    parts = list(map(of_leaf, leaves(value)))
+    return parts[0] if len(parts) == 1 else f"[{', '.join(parts)}]"
 
 
 class _Fault(Exception):

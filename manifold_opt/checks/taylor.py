@@ -123,6 +123,11 @@ class Samples:
         even = _norms(self._even[n:] - 4 * self._even[:-n]) / 3
         return torch.maximum(odd, even)[self.steps[n:] <= limit].max().item()
 
+    def allow_rounded_constants(self, steepness: float) -> None:
+        """Count as roundoff what a float32 constant in a derivative of this size would cause."""
+        relative = torch.finfo(torch.float32).eps / _CLEAR_OF_ROUNDOFF
+        self.roundoff = self.roundoff + relative * (self.changes + steepness * self.steps)
+
     @property
     def is_flat(self) -> bool:
         """Whether roundoff hides every change of the function."""

@@ -65,7 +65,13 @@ class EmbeddedManifold(TensorManifold):
         return self.project_point(point + tangent_vector - excess)
 
     def _violation(self, point: Tensor) -> Tensor:
-        finite = torch.where(point.isfinite(), point, 1.0)  # `svd` and `eigh` raise on NaN
-        projected = self.project_point(finite)
+        # Factorisations raise on NaN, and Cholesky's on a low rank too.
+        stand_in = point.new_ones(self.shape[-2:])
+        if stand_in.ndim == 2:
+            m, n = stand_in.shape
+            unit = torch.eye(m, n, dtype=point.dtype.to_real(), device=point.device)
+            stand_in = unit + stand_in / max(m, n)
+        is_finite = point.isfinite().all(dim=self._axes, keepdim=True)
+        projected = self.project_point(torch.where(is_finite, point, stand_in))
         require_declared_if_complex(self, projected, "The result of project_point")
         return (point - projected) / point.abs().clamp(min=1)
