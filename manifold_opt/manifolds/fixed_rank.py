@@ -18,6 +18,7 @@ from .manifold import Device, Manifold, standard_normal
 from .matrices import diagonal_of, identity_like, skew_part, symmetric_part
 from .orthonormal import q_factor
 from .stiefel import Stiefel
+from .tangents import with_arithmetic
 from .tensors import positive_sizes
 
 
@@ -27,6 +28,7 @@ class Point(NamedTuple):
     vt: Tensor
 
 
+@with_arithmetic
 class Tangent(NamedTuple):
     """U·M·Vᵀ + Up·Vᵀ + U·Vpᵀ, with Up orthogonal to U, and Vp to V."""
 

@@ -8,9 +8,11 @@ methods behind these functions, and no code outside this folder calls those meth
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -19,6 +21,8 @@ from .subclasses import BUILT_IN, key_of_subclass
 
 if TYPE_CHECKING:
     from .manifold import Device, Manifold
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _NAMES_IN_OLDER_PICKLES = {
     "_bounded": "has_finite_diameter",
@@ -116,6 +120,34 @@ def conform_tree(
         shapes = map_leaves(lambda example: [*counts, *example.shape], like)
         raise TypeError(f"{name} must hold tensors of shapes {shapes} for {owner}.")
     return map_leaves(conform, like, value)
+
+
+def converting_arguments(method: F) -> F:
+    """Make a manifold's method take NumPy arrays, and real tensors beside complex ones."""
+
+    @functools.wraps(method)
+    def converting(M: Manifold, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or not all(type(arg) is Tensor for arg in args):
+            args, kwargs = map_leaves(_from_array, (args, kwargs))
+        if M.has_complex_points:
+            args, kwargs = _promoted(args, kwargs)
+        return method(M, *args, **kwargs)
+
+    return cast(F, converting)
+
+
+def _from_array(leaf: Any) -> Any:
+    tensor = as_tensor(leaf) if isinstance(leaf, numpy.ndarray) else None
+    return leaf if tensor is None else tensor
+
+
+def _promoted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Whole arguments only, since the parts of a product may differ on purpose."""
+    dtypes = {x.dtype for x in (*args, *kwargs.values()) if isinstance(x, Tensor)}
+    if len(dtypes) < 2 or not any(dtype.is_complex for dtype in dtypes):
+        return args, kwargs
+    common = functools.reduce(torch.promote_types, dtypes)
+    return map_leaves(lambda x: x.to(common) if isinstance(x, Tensor) else x, (args, kwargs))
 
 
 def made_complex(tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..helpers.matmul_precision import in_full_precision
 from ..helpers.trees import Tree, largest_entry, leaves, map_leaves, scale, to_vector
-from .internal import conform_tree
+from .internal import conform_tree, converting_arguments
 from .matrices import or_one, safe_sqrt
 from .subclasses import require_declared_if_complex
 
@@ -24,6 +24,13 @@ Device = torch.device | str | None
 
 # Besides the public methods, these multiply matrices and are called from outside a manifold.
 _PRIVATE_GEOMETRY = {"__init__", "_random_points", "_second_order_step"}
+# Users call these themselves, with arrays, or with a real point of a complex manifold.
+_ON_POINTS = {
+    *("inner_product", "norm", "projection", "to_tangent_space", "embedding", "zero_vector"),
+    *("euclidean_to_riemannian_gradient", "euclidean_to_riemannian_hessian", "weingarten"),
+    *("retraction", "inverse_retraction", "transport", "exp", "log", "squared_dist", "dist"),
+    *("contains", "project_point", "random_tangent_vector"),
+}
 
 
 class Manifold(ABC):
@@ -58,6 +65,8 @@ class Manifold(ABC):
         for name, method in list(vars(cls).items()):
             is_entry = not name.startswith("_") or name in _PRIVATE_GEOMETRY
             if is_entry and inspect.isfunction(method):
+                if name in _ON_POINTS and cls.__module__.startswith(f"{__package__}."):
+                    method = converting_arguments(method)
                 setattr(cls, name, in_full_precision(method))
 
     def __repr__(self) -> str:
@@ -88,6 +97,7 @@ class Manifold(ABC):
         """A tangent vector as an ambient vector."""
         return tangent_vector
 
+    @converting_arguments
     def zero_vector(self, point: Tree) -> Tree:
         """The zero of the tangent space at `point`."""
         return map_leaves(torch.zeros_like, point)
@@ -106,6 +116,7 @@ class Manifold(ABC):
     def retraction(self, point: Tree, tangent_vector: Tree) -> Tree:
         """Move along a tangent vector, as `exp` does to first order."""
 
+    @converting_arguments
     def inverse_retraction(self, point_a: Tree, point_b: Tree) -> Tree:
         """A tangent vector at `point_a` that leads to a near `point_b`, to first order."""
         return self.projection(point_a, map_leaves(torch.sub, point_b, point_a))
@@ -138,6 +149,7 @@ class Manifold(ABC):
         """The midpoint of a shortest geodesic."""
         return self.exp(point_a, scale(0.5, self.log(point_a, point_b)))
 
+    @converting_arguments
     def contains(self, point: Tree) -> Tensor:
         """Whether `point` is finite and on the manifold, to 1e-5 (1e-4 in float32)."""
         tests = map_leaves(
@@ -164,6 +176,7 @@ class Manifold(ABC):
         `dtype` gives only the precision. Complex points have the dtype `dtype.to_complex()`.
         """
 
+    @converting_arguments
     def random_tangent_vector(
         self, point: Tree, *, generator: torch.Generator | None = None
     ) -> Tree:

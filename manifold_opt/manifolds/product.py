@@ -12,6 +12,7 @@ from torch import Tensor
 from ..helpers.trees import Tree, leaves, map_leaves
 from .internal import manifold_key, restore_pickled
 from .manifold import Device, Manifold
+from .tangents import as_tangent
 
 
 class Product(Manifold):
@@ -57,6 +58,9 @@ class Product(Manifold):
             *trees,
         )
 
+    def _tangent(self, method: str, *trees: Tree) -> Tree:
+        return as_tangent(self._each(method, *trees))
+
     def _sum(self, method: str, *trees: Tree) -> Tensor:
         return functools.reduce(operator.add, leaves(self._each(method, *trees)))
 
@@ -64,40 +68,40 @@ class Product(Manifold):
         return self._sum("inner_product", point, tangent_vector_a, tangent_vector_b)
 
     def projection(self, point: Tree, vector: Tree) -> Tree:
-        return self._each("projection", point, vector)
+        return self._tangent("projection", point, vector)
 
     def to_tangent_space(self, point: Tree, vector: Tree) -> Tree:
-        return self._each("to_tangent_space", point, vector)
+        return self._tangent("to_tangent_space", point, vector)
 
     def embedding(self, point: Tree, tangent_vector: Tree) -> Tree:
         return self._each("embedding", point, tangent_vector)
 
     def zero_vector(self, point: Tree) -> Tree:
-        return self._each("zero_vector", point)
+        return self._tangent("zero_vector", point)
 
     def euclidean_to_riemannian_gradient(self, point: Tree, euclidean_gradient: Tree) -> Tree:
-        return self._each("euclidean_to_riemannian_gradient", point, euclidean_gradient)
+        return self._tangent("euclidean_to_riemannian_gradient", point, euclidean_gradient)
 
     def euclidean_to_riemannian_hessian(
         self, point: Tree, euclidean_gradient: Tree, euclidean_hessian: Tree, tangent_vector: Tree
     ) -> Tree:
         parts = point, euclidean_gradient, euclidean_hessian, tangent_vector
-        return self._each("euclidean_to_riemannian_hessian", *parts)
+        return self._tangent("euclidean_to_riemannian_hessian", *parts)
 
     def retraction(self, point: Tree, tangent_vector: Tree) -> Tree:
         return self._each("retraction", point, tangent_vector)
 
     def inverse_retraction(self, point_a: Tree, point_b: Tree) -> Tree:
-        return self._each("inverse_retraction", point_a, point_b)
+        return self._tangent("inverse_retraction", point_a, point_b)
 
     def transport(self, point_a: Tree, point_b: Tree, tangent_vector_a: Tree) -> Tree:
-        return self._each("transport", point_a, point_b, tangent_vector_a)
+        return self._tangent("transport", point_a, point_b, tangent_vector_a)
 
     def exp(self, point: Tree, tangent_vector: Tree) -> Tree:
         return self._each("exp", point, tangent_vector)
 
     def log(self, point_a: Tree, point_b: Tree) -> Tree:
-        return self._each("log", point_a, point_b)
+        return self._tangent("log", point_a, point_b)
 
     def squared_dist(self, point_a: Tree, point_b: Tree) -> Tensor:
         return self._sum("squared_dist", point_a, point_b)
@@ -126,7 +130,7 @@ class Product(Manifold):
             vector = factor.random_tangent_vector(part, generator=generator)
             return map_leaves(lambda leaf: weight * leaf, vector)
 
-        return map_leaves(weighted, self.manifolds, point)
+        return as_tangent(map_leaves(weighted, self.manifolds, point))
 
     def squared_component_norms(self, point: Tree, tangent_vector: Tree) -> Tree:
         return self._each("squared_component_norms", point, tangent_vector)
