@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.frames import is_users
+from ..helpers.trees import leaves
 from ..method.outer_loop import NEVER, PATIENCE, Limits, Outcome, Outputs
 from ..method.stop import limits_of
 from .options import Options
@@ -63,6 +64,13 @@ def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
         if outputs.constraints:
             values += f", with {violated}"
         remedy = "Start elsewhere, or look for a log, a root or a division at 0."
+        square = [x for x in leaves(outputs.point) if x.ndim > 1 and x.shape[-1] == x.shape[-2] > 1]
+        if any(x.allclose(x.mT) and torch.linalg.eigvalsh(x).min() > 0 for x in square):
+            remedy = (
+                "The cause may be the data: dist and log are not finite at a singular matrix, such "
+                "as a covariance of too few samples. Test the data with M.contains, and add a "
+                f"small multiple of the identity. If the data pass, {remedy.lower()}"
+            )
         return f"At x0 {values}, where finite values are needed. {remedy}"
     if outcome is Outcome.UNBOUNDED:
         return _overflow(cost)

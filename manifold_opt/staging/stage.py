@@ -36,6 +36,10 @@ NUMPY = Diagnostic(
     "For a compiled solve, write the cost in torch and leave out grad.",
 )
 _SUBJECTS = {names.PRECONDITION: "The preconditioner", names.SCHEDULE: "The schedule"}
+_FOR_A_PRECONDITIONER = (
+    "If it calls SciPy or another library on purpose, that is fine, and you can filter "
+    "mo.SlowPathWarning. To compile it, use only torch's functions, such as torch.cholesky_solve."
+)
 _IN_PYTHON, _EAGERLY = "it runs in Python on each step", "the whole solve runs eagerly"
 
 
@@ -141,6 +145,8 @@ def _choose_paths(task: Task, instance: Instance, recording: Recording, faults: 
             if name not in unused:
                 subject = _SUBJECTS.get(name, "Your function")
                 told = replace(why, subject=subject, consequence=why.consequence or _IN_PYTHON)
+                if name == names.PRECONDITION and why.code == "reads_value":
+                    told = replace(told, remedy=_FOR_A_PRECONDITIONER)
                 in_python.setdefault(why, told)
     found = list(in_python.values())
     if task.backend != "eager" and (wrapped := wrapped_part(task.manifold)):

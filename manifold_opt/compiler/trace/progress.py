@@ -20,8 +20,11 @@ class RecordingProgress:
             from tqdm.auto import tqdm  # here, since few recordings are this long
 
             line = Counter(lines[-OPS_PER_UPDATE:]).most_common(1)[0][0]
+            loop = f"the loop at {line}, which mo.scan would record only once"
+            # With no line of the user's, the ops are those of a manifold or a solver.
+            own = "the solver. If a Product has many equal factors, Power is much quicker"
             self._bar = tqdm(
-                desc=f"Recording the loop at {line}, which mo.scan would record only once",
+                desc=f"Recording {loop if line else own}",
                 bar_format="{desc}: {n:,} ops in {elapsed}",
                 delay=QUIET_SECONDS,
                 leave=False,
