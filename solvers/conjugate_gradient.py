@@ -16,7 +16,7 @@ from ..method.settings import Setting, one_of, positive, real
 from ..problem import Evaluations, Iterate, Needs, Problem
 from .line_search import LineSearch, make_line_search
 
-_RULES = "FletcherReeves", "PolakRibiere", "HestenesStiefel", "HagerZhang", "LiuStorey"
+BETA_RULES = "FletcherReeves", "PolakRibiere", "HestenesStiefel", "HagerZhang", "LiuStorey"
 _DESCENT = 0.01  # the share of the gradient's own slope that a direction must have
 
 
@@ -118,7 +118,7 @@ def conjugate_gradient(
     if orth_value is None:
         orth_value = 0.2 if beta_rule == "FletcherReeves" else math.inf
     return ConjugateGradient(
-        beta_rule=one_of("beta_rule", beta_rule, _RULES),
+        beta_rule=one_of("beta_rule", beta_rule, BETA_RULES),
         orth_value=real("orth_value", orth_value, "positive", lambda value: value > 0),
         initial_step_size=positive("initial_step_size", initial_step_size),
         line_search=make_line_search(M, line_search, sufficient_decrease, contraction, curvature),

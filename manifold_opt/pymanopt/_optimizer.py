@@ -113,14 +113,14 @@ def as_count(limit: float) -> int:
 
 
 def _entries(result: Result, visits: dict[int, tuple[float, Tree]]) -> dict[str, list[Any]]:
-    """As in pymanopt, the start counts as iteration 1."""
-    history, steps = result.history, range(len(result.history))
+    """As in pymanopt, each iteration has one entry, which holds the point that it began at."""
+    history, steps = result.history, range(max(len(result.history) - 1, 1))
     entries: dict[str, list[Any]] = {
         "time": [visits[step][0] for step in steps],
         "iteration": [step + 1 for step in steps],
         "point": [visits[step][1] for step in steps],
-        "cost": history.cost.tolist(),
+        "cost": history.cost.tolist()[: len(steps)],
     }
     if not history.gradient_norm.isnan().all():
-        entries["gradient_norm"] = history.gradient_norm.tolist()
+        entries["gradient_norm"] = history.gradient_norm.tolist()[: len(steps)]
     return collections.defaultdict(list, entries)

@@ -19,11 +19,15 @@ from ..solvers import (
     particle_swarm,
     trust_regions,
 )
+from ..solvers.conjugate_gradient import BETA_RULES
 from ._optimizer import Optimizer, as_count
 from ._problem import Translated
 from ._result import OptimizerResult
 
 __all__ = ["ConjugateGradient", "NelderMead", "ParticleSwarm", "SteepestDescent", "TrustRegions"]
+
+OPTIMIZERS = list(__all__)
+"""Their names, as pymanopt lists them."""
 
 
 class TrustRegions(Optimizer):
@@ -121,6 +125,8 @@ class ConjugateGradient(_LineSearching):
         **kwargs: Any,
     ) -> None:
         super().__init__(line_searcher, *args, **kwargs)
+        if beta_rule not in BETA_RULES:
+            raise ValueError(f"Invalid beta rule {beta_rule!r}. Pass one of {list(BETA_RULES)}.")
         self._solver = conjugate_gradient
         own = {"beta_rule": beta_rule, "orth_value": orth_value}
         self._options |= own

@@ -450,7 +450,7 @@ def test_log_and_output(capsys):
     assert result.log.keys() == expected.log.keys()
     assert log.keys() == expected.log["iterations"].keys()
     assert result.log["stopping_criteria"] == expected.log["stopping_criteria"]
-    assert log["iteration"] == list(range(1, result.iterations + 2))
+    assert log["iteration"] == list(range(1, result.iterations + 1))
     assert log["cost"] == pytest.approx([problem.cost(x) for x in log["point"]])
     assert not capsys.readouterr().out
     result = ours.TrustRegions(backend="eager").run(problem)
