@@ -33,13 +33,30 @@ def with_arithmetic(kind: K) -> K:
     return kind
 
 
+class _AsItsBase(type):
+    """A class that tables of types take for its base.
+
+    torch.func wants a tangent vector in the very containers of the point. It looks them up by
+    type, and compares their names.
+    """
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+    def __repr__(cls) -> str:
+        return repr(cls.__base__)
+
+
 @with_arithmetic
-class TangentList(list[Any]):
+class TangentList(list[Any], metaclass=_AsItsBase):
     pass
 
 
 @with_arithmetic
-class TangentTuple(tuple[Any, ...]):
+class TangentTuple(tuple[Any, ...], metaclass=_AsItsBase):
     pass
 
 

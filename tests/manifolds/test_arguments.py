@@ -104,3 +104,12 @@ def test_tangent_vectors_of_several_parts_have_arithmetic(M):
     ):
         assert_same(result, doubled)
     assert_near(M.norm(x, 3 * u - v), torch.tensor(2.0).double(), 1e-12)
+
+
+@pytest.mark.parametrize("container", [list, tuple])
+def test_torch_func_takes_a_tangent_vector_for_a_plain_container(container):
+    M = mo.Product(container([mo.Euclidean(2), mo.Euclidean(2)]))
+    x = M.random_point(generator=seeded())
+    v = M.random_tangent_vector(x, generator=seeded())
+    _, slope = torch.func.jvp(lambda x: x[0] + x[1], (x,), (v,))
+    assert_same(slope, v[0] + v[1])
