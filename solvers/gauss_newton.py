@@ -14,8 +14,6 @@ from torch import Tensor
 from ..helpers.control import branch, map_rows, while_loop
 from ..helpers.hashing import normal_like
 from ..helpers.trees import Tree, add_scaled, dot, from_vector, leaves, map_leaves, scale, to_vector
-from ..manifolds import Manifold
-from ..manifolds.flat import boundary_at, flattened
 from ..method.conjugate_gradients import Quadratic, conjugate_gradients
 from ..method.settings import Setting
 from ..problem import Iterate, Problem
@@ -53,11 +51,11 @@ class Dense(NamedTuple):
         self, problem: Problem, at: Iterate, scales: Tensor, radius: Tensor, is_near: Tensor
     ) -> ModelStep:
         M, x = problem.manifold, at.point
-        flat, is_start = flattened(M), radius == 0
+        flat, is_start = problem.flat, radius == 0
         identity = torch.eye(len(scales), dtype=scales.dtype, device=scales.device)
         basis = M.to_tangent_space(x, from_vector(at.gradient, identity))
         columns = map_rows(lambda e: problem.push(x, e), basis)
-        g = flat.inner_product(x, flat_gradient(M, flat, at), basis)
+        g = flat.inner_product(x, problem.flat_gradient(at), basis)
 
         # What the projection has removed is penalised as if it had a typical column of its factor.
         # Else JᵀJ would be singular, and a unit vector that is nearly normal would be cheap.
@@ -75,7 +73,7 @@ class Dense(NamedTuple):
         shrunk = None
         if flat is not M:
             # C may dwarf JᵀJ. In coordinates that shrink towards the boundary, it does not.
-            boundary = boundary_at(flat, x, at.euclidean_gradient, is_start)
+            boundary = problem.boundary(at, is_start)
             given = from_vector(at.gradient, units), from_vector(at.gradient, identity)
             shrunk = _as_rows(boundary.weighted(lambda c, d: d / (d**2 + c).sqrt(), *given))
             bends = _as_rows(boundary.weighted(lambda c, d: d * (c / (d**2 + c)).sqrt(), *given))
@@ -179,11 +177,11 @@ def _without_gauge(
     start = torch.stack([found.full, found.z], 1), torch.zeros_like(found.tries)
     full, z = while_loop(lambda state: state[1] < _GAUGE_PASSES, filtered, start)[0].unbind(1)
     noise = 2 * _SLOPE_NOISE**2 * torch.finfo(cost.dtype).eps * cost
+    before = decrease(found.full)
+    loss = before - decrease(full)
     # The step that is taken may lose a little more, since the next one can make up for it.
-    return (
-        torch.where(decrease(full) >= decrease(found.full) - noise, full, found.full),
-        torch.where(decrease(z) >= 0.999 * decrease(found.z) - noise, z, found.z),
-    )
+    is_harmless = loss <= noise + before / 1000
+    return torch.where(loss <= noise, full, found.full), torch.where(is_harmless, z, found.z)
 
 
 class MatrixFree(NamedTuple):
@@ -192,14 +190,14 @@ class MatrixFree(NamedTuple):
     max_products: Setting
 
     def no_scales(self, problem: Problem, x: Tree) -> Tree:
-        M = flattened(problem.manifold)
+        M = problem.flat
         return M.squared_component_norms(x, M.zero_vector(x))
 
     def solve(
         self, problem: Problem, at: Iterate, scales: Tree, radius: Tensor, is_near: Tensor
     ) -> ModelStep:
         curved, x = problem.manifold, at.point
-        M, is_start = flattened(curved), radius == 0
+        M, is_start = problem.flat, radius == 0
 
         def pulled(weights: Tensor) -> Tree:
             return M.euclidean_to_riemannian_gradient(x, problem.pull(x, weights))
@@ -238,8 +236,8 @@ class MatrixFree(NamedTuple):
             return M.inner_product(x, at.gradient, divided(scales, at.gradient)).sqrt()
 
         if M is not curved:
-            boundary = boundary_at(M, x, at.euclidean_gradient, is_start)
-            gradient = flat_gradient(curved, M, at)
+            boundary = problem.boundary(at, is_start)
+            gradient = problem.flat_gradient(at)
             at = at._replace(gradient=gradient, gradient_norm=M.norm(x, gradient))
 
         # The nearer r is to being orthogonal to J's columns, the more digits the step needs. A
@@ -274,14 +272,6 @@ class MatrixFree(NamedTuple):
             is_accurate=is_near,
             is_level=is_level,
         )
-
-
-def flat_gradient(M: Manifold, flat: Manifold, at: Iterate) -> Tree:
-    """The gradient in the metric of `flat`, which is `flattened(M)`."""
-    if flat is M:
-        return at.gradient
-    gradient = flat.euclidean_to_riemannian_gradient(at.point, at.euclidean_gradient)
-    return flat.to_tangent_space(at.point, gradient)
 
 
 def _moved_extent(scaled_point: Tree, scaled_step: Tree) -> Tensor:

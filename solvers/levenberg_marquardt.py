@@ -10,10 +10,9 @@ from ..helpers.control import accept_if
 from ..helpers.precision import relative_noise
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
-from ..manifolds.flat import flattened
 from ..method.settings import ByDtype, Setting, count, not_negative
 from ..problem import Evaluations, Iterate, Needs, Problem
-from .gauss_newton import Dense, MatrixFree, ModelStep, flat_gradient
+from .gauss_newton import Dense, MatrixFree, ModelStep
 
 _FEW_PARAMETERS = 64
 _MAX_DENSE = 10_000
@@ -43,19 +42,19 @@ class LevenbergMarquardt(NamedTuple):
         first = problem.evaluate(start)
         zero, scales = torch.zeros_like(first.cost), self.subproblem.no_scales(problem, start)
         no, eps = zero.bool(), torch.finfo(zero.dtype).eps
-        size = flattened(problem.manifold).point_magnitude(start).clamp(max=1)
+        size = problem.flat.point_magnitude(start).clamp(max=1)
         negligible = eps**2 * first.cost, 10 * eps**0.5 * size
         return State(first, scales, zero, no, no, *negligible, zero, Evaluations.of_start(first))
 
     def step(self, problem: Problem, state: State) -> State:
-        M, current = flattened(problem.manifold), state.iterate
+        M, current = problem.flat, state.iterate
         model = self.subproblem.solve(problem, current, state.scales, state.radius, state.is_near)
         candidate = problem.evaluate(M.retraction(current.point, model.step))
 
         actual = current.cost - candidate.cost
         # Where roundoff hides the change, the trapezoidal rule gives it from the two slopes.
         carried = M.transport(current.point, candidate.point, model.step)
-        here, there = (flat_gradient(problem.manifold, M, at) for at in (current, candidate))
+        here, there = map(problem.flat_gradient, (current, candidate))
         slopes = M.inner_product(current.point, here, model.step)
         slopes = slopes + M.inner_product(candidate.point, there, carried)
         is_hidden = _may_be_roundoff(actual, current, model)

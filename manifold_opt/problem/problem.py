@@ -10,6 +10,7 @@ from torch import Tensor
 from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree, add_scaled, dot, leaves, map_leaves, scale
 from ..manifolds import Manifold
+from ..manifolds.flat import Boundary, boundary_at, flattened
 from .differences import best_step, central_difference
 from .functions import (
     CURVATURE,
@@ -137,6 +138,21 @@ class Problem:
         if PRECONDITION not in self.offers:
             return vector
         return self.manifold.to_tangent_space(point, self.oracle.call(PRECONDITION, point, vector))
+
+    @property
+    def flat(self) -> Manifold:
+        """The manifold with its open factors made flat, or the manifold itself if it has none."""
+        return flattened(self.manifold)
+
+    def flat_gradient(self, at: Iterate) -> Tree:
+        if (flat := self.flat) is self.manifold:
+            return at.gradient
+        gradient = flat.euclidean_to_riemannian_gradient(at.point, at.euclidean_gradient)
+        return flat.to_tangent_space(at.point, gradient)
+
+    def boundary(self, at: Iterate, is_start: Tensor) -> Boundary:
+        """The curvature that keeps a step on `flat` inside."""
+        return boundary_at(self.flat, at.point, at.euclidean_gradient, is_start)
 
     def values(self, point: Tree) -> list[Tensor]:
         """The vector c(x), in parts: the residuals, or the equalities and the inequalities."""
