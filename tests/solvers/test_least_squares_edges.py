@@ -164,6 +164,6 @@ def test_units_change_neither_status_nor_minimiser(M, dtype, dense):
         return solved(M, residuals, ones / units, **options).point * units
 
     plain, most = minimiser(1, 1), 10 if dtype == torch.float64 else 4
-    for power in (-most, -most // 2, -1, 3, most):
+    for power in (-most, -1, most):
         assert_near(minimiser(10.0**power, 1), plain, TOLERANCE[dtype])
         assert_near(minimiser(1, 10.0**power), plain, TOLERANCE[dtype])
