@@ -185,9 +185,37 @@ def has_custom_backward(output: Tensor) -> bool:
     return any(isinstance(node, custom) for node in _autograd_nodes(output))
 
 
+def has_reentrant_checkpoint(output: Tensor) -> bool:
+    """Whether torch's `CheckpointFunction`, or a library's copy of it, takes part in `output`."""
+    return any("Checkpoint" in node.name() for node in _autograd_nodes(output))
+
+
 def graph_leaves(output: Tensor) -> list[Tensor]:
     """The leaves that `output.backward()` would give a gradient."""
     return [node.variable for node in _autograd_nodes(output) if hasattr(node, "variable")]
+
+
+def leaves_used_before(output: Tensor, newest: int) -> list[Tensor]:
+    """Those of `graph_leaves` that an op had read by the time of `newest_autograd_node`."""
+    early = (node for node in _autograd_nodes(output) if node._sequence_nr() <= newest)
+    parents = (parent for node in early for parent, _ in node.next_functions)
+    return [parent.variable for parent in parents if hasattr(parent, "variable")]
+
+
+def hooks_of(leaf: Tensor) -> list[str]:
+    """The methods by which hooks have been put on it."""
+    hooks = {
+        "register_hook": leaf._backward_hooks,
+        "register_post_accumulate_grad_hook": leaf._post_accumulate_grad_hooks,
+    }
+    return [method for method, registered in hooks.items() if registered]
+
+
+def memory_of(item: object) -> int | None:
+    """The address of a tensor's storage, which its views share. None if it has no plain one."""
+    if not (isinstance(item, Tensor) and item.layout is torch.strided and is_plain(item)):
+        return None
+    return None if item._is_zerotensor() else item.untyped_storage().data_ptr() or None
 
 
 def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
