@@ -67,6 +67,7 @@ class Call:
     checkpoint: Checkpoint | None  # to resume from
     diagnostics: dict[Diagnostic, None] = dataclasses.field(default_factory=dict)  # for the result
     compile_time: float = 0.0
+    has_followed_data: bool = False  # that a callback of `fit` has changed
 
     @property
     def options(self) -> Options:

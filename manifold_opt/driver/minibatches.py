@@ -4,10 +4,13 @@ For a DataLoader, solve.py makes a `LoaderCall` in place of a `Call`. With `batc
 shuffles for itself (problem/minibatches.py), and `on_all_data` amends the result afterwards.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
@@ -15,10 +18,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compiler import Run, Snapshot, layout_of
+from ..compiler import Interceptor, Operator, Run, Snapshot, layout_of, memory_of
 from ..helpers.diagnostics import Diagnostic
-from ..helpers.trees import Tree, map_leaves
-from ..problem import Problem
+from ..helpers.trees import Tree, leaves, map_leaves
+from ..problem import Iterate, Problem
 from ..problem.bound import bound_to
 from ..problem.functions import Arguments
 from ..problem.minibatches import count_samples, take_samples
@@ -33,8 +36,10 @@ from .options import Options
 from .report import convergence
 from .result import Result, Status
 
-MAX_ENTRIES_AT_ONCE = 2**22
-"""Of data in minibatches. A cost on any more might not fit in memory."""
+MAX_BYTES_AT_ONCE = 256 * 2**20
+"""For the evaluation of all the data after a solve on minibatches."""
+
+_MANY_ROWS = 1024  # from which a cost on all pairs of rows could outgrow that
 
 MAX_LOOPED = 100
 """Instances. An evaluation in Python takes about a millisecond, so for more it pays to record."""
@@ -49,6 +54,7 @@ _RECORDED_ANEW = Diagnostic(
 
 # For each plan of a first evaluation: the plans that take one step, by the layout of their batch.
 _step_plans: weakref.WeakKeyDictionary[Plan, dict[Hashable, Plan]] = weakref.WeakKeyDictionary()
+_bytes_needed: weakref.WeakKeyDictionary[Plan, float] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -96,6 +102,7 @@ class _Stream:
         self._begin_epoch()
         self.position_after_step = self.now
         """That of the last batch which a run has finished with."""
+        self.arguments_after_step: Arguments
 
     def next(self) -> Arguments:
         """The entries of a batch come before `args`."""
@@ -108,6 +115,9 @@ class _Stream:
                 "or a list that is not empty."
             )
         self.now = _Position(self.now.epoch, self.now.position + 1)
+        return self._arguments_of(batch)
+
+    def _arguments_of(self, batch: Any) -> Arguments:
         entries = list(batch) if isinstance(batch, (list, tuple)) else [batch]
         moved = map_leaves(lambda x: x.to(self._device) if isinstance(x, Tensor) else x, entries)
         return Arguments([*moved, *self._args])
@@ -115,8 +125,8 @@ class _Stream:
     def seek(self, to: _Position) -> None:
         set_random_state(to.epoch, self._device, self._generator)
         self._begin_epoch()
-        for _ in range(to.position):
-            next(self._epoch, None)
+        for batch in collections.deque(itertools.islice(self._epoch, to.position), maxlen=1):
+            self.arguments_after_step = self._arguments_of(batch)
         self.now = self.position_after_step = to
 
     def _begin_epoch(self) -> None:
@@ -131,7 +141,7 @@ class _LoaderRun:
         self._call, self._stream, self._plan, self._run = call, call.stream, plan, first
         self._step_plans = _step_plans.setdefault(plan, {})
         self._rows = [first.advance(0)]
-        self.arguments = call.instance.arguments
+        self._stream.arguments_after_step = call.instance.arguments
         self._stream.position_after_step = self._stream.now
 
     def advance(self, steps: int) -> Tensor:
@@ -155,7 +165,8 @@ class _LoaderRun:
             stack.callback(lambda: run.close())  # by then it is the old one, unless the step fails
             self._call.note(plan.diagnostics)
             self._rows.append(run.advance(1)[1:])
-            run, self._run, self.arguments = self._run, run, instance.arguments
+            run, self._run = self._run, run
+            self._stream.arguments_after_step = instance.arguments
             self._stream.position_after_step = self._stream.now
 
     def _plan_for(self, instance: Instance) -> Plan:
@@ -197,22 +208,32 @@ def example_args(options: Options, device: torch.device) -> tuple[Any, ...]:
     return tuple(options.args)
 
 
-def args_of_last_step(call: Call, run: Run) -> tuple[Any, ...]:
-    args = (run.arguments if isinstance(run, _LoaderRun) else call.instance.arguments).values
-    if call.task.minibatches:
-        return take_samples(args, run.snapshot().state.state.batch.indices)
-    return args
+def args_of_last_step(call: Call, state: Any) -> tuple[Any, ...]:
+    """Those on which the iterate of a method's `state` was evaluated."""
+    if isinstance(call, LoaderCall):
+        return call.stream.arguments_after_step.values
+    args = call.instance.arguments.values
+    return take_samples(args, state.batch.indices) if call.task.minibatches else args
+
+
+def evaluate_in_python(task: Task, instance: Instance, plan: Plan, point: Tree) -> Iterate:
+    """On all of the instance's arguments."""
+    problem = Problem(task.manifold, task.oracle(instance, plan.faults), task.hessian)
+    with torch.inference_mode(False), plan.undoing_writes:
+        return problem.evaluate(point)
 
 
 def on_all_data(call: Call, plan: Plan, result: Result) -> Result:
     """With the cost and the gradient's norm of all the data, where they can be had."""
-    entries = sum(x.numel() for x in call.at(0).arguments.tensors)
     is_finite = torch.as_tensor(result.status != Status.NONFINITE, device=result.cost.device)
-    if call.task.share or entries > MAX_ENTRIES_AT_ONCE or not is_finite.any():
+    if call.task.share or not is_finite.any():
         return result
     try:
+        if (needed := _bytes_for_all_rows(call, plan, result)) >= MAX_BYTES_AT_ONCE:
+            return _of_last_minibatch(result, needed)
         if isinstance(call, BatchCall):
-            cost, norm = _evaluate_batch(call, plan, result)
+            fit_together = needed * call.size < MAX_BYTES_AT_ONCE
+            cost, norm = _evaluate_batch(call, plan, result, fit_together)
         else:
             cost, norm = _evaluate(call.task, call.instance, plan, result)
     except (RuntimeError, ValueError, IndexError):  # the cost may count on the batch's size
@@ -232,17 +253,75 @@ def on_all_data(call: Call, plan: Plan, result: Result) -> Result:
     return dataclasses.replace(result, status=statuses, message=message, _message_of=message_of)
 
 
+def _bytes_for_all_rows(call: Call, plan: Plan, result: Result) -> float:
+    """The memory of one minibatch's cost and gradient, scaled to all the rows of one instance."""
+    assert call.task.minibatches is not None
+    (total, size), instance, point = call.task.minibatches, call.instance, result.point
+    if isinstance(call, BatchCall):
+        index = int((result.status != Status.NONFINITE).nonzero()[0])
+        instance, point = call.at(index), map_leaves(operator.itemgetter(index), point)
+    live, device = call.task.oracle(instance, plan.faults), instance.like.device
+
+    def bytes_for(rows: int) -> int:
+        some, before = live.on_batch(torch.arange(rows, device=device)), random_state(device)
+        # Differences repeat the cost, but hold one evaluation at a time.
+        evaluate = some.cost if live.differences_gradient else some.evaluate
+        with torch.inference_mode(False), plan.undoing_writes:
+            made = _bytes_made_by(functools.partial(evaluate, point))
+        set_random_state(before, device)
+        return made
+
+    if plan not in _bytes_needed:
+        one, count = bytes_for(size), total / size
+        needed = one * count
+        if needed < MAX_BYTES_AT_ONCE and total >= max(_MANY_ROWS, 4 * size):
+            # A contrastive loss or a kernel grows as the square, which the second difference shows.
+            growth = bytes_for(3 * size) - 2 * bytes_for(2 * size) + one
+            needed += max(growth, 0) * count * (count - 1) / 2
+        _bytes_needed[plan] = needed
+    return _bytes_needed[plan]
+
+
+def _bytes_made_by(function: Callable[[], object]) -> int:
+    """Of all the tensors that its ops give, which is what a recording of it holds."""
+    sizes = []
+
+    def note(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = op.function(*args, **kwargs)
+        if not (op.is_view or op.written):
+            sizes.extend(x.untyped_storage().nbytes() for x in leaves(result) if memory_of(x))
+        return result
+
+    with Interceptor(note):
+        function()
+    return sum(sizes)
+
+
+def _of_last_minibatch(result: Result, needed: float) -> Result:
+    note = (
+        "The cost and the gradient norm are those of the last minibatch, since all the data at "
+        f"once would take about {needed / 2**20:,.0f} MB."
+    )
+    if (earlier := result._message_of) is not None:
+        result = dataclasses.replace(result, _message_of=functools.partial(_noted, earlier, note))
+    return dataclasses.replace(result, message=f"{result.message} {note}")
+
+
+def _noted(earlier: Callable[[int], str], note: str, index: int) -> str:
+    return f"{earlier(index)} {note}"
+
+
 def _evaluate(task: Task, instance: Instance, plan: Plan, result: Result) -> tuple[Tensor, Tensor]:
     if result.status is Status.NONFINITE:
         return result.cost, result.gradient_norm
-    problem = Problem(task.manifold, task.oracle(instance, plan.faults), task.hessian)
-    with torch.inference_mode(False), plan.undoing_writes:
-        end = problem.evaluate(result.point)
+    end = evaluate_in_python(task, instance, plan, result.point)
     return end.cost, end.gradient_norm
 
 
-def _evaluate_batch(call: BatchCall, plan: Plan, result: Result) -> tuple[Tensor, Tensor]:
-    if plan.instances and call.size > MAX_LOOPED:
+def _evaluate_batch(
+    call: BatchCall, plan: Plan, result: Result, fit_together: bool
+) -> tuple[Tensor, Tensor]:
+    if plan.instances and call.size > MAX_LOOPED and fit_together:
         # By a solve without minibatches, which takes no step.
         task = dataclasses.replace(call.task, minibatches=None, is_sampled=False, check=False)
         inputs = call.instance.inputs._replace(start=map_leaves(Tensor.contiguous, result.point))

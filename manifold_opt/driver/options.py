@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..compiler import BACKENDS
-from ..helpers.diagnostics import Code
+from ..helpers.diagnostics import Code, Diagnostic
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
 from ..method import Method
@@ -164,6 +164,13 @@ class Options:
                 raise TypeError(f"{one}= and {other}= do not go together. {remedy}")
 
 
+class Edit(NamedTuple):
+    """What a callback has written to a model."""
+
+    point: Tree | None  # None if the fitted parameters are as they were
+    changes_data: bool  # whether it wrote to buffers or frozen parameters
+
+
 class Request(NamedTuple):
     solver: str
     manifold: Manifold
@@ -172,7 +179,10 @@ class Request(NamedTuple):
     options: Options
     given: Tree = ()  # tensors for the method itself, as in `Problem`
     # Only `fit` and the pymanopt layer set these.
-    after_accepted_step: Callable[[Tree, tuple[Any, ...]], None] | None = None  # (point, args)
+    in_python: Diagnostic | None = None  # as in `Task`, and so is the next
+    before_recording: Callable[[tuple[Any, ...]], None] | None = None
+    take_edit: Callable[[], Edit | None] | None = None  # what the last callback has written
+    update_buffers: Callable[[Tree, tuple[Any, ...]], None] | None = None  # (point, args)
     buffers: Sequence[torch.Tensor] = ()  # what that changes, and a checkpoint must hold
     keeps_own_test: bool = False  # a method's test of convergence counts even beside stop=
     expected: tuple[Code, ...] = ()  # slow paths that need no warning

@@ -64,13 +64,13 @@ class HostLoop:
     def to_end(
         self,
         observers: Callable[["HostLoop"], list[Observer]],
-        after_accepted_step: Callable[[], None] | None,
+        after_callback: Callable[[], None] | None,
     ) -> Result:
         run, result = self._run, None
         try:
-            if self._options.is_watched or after_accepted_step:
+            if self._options.is_watched:
                 self._begin_watching(observers)
-                result = self.result(self._watch(after_accepted_step))
+                result = self.result(self._watch(after_callback))
                 self._finish()
                 return result
             self._rows.append(run.advance(MAX_STEPS))
@@ -141,7 +141,7 @@ class HostLoop:
         for observer in self._observers:
             observer.finish()
 
-    def _watch(self, after_accepted_step: Callable[[], None] | None) -> Outcome | Tensor:
+    def _watch(self, after_callback: Callable[[], None] | None) -> Outcome | Tensor:
         run, callback = self._run, self._options.callback
         interval, is_called_off = int(self._options.callback_interval), False
         steps = 1 if self._next_pause() < math.inf else MAX_STEPS
@@ -149,7 +149,6 @@ class HostLoop:
             if callback is not None:
                 steps = min(steps, interval - self._iteration % interval)
             outcome = Outcome.CALLED_OFF if is_called_off else self._timed_out()
-            steps = 1 if after_accepted_step else steps
             steps, outcome = self._call.processes.agree(steps, outcome, run)
             if not run.running() or self._has_ended(outcome):
                 return outcome
@@ -160,10 +159,10 @@ class HostLoop:
             # Later steps may be slower, so advances grow by doubling.
             affordable = self._next_pause() * len(rows) / max(time.perf_counter() - began, 1e-9)
             steps = math.ceil(max(1, min(affordable, 2 * steps, MAX_STEPS)))
-            if after_accepted_step and History([rows]).step_size.item() > 0:
-                after_accepted_step()
             if callback is not None and (self._iteration % interval == 0 or not run.running()):
                 is_called_off = _is_true(callback(self._call.presented(self.result())))
+                if after_callback:
+                    after_callback()
 
     def _advance(self, steps: int) -> Tensor:
         self.keep(rows := self._run.advance(steps))

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..compiler import Run
 from ..helpers.diagnostics import SlowPathWarner, warn_of_doubt
 from ..helpers.trees import Tree, leaves, map_leaves
 from ..manifolds.real_view import joined, real_view
@@ -30,6 +29,7 @@ from .batches import BatchCall, BatchedArgs
 from .call import Call, OneProcess, is_numpy, limits_for, starting_point
 from .displays import displays_for
 from .groups import Ranks
+from .models import ModelRun
 from .options import Request
 from .report import add_notes
 from .result import Result, Status
@@ -87,8 +87,11 @@ def _task(request: Request, batch: BatchedArgs | None) -> Task:
         rows = Minibatches(total, int(size)) if size < total else None
     problem = request.manifold, request.functions, request.method, options.stop
     is_sampled = rows is not None or options.data is not None
+    # A stochastic solver follows plain backward wherever it leads, which leaves nothing to check.
+    check = options.check and not (request.in_python and Needs.NOISE in request.method.needs)
+    choices = options.backend, options.fuse, check, options.is_batch, rows, is_sampled
     return Task(
-        *problem, options.backend, options.fuse, options.check, options.is_batch, rows, is_sampled
+        *problem, *choices, in_python=request.in_python, before_recording=request.before_recording
     )
 
 
@@ -144,7 +147,9 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
     Every such retry is made here. A plan avoids the faults that it is staged with, so this ends.
     """
     # The shortcut past the recording would run a cost on all of its data, or NumPy code on tensors.
-    may_skip = may_skip and not (call.task.is_sampled or call.request.expected)
+    may_skip = may_skip and not (
+        call.task.is_sampled or call.request.expected or call.task.in_python
+    )
     faults = NO_FAULTS
     while True:
         try:
@@ -161,16 +166,18 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
 
 
 def _run(call: Call, plan: Plan) -> Result:
-    began, saved, hook = time.perf_counter(), call.checkpoint, call.request.after_accepted_step
+    began, saved, after_callback = time.perf_counter(), call.checkpoint, None
     with contextlib.ExitStack() as stack:
         random_before = checkpoints.random_state(call.instance.like.device) if saved else {}
         run = call.begin(plan, stack)
+        if call.request.update_buffers or call.request.take_edit:
+            run = ModelRun(call, plan, run, stack)
+            after_callback = run.follow_edit
         saver = functools.partial(checkpoints.saver, call, run)
         loop = HostLoop(call, run, plan.executable.name, began, saver)
         if saved:
             loop.keep(checkpoints.resume(call, saved, run, random_before))
-        after_step = functools.partial(_after_accepted_step, call, run) if hook else None
-        return loop.to_end(functools.partial(_observers, call), after_step)
+        return loop.to_end(functools.partial(_observers, call), after_callback)
 
 
 def _observers(call: Call, loop: HostLoop) -> list[Observer]:
@@ -178,11 +185,6 @@ def _observers(call: Call, loop: HostLoop) -> list[Observer]:
     if (path := options.checkpoint) is not None:
         observers += [checkpoints.CheckpointWriter(path, options.checkpoint_interval, loop.result)]
     return observers + displays_for(options, call.instance.limits)
-
-
-def _after_accepted_step(call: Call, run: Run) -> None:
-    assert call.request.after_accepted_step is not None
-    call.request.after_accepted_step(run.outputs().point, minibatches.args_of_last_step(call, run))
 
 
 def _verified(call: Call, plan: Plan, result: Result, is_plain_call: bool) -> Result:
@@ -197,6 +199,7 @@ def _verified(call: Call, plan: Plan, result: Result, is_plain_call: bool) -> Re
     first_cost = own.history.cost[:1]
     may_change = is_plain_call and call.options.callback is not None and plan.is_cost_recorded
     is_known = may_change and len(first_cost) and not (call.checkpoint or call.request.buffers)
+    is_known = is_known and not call.has_followed_data
     if is_known and (doubt := changed_cost(task, instance, plan, first_cost[0])):
         warn_of_doubt(doubt)
         return replace(result, diagnostics=(*result.diagnostics, doubt))

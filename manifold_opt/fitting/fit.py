@@ -1,22 +1,30 @@
-"""Fitting a model in place."""
+"""Fitting a model in place: `fit` turns parameters and closures into a request, and solves it.
+
+The closures first run with stand-ins for the parameters, which can be compiled. If the examination
+finds that wrong, they run on the model itself, in Python.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from ..compiler import hooks_of
 from ..driver.entry import Solver, make_request, solve_once
 from ..driver.minibatches import example_args
+from ..driver.options import Edit, Request
 from ..driver.result import Result
+from ..helpers.diagnostics import Diagnostic
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
 from ..problem.functions import Function
 from ..solvers import trust_regions
+from .examination import examine, points_around
+from .in_place import Generators, InPlace, is_same
 from .parameters import Model, Name, Parameters
-from .standing_in import call_with, modules_run_by
+from .standing_in import NeedsPlainBackward, call_with, modules_run_by
 
 _TAKE_POINTS = {
     "grad",
@@ -43,7 +51,7 @@ def fit(
     names, patterns such as "*.weight", or positions in the list to the manifolds that those
     parameters must stay on. Other options are the solver's; `equality` and `inequality` are
     closures as `loss` is. The result's point is a dict by name. A callback finds the current point
-    in the parameters too.
+    in the parameters too, and the solve goes on from what it writes to them.
     """
     if not callable(loss):
         raise TypeError("loss must be a function, as in lambda: F.mse_loss(model(X), y).")
@@ -58,51 +66,154 @@ def fit(
         if name in _TAKE_POINTS or (name == "hess" and callable(value)):
             raise TypeError(f"fit takes no {name}=. Call the solver itself to pass one.")
     trained = Parameters(parameters, manifolds or {})
+    return _Fit(parameters, trained, solver, loss, options).solve()
 
-    def evaluate(closure: Function, point: Tree, copies: list[Tensor], args: Any) -> Any:
-        originals, values = trained.tensors + buffers, trained.values(point) + copies
-        return call_with(lambda: closure(*args), module, originals, values)
 
-    def of_point(closure: Function) -> Function:
+class _Fit:
+    def __init__(
+        self,
+        parameters: Model,
+        trained: Parameters,
+        solver: Solver,
+        loss: Function,
+        options: dict[str, Any],
+    ) -> None:
+        self._trained, self._loss, self._callback = trained, loss, options.get("callback")
+        constraints = {n: f for n in ("equality", "inequality") if callable(f := options.get(n))}
+        self._closures = [loss, *constraints.values()]
+        options = options | {name: self._of_point(f) for name, f in constraints.items()}
+        if callable(self._callback):
+            options["callback"] = self._call_back
+        self._request = make_request(solver, trained.manifold, self._of_point(loss), None, options)
+        self._start = trained.start()
+        self._example: tuple[Any, ...] | None = None
+        self._edit: Edit | None = None
+        self._in_python: Diagnostic | None = None
+        self._is_examined = self._is_in_callback = False
+        if not isinstance(parameters, nn.Module):
+            with self._generators():
+                parameters = modules_run_by(self._example_loss(), trained.tensors)
+        self._model = InPlace(trained, parameters)
+
+    def solve(self) -> Result:
+        generators = self._generators()
+        try:
+            try:
+                return self._written(solve_once(self._completed_request(), self._start))
+            except NeedsPlainBackward as needed:
+                self._in_python = needed.diagnostic
+            generators.restore()  # so that the minibatches come in the same order
+            return self._written(solve_once(self._completed_request(), self._start))
+        except BaseException as error:
+            if isinstance(result := vars(error).get("result"), Result):
+                vars(error)["result"] = self._written(result)
+            raise
+
+    def _completed_request(self) -> Request:
+        request = self._request._replace(in_python=self._in_python)
+        if self._callback is not None:
+            request = request._replace(take_edit=self._take_edit)
+        changes_buffers = bool(self._model.buffers) and self._changes_buffers()
+        if changes_buffers:
+            request = request._replace(
+                update_buffers=self._update_buffers, buffers=self._model.buffers
+            )
+        if self._in_python:
+            return request
+        # A repeated call skips the recording and the examination, and would not notice these.
+        if changes_buffers or any(map(hooks_of, self._trained.tensors)):
+            self._examine(self._example_args())
+        return request._replace(before_recording=self._examine)
+
+    def _examine(self, args: tuple[Any, ...]) -> None:
+        if self._is_examined:
+            return
+        needs, check = self._request.method.needs, self._request.options.check
+        for closure in self._closures:
+            bound = functools.partial(closure, *args)
+            examine(self._model, bound, self._start, needs=needs, compare=check)
+        self._is_examined = True
+
+    def _of_point(self, closure: Function) -> Function:
         def function(point: Tree, *args: Any) -> Any:
-            return evaluate(closure, point, [buffer.clone() for buffer in buffers], args)
+            model, bound = self._model, functools.partial(closure, *args)
+            if self._in_python:
+                return model.as_function(bound, point)
+            values = self._trained.values(point) + [buffer.clone() for buffer in model.buffers]
+            return call_with(bound, model.module, self._trained.tensors + model.buffers, values)
 
         vars(function)["__wrapped__"] = closure  # so that messages name the user's function
         return function
 
-    def written(result: Result) -> Result:
-        return dataclasses.replace(result, point=trained.write(result.point))
+    def _generators(self) -> Generators:
+        options = self._request.options
+        own = options.generator, getattr(options.data, "generator", None)
+        return Generators(self._start[0].device, own)
 
-    for name in ("equality", "inequality"):
-        if callable(options.get(name)):
-            options[name] = of_point(options[name])
-    if callable(callback := options.get("callback")):
-        options["callback"] = lambda result: callback(written(result))
-    request = make_request(solver, trained.manifold, of_point(loss), None, options)
-    start = trained.start()
-    example = functools.cache(lambda: example_args(request.options, start[0].device))
-    module = (
-        parameters
-        if isinstance(parameters, nn.Module)
-        else modules_run_by(lambda: loss(*example()))
-    )
-    buffers = list(module.buffers())
+    def _example_args(self) -> tuple[Any, ...]:
+        if self._example is None:
+            with self._generators():
+                self._example = example_args(self._request.options, self._start[0].device)
+        return self._example
 
-    def buffers_after(point: Tree, args: tuple[Any, ...]) -> list[Tensor]:
-        copies = [buffer.clone() for buffer in buffers]
-        evaluate(loss, [part.clone() for part in point], copies, args)
-        return [copy.detach() for copy in copies]
+    def _example_loss(self) -> Callable[[], Any]:
+        return functools.partial(self._loss, *self._example_args())
 
-    def update_buffers(point: Tree, args: tuple[Any, ...]) -> None:
-        for buffer, value in zip(buffers, buffers_after(point, args), strict=True):
-            buffer.data.copy_(value)
+    # Buffers.
 
-    if buffers and not all(map(torch.equal, buffers, buffers_after(start, example()))):
-        request = request._replace(after_accepted_step=update_buffers, buffers=buffers)
+    def _changes_buffers(self) -> bool:
+        points = [self._start]
+        if self._in_python:  # an average of the weights may be at rest at the start
+            points.append(next(points_around(self._trained, self._start)))
+        with self._generators():
+            after = functools.partial(self._model.buffers_after, self._example_loss())
+            return any(after(point, with_backward=False) is not None for point in points)
 
-    try:
-        return written(solve_once(request, start))
-    except BaseException as error:
-        if isinstance(result := vars(error).get("result"), Result):
-            vars(error)["result"] = written(result)
-        raise
+    def _update_buffers(self, point: Tree, args: tuple[Any, ...]) -> None:
+        loss, model = functools.partial(self._loss, *args), self._model
+        if values := model.buffers_after(loss, point, with_backward=bool(self._in_python)):
+            for buffer, value in zip(model.buffers, values, strict=True):
+                if not is_same(buffer, value):
+                    buffer.data.copy_(value)
+
+    # The model's part in results.
+
+    def _written(self, result: Result) -> Result:
+        if self._is_in_callback:  # it has raised, and the model keeps what it wrote before that
+            point = self._trained.point_of(self._trained.tensors)
+            result = dataclasses.replace(result, point=point)
+        return dataclasses.replace(result, point=self._trained.write(result.point))
+
+    def _call_back(self, result: Result) -> Any:
+        assert self._callback is not None
+        trained, model = self._trained, self._model
+        result, point = self._written(result), trained.point_of(trained.tensors)
+        frozen = [tensor for tensor in model.module.parameters() if not tensor.requires_grad]
+        data = {tensor: tensor.detach().clone() for tensor in frozen + model.buffers}
+        self._is_in_callback = True
+        answer = self._callback(result)
+        has_moved = not all(map(is_same, point, trained.point_of(trained.tensors)))
+        changes_data = not all(map(is_same, data, data.values()))
+        if self._request.options.group is not None:
+            if has_moved:
+                raise ValueError(
+                    "The callback writes to the parameters, which a solve with group= cannot "
+                    "follow. Return True, change them on every rank, and call fit again."
+                )
+        elif has_moved or changes_data:
+            self._edit = Edit(self._point_in_model() if has_moved else None, changes_data)
+        self._is_in_callback = False
+        return answer
+
+    def _point_in_model(self) -> Tree:
+        for tensor in self._trained.tensors:
+            if not tensor.isfinite().all():
+                raise ValueError(
+                    f"The callback has written NaN or infinity to {self._trained.name_of(tensor)}. "
+                    "Write finite values, or return True to stop."
+                )
+        return self._trained.start()
+
+    def _take_edit(self) -> Edit | None:
+        edit, self._edit = self._edit, None
+        return edit

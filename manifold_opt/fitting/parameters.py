@@ -2,7 +2,7 @@
 
 import difflib
 import fnmatch
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -35,6 +35,16 @@ class Parameters:
         self.manifold = Product([*self._constrained.values(), *flat])
         self.tensors = [*self._constrained, *self._free]
 
+    def name_of(self, tensor: Tensor) -> str:
+        return f"the parameter {self._names[tensor]!r}"
+
+    def point_of(self, values: Sequence[Tensor]) -> Tree:
+        """The inverse of `values`, as a copy."""
+        count = len(self._constrained)
+        point = [value.detach().clone() for value in values[:count]]
+        flat = [value.detach().reshape(-1) for value in values[count:]]
+        return [*point, torch.cat(flat)] if flat else point
+
     def start(self) -> Tree:
         point = []
         for tensor, manifold in self._constrained.items():
@@ -44,8 +54,7 @@ class Parameters:
                 warn_user(f"{name} is not on {manifold}, and is projected onto it.", UserWarning)
                 part = manifold.project_point(part)
             point.append(part)
-        flat = [tensor.detach().reshape(-1) for tensor in self._free]
-        return [*point, torch.cat(flat)] if flat else point
+        return self.point_of([*point, *self._free])
 
     def values(self, point: Tree) -> list[Tensor]:
         """Those of `tensors`."""

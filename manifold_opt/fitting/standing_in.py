@@ -1,4 +1,8 @@
-"""Runs a closure with other values standing in for the parameters that it reads."""
+"""Runs a closure with other values standing in for the parameters that it reads.
+
+That makes the loss a function of a point, which can be recorded. Where it cannot be done,
+`NeedsPlainBackward` tells fit.py to use the parameters themselves.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -7,10 +11,19 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..compiler import graph_leaves, tensor_tables
-from ..helpers.trees import leaves, map_leaves
+from ..compiler import graph_leaves, leaves_used_before, newest_autograd_node, tensor_tables
+from ..helpers.diagnostics import Diagnostic
+from ..helpers.trees import leaves, map_leaves, variable
 
 _GRAD: Any = Tensor.grad
+
+
+class NeedsPlainBackward(Exception):
+    """Stand-ins would give another cost or gradient than the user's own training loop does."""
+
+    def __init__(self, reason: str, remedy: str, line: str | None = None) -> None:
+        consequence = "it runs in Python on each step, with plain backward on the model itself"
+        self.diagnostic = Diagnostic("plain_backward", reason, remedy, consequence, line)
 
 
 class _StandIns(TorchFunctionMode):
@@ -23,25 +36,32 @@ class _StandIns(TorchFunctionMode):
     ) -> Any:
         if func is Tensor.backward:
             raise ValueError("The loss of fit must not call backward. Just return the loss.")
-        if func in (_GRAD.__get__, _GRAD.__set__) and not args[0].is_leaf:
+        is_of_grad = func in (_GRAD.__get__, _GRAD.__set__)
+        if is_of_grad and (id(args[0]) in self._values or not args[0].is_leaf):
             return None  # closures for torch.optim begin with zero_grad
         args, kwargs = map_leaves(lambda arg: self._values.get(id(arg), arg), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def modules_run_by(closure: Callable[[], Any]) -> nn.Module:
-    """Runs `closure`, and puts back the buffers of those modules."""
+def modules_run_by(closure: Callable[[], Any], parameters: Sequence[Tensor]) -> nn.Module:
+    """Runs `closure` on copies of the parameters, and puts back the buffers of those modules."""
+    copies = {id(tensor): variable(tensor).clone() for tensor in parameters}
+    tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
     modules: dict[nn.Module, None] = {}
     saved: dict[Tensor, Tensor] = {}
 
     def note(module: nn.Module, _inputs: object) -> None:
+        if module not in modules:
+            tables.extend((table, dict(table)) for table in tensor_tables(module))
         modules[module] = None
         saved.update((b, b.detach().clone()) for b in module.buffers() if b not in saved)
 
     try:
-        with nn.modules.module.register_module_forward_pre_hook(note), _StandIns({}):
+        with nn.modules.module.register_module_forward_pre_hook(note), _StandIns(copies):
             closure()
     finally:
+        for table, entries in reversed(tables):
+            table.update(entries)
         for buffer, original in saved.items():
             buffer.data.copy_(original)
     return nn.ModuleList(modules)
@@ -54,15 +74,20 @@ def call_with(
     values: Sequence[Tensor],
 ) -> Any:
     stand_ins = dict(zip(map(id, originals), values, strict=True))
+    newest = newest_autograd_node()
     # A module's own entries are replaced too, since no mode sees what Function.apply is given.
     with _replaced_in(module, stand_ins), _StandIns(stand_ins):
         result = closure()
     outputs = [output for output in leaves(result) if isinstance(output, Tensor)]
     if any(id(leaf) in stand_ins for output in outputs for leaf in graph_leaves(output)):
-        raise ValueError(
-            "The loss uses a parameter where fit cannot put another value in its place: through a "
-            "tensor made from it outside the loss, or as an argument of an autograd.Function. "
-            "Make such tensors inside the loss, and give a Function parameter.clone()."
+        if any(id(leaf) in stand_ins for y in outputs for leaf in leaves_used_before(y, newest)):
+            raise ValueError(
+                "The loss uses a tensor that was made from a parameter outside the loss, and that "
+                "would keep its value as the parameter changes. Make it inside the loss."
+            )
+        raise NeedsPlainBackward(
+            "passes a parameter itself to an autograd.Function, or to code that fit cannot see",
+            "Pass parameter.clone() there.",
         )
     return result
 

@@ -24,6 +24,7 @@ Code: TypeAlias = Literal[
     "manifold_loop",
     "numpy_function",
     "unfaithful_recording",
+    "plain_backward",
     # Other slow paths.
     "gradient_by_differences",
     "hessian_by_differences",

@@ -54,6 +54,8 @@ def stage(
     require_on_manifold(task.manifold, instance.inputs.start)
     # A graph is a great many live objects, which the collector would walk again and again.
     with torch.inference_mode(False), without_collection():
+        if task.before_recording:
+            task.before_recording(task.first_args(instance))
         recording, faults = _record(task, instance, faults)
         findings = verify.verify_functions(task, instance, recording, faults)
         for doubt in findings.doubts:
@@ -85,6 +87,8 @@ def _record(task: Task, instance: Instance, faults: Faults) -> tuple[Recording, 
     try:
         if task.takes_numpy:
             recording.refuse(replace(NUMPY, line=task.cost_line), *task.function_names)
+        elif task.in_python:
+            recording.refuse(task.in_python, *task.function_names)
         elif not _is_eager(task):
             indices = task.first_minibatch(instance)
             recording.record(live, task.function_names, task.hessian, indices)
@@ -172,7 +176,7 @@ def _refused_functions(
 ) -> dict[str, Diagnostic]:
     """Those that must run in Python, and why."""
     recorder, refused = recording.recorder, dict(recording.in_python)
-    if fault := faults.get("unfaithful_recording"):
+    if not task.in_python and (fault := faults.get("unfaithful_recording")):
         why = recorder.random_draw or replace(fault, line=task.cost_line)
         refused |= dict.fromkeys(task.function_names, why)
     if fault := faults.get("gradient_by_differences"):

@@ -5,7 +5,7 @@ The driver makes both from a user's call. A compiled solve has one task and many
 
 import functools
 import inspect
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from types import CodeType, MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
@@ -26,7 +26,7 @@ from ..problem import Needs
 from ..problem import functions as names
 from ..problem.functions import Arguments, Functions, Hessian
 from ..problem.live import LiveOracle
-from ..problem.minibatches import Minibatches
+from ..problem.minibatches import Minibatches, take_samples
 from ..problem.shared import Share
 
 Faults: TypeAlias = Mapping[Code, Diagnostic]
@@ -51,6 +51,9 @@ class Task:
     is_sampled: bool  # whether a step sees only part of the data
     takes_numpy: bool = False  # whether the user's own functions are handed arrays
     share: Share | None = None  # in a group
+    # Only `fit` sets these.
+    in_python: Diagnostic | None = None  # why no function may be recorded, or derived twice
+    before_recording: Callable[[tuple[Any, ...]], None] | None = None  # given the first `args`
 
     @functools.cached_property
     def needs(self) -> Needs:
@@ -58,6 +61,8 @@ class Task:
 
     @functools.cached_property
     def hessian(self) -> Hessian:
+        if self.in_python and self.needs & (Needs.HESSIAN | Needs.RESIDUALS):
+            return Hessian.DIFFERENCES
         if Needs.RESIDUALS in self.needs:
             return Hessian.GAUSS_NEWTON
         return self.functions.hessian if Needs.HESSIAN in self.needs else Hessian.UNUSED
@@ -119,6 +124,10 @@ class Task:
             return None
         seed = torch.tensor(instance.limits.seed, device=instance.like.device)
         return self.minibatches.first(seed).indices
+
+    def first_args(self, instance: "Instance") -> tuple[Any, ...]:
+        args, indices = instance.arguments.values, self.first_minibatch(instance)
+        return args if indices is None else take_samples(args, indices)
 
     def first_oracle(self, instance: "Instance", faults: Faults = NO_FAULTS) -> LiveOracle:
         """As `oracle`, on the data that the first evaluation sees."""

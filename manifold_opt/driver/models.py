@@ -1,0 +1,124 @@
+"""The run of `mo.fit`, which keeps a model and the solver's state in step.
+
+solve.py wraps a run in a `ModelRun` if the request has buffers to update, or a callback that may
+write to the model.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compiler import Run, Snapshot
+from ..helpers.trees import Tree, map_leaves
+from ..method.outer_loop import BestSoFar, Outcome, Progress, judged_anew
+from ..problem import Needs
+from ..problem.bound import bound_to
+from ..problem.functions import Arguments
+from ..staging.plan import Plan
+from .call import Call
+from .minibatches import LoaderCall, args_of_last_step, evaluate_in_python
+from .result import History
+
+
+class ModelRun:
+    def __init__(self, call: Call, plan: Plan, run: Run, stack: contextlib.ExitStack) -> None:
+        """`stack` closes `run`, and will close any run that takes its place."""
+        self._call, self._plan, self._stack = call, plan, stack
+        self._run = self._first = run
+        self._rows: list[Tensor] = []
+        self._is_stochastic = Needs.NOISE in call.task.needs
+        stack.callback(self.close)
+
+    def advance(self, steps: int) -> Tensor:
+        """With buffers to update, it takes one step at a time."""
+        update = self._call.request.update_buffers
+        if update is None:
+            return self._run.advance(steps)
+        self._rows.append(self._run.advance(0))
+        if steps and self.running():
+            if self._is_stochastic:
+                # As in torch.optim, the forward pass that gave the gradient updates the buffers.
+                state = self.snapshot().state.state
+                if state.is_accepted or not state.steps:
+                    update(state.iterate.point, args_of_last_step(self._call, state))
+            self._rows.append(row := self._run.advance(1))
+            if not self._is_stochastic and History([row]).step_size.item() > 0:
+                update(self.outputs().point, self._call.instance.arguments.values)
+        rows, self._rows = torch.cat(self._rows), []
+        return rows
+
+    def follow_edit(self) -> None:
+        """Go on from whatever the callback has just written to the model."""
+        take_edit = self._call.request.take_edit
+        if not (take_edit and (edit := take_edit())):
+            return
+        self._call.has_followed_data |= edit.changes_data
+        progress: Progress = self.snapshot().state
+        old: Any = progress.state
+        point = old.iterate.point if edit.point is None else edit.point
+        if self._is_stochastic:
+            new = self._moved(old, point)
+            # A program reads its data once, as it starts. A DataLoader's starts on each step.
+            if edit.changes_data and not isinstance(self._call, LoaderCall):
+                self._start_again(point)
+        else:
+            # What the method has learnt, such as curvature, was of another place or another cost.
+            new = self._start_again(point)
+            new = new._replace(evaluations=map_leaves(torch.add, old.evaluations, new.evaluations))
+        roundoff = 16 * torch.finfo(old.iterate.cost.dtype).eps * old.iterate.cost.abs()
+        if edit.point is not None or not (new.iterate.cost - old.iterate.cost).abs() <= roundoff:
+            failure = torch.where(new.iterate.is_finite, 0, Outcome.NONFINITE_START.value)
+            records = BestSoFar.of_start(new.iterate)
+            progress = progress._replace(state=new, records=records, outcome=failure)
+            progress = judged_anew(progress, self._call.instance.limits, self._call.task.needs)
+        self._run.load(progress, progress.outcome == 0)
+
+    def _moved(self, state: Any, point: Tree) -> Any:
+        """The moments and the place in the data stay, as they do with torch.optim."""
+        call = self._call
+        instance = call.instance._replace(arguments=Arguments(args_of_last_step(call, state)))
+        return state._replace(
+            iterate=evaluate_in_python(call.task, instance, self._plan, point),
+            momentum=call.task.manifold.transport(state.iterate.point, point, state.momentum),
+            evaluations=state.evaluations.plus(1),
+        )
+
+    def _start_again(self, point: Tree) -> Any:
+        """Puts a new run in place of the present one, and gives its method's first state."""
+        call = self._call
+        instance = call.instance._replace(inputs=call.instance.inputs._replace(start=point))
+        if not self._plan.suits(instance.arguments):
+            self._plan = call.stage_for(instance, self._plan)
+            call.note(self._plan.diagnostics)
+            self._stack.enter_context(
+                bound_to(call.task.oracle(instance, self._plan.faults), point)
+            )
+        with contextlib.ExitStack() as unless_begun:
+            run = unless_begun.enter_context(contextlib.closing(self._plan.start(instance)))
+            run.advance(0)
+            unless_begun.pop_all()
+        self.close()
+        self._run = run
+        return run.snapshot().state.state
+
+    def undelivered_rows(self) -> list[Tensor]:
+        return [*self._rows, *self._run.undelivered_rows()]
+
+    def running(self) -> bool:
+        return self._run.running()
+
+    def outputs(self) -> Tree:
+        return self._run.outputs()
+
+    def snapshot(self) -> Snapshot:
+        return self._run.snapshot()
+
+    def load(self, state: Tree, running: Tensor) -> None:
+        self._run.load(state, running)
+
+    def close(self) -> None:
+        run, self._run = self._run, self._first
+        if run is not self._first:
+            run.close()
