@@ -284,7 +284,7 @@ def _bytes_for_all_rows(call: Call, plan: Plan, result: Result) -> float:
 
 def _bytes_made_by(function: Callable[[], object]) -> int:
     """Of all the tensors that its ops give, which is what a recording of it holds."""
-    sizes = []
+    sizes: list[int] = []
 
     def note(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = op.function(*args, **kwargs)

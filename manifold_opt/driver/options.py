@@ -18,6 +18,7 @@ from ..method import Method
 from ..method.settings import count, not_negative, one_of, positive
 from ..method.stop import Criterion
 from ..problem.functions import Functions
+from ..staging.task import Examiner
 from .result import Result
 
 _EXCLUSIVE = {
@@ -180,7 +181,7 @@ class Request(NamedTuple):
     given: Tree = ()  # tensors for the method itself, as in `Problem`
     # Only `fit` and the pymanopt layer set these.
     in_python: Diagnostic | None = None  # as in `Task`, and so is the next
-    before_recording: Callable[[tuple[Any, ...]], None] | None = None
+    examiner: Examiner | None = None
     take_edit: Callable[[], Edit | None] | None = None  # what the last callback has written
     update_buffers: Callable[[Tree, tuple[Any, ...]], None] | None = None  # (point, args)
     buffers: Sequence[torch.Tensor] = ()  # what that changes, and a checkpoint must hold

@@ -87,12 +87,12 @@ def _task(request: Request, batch: BatchedArgs | None) -> Task:
         rows = Minibatches(total, int(size)) if size < total else None
     problem = request.manifold, request.functions, request.method, options.stop
     is_sampled = rows is not None or options.data is not None
-    # A stochastic solver follows plain backward wherever it leads, which leaves nothing to check.
-    check = options.check and not (request.in_python and Needs.NOISE in request.method.needs)
-    choices = options.backend, options.fuse, check, options.is_batch, rows, is_sampled
-    return Task(
-        *problem, *choices, in_python=request.in_python, before_recording=request.before_recording
+    task = Task(
+        *problem, options.backend, options.fuse, options.check, options.is_batch, rows, is_sampled
     )
+    if request.in_python or request.examiner:
+        return replace(task, in_python=request.in_python, examiner=request.examiner)
+    return task
 
 
 def _complete_task(call: Call) -> None:

@@ -168,8 +168,9 @@ class _Watcher:
 def _watch(model: InPlace, closure: Callable[[], Any], start: Tree, needs: Needs) -> None:
     trained = model.trained
     with model.kept():
-        variables = variable(trained.values(start))
-        stand_ins, copies = [x.clone() for x in variables], [x.clone() for x in model.buffers]
+        variables = variable(start)
+        stand_ins = [value.clone() for value in trained.values(variables)]
+        copies = [buffer.clone() for buffer in model.buffers]
         memories, watcher = [*map(memory_of, stand_ins)], _Watcher(model, stand_ins, copies)
         originals, assigned = trained.tensors + model.buffers, set[int]()
 
@@ -212,8 +213,11 @@ def _failure_of_backward(
         return NeedsPlainBackward("uses reentrant checkpointing", _NO_CHECKPOINTS)
     try:
         pull_back(outputs, weights_for(outputs), variables, False)
-    except Exception:  # if plain backward fails too, the slow path will raise that
-        return NeedsPlainBackward("has a gradient that only plain backward gives", _NO_CHECKPOINTS)
+    except Exception as error:  # if plain backward fails too, the slow path will raise that
+        return NeedsPlainBackward(
+            f"has a gradient that only plain backward gives ({error!r})",
+            "Look for sparse gradients, or for an autograd.Function that calls backward.",
+        )
     return None
 
 

@@ -6,12 +6,12 @@ finds that wrong, they run on the model itself, in Python.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..compiler import hooks_of
+from ..compiler import hooks_of, memory_of
 from ..driver.entry import Solver, make_request, solve_once
 from ..driver.minibatches import example_args
 from ..driver.options import Edit, Request
@@ -70,6 +70,8 @@ def fit(
 
 
 class _Fit:
+    """One call of `fit`. It is also the `Examiner` of its request."""
+
     def __init__(
         self,
         parameters: Model,
@@ -122,10 +124,13 @@ class _Fit:
             return request
         # A repeated call skips the recording and the examination, and would not notice these.
         if changes_buffers or any(map(hooks_of, self._trained.tensors)):
-            self._examine(self._example_args())
-        return request._replace(before_recording=self._examine)
+            self.examine(self._example_args())
+        return request._replace(examiner=self)
 
-    def _examine(self, args: tuple[Any, ...]) -> None:
+    def may_capture(self, tensors: Sequence[Tensor]) -> bool:
+        return set(map(memory_of, self._trained.tensors)).isdisjoint(map(memory_of, tensors))
+
+    def examine(self, args: tuple[Any, ...]) -> None:
         if self._is_examined:
             return
         needs, check = self._request.method.needs, self._request.options.check

@@ -20,11 +20,11 @@ from ..compiler import (
     graph_leaves,
     has_custom_backward,
     has_reentrant_checkpoint,
-    tensor_tables,
 )
 from ..driver.checkpoints import random_state, set_random_state
 from ..helpers.trees import Tree, leaves, unflatten
 from .parameters import Parameters
+from .standing_in import entries_of, put_back
 
 
 class InPlace:
@@ -39,7 +39,8 @@ class InPlace:
     def as_function(self, closure: Callable[[], Any], point: Tree) -> Any:
         """What `closure` gives at `point`, with a derivative that plain backward computes."""
         evaluation = _Evaluation(self, closure)
-        outputs = iter(_PlainBackward.apply(evaluation, *self.trained.values(point)))
+        apply: Callable[..., Sequence[Tensor]] = _PlainBackward.apply
+        outputs = iter(apply(evaluation, *self.trained.values(point)))
         given = leaves(evaluation.result)
         return unflatten(evaluation.result, [next(outputs) if _is_tensor(x) else x for x in given])
 
@@ -55,8 +56,7 @@ class InPlace:
         self, closure: Callable[[], Any], point: Tree, *, with_backward: bool
     ) -> list[Tensor] | None:
         """None if the closure writes to none. Checkpointing does so in the backward pass too."""
-        tables, own = tensor_tables(self.module), set(self.buffers)
-        places = {x: (table, name) for table in tables for name, x in table.items() if x in own}
+        places = {tensor: (table, name) for table, name, tensor in entries_of(self.module)}
         counts = [*map(_writes_to, self.buffers)]
         with self.kept():
             self.put(self.trained.values(point))
@@ -109,12 +109,12 @@ class InPlace:
                 try:
                     for leaf in others:
                         leaf.grad = None
-                    total.backward(retain_graph=True)  # type: ignore[no-untyped-call]
+                    total.backward(retain_graph=True)
                 finally:
                     for leaf, gradient in others.items():
                         leaf.grad = gradient
             else:
-                total.backward(retain_graph=True, inputs=tensors)  # type: ignore[no-untyped-call]
+                total.backward(retain_graph=True, inputs=tensors)
         return [torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in tensors]
 
     def writes_parameter(self, tensor: Tensor) -> ValueError:
@@ -129,14 +129,13 @@ class _Saved:
     """The values that a model has now, and the tensors that hold them."""
 
     def __init__(self, model: InPlace) -> None:
-        self._tables = [(table, dict(table)) for table in tensor_tables(model.module)]
+        self._entries = entries_of(model.module)
         tensors = {*model.trained.tensors, *model.module.buffers(), *model.written}
         writable = [x for x in tensors if x.layout is torch.strided and not x.is_inference()]
         self._values = [(x, x.data, x.detach().clone()) for x in writable if not _is_expanded(x)]
 
     def restore(self) -> None:
-        for table, entries in self._tables:
-            table.update(entries)
+        put_back(self._entries)
         for tensor, memory, value in self._values:
             # Through `data`, or autograd would refuse the graphs that have read them.
             tensor.data = memory.copy_(value)

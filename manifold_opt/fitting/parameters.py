@@ -30,6 +30,8 @@ class Parameters:
         _require_trainable(self._names)
         self._constrained = _assign(manifolds, named)
         self._free = [tensor for tensor in self._names if tensor not in self._constrained]
+        # Read now: a fingerprint would take a later read for data, and never match a recording.
+        self._shapes = [tensor.shape for tensor in self._free]
         self._sizes = [tensor.numel() for tensor in self._free]
         flat = [Euclidean(sum(self._sizes))] if self._free else []
         self.manifold = Product([*self._constrained.values(), *flat])
@@ -59,9 +61,7 @@ class Parameters:
     def values(self, point: Tree) -> list[Tensor]:
         """Those of `tensors`."""
         pieces = point[-1].split(self._sizes) if self._free else ()
-        shaped = (
-            piece.view(tensor.shape) for piece, tensor in zip(pieces, self._free, strict=True)
-        )
+        shaped = (piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True))
         return [*point[: len(self._constrained)], *shaped]
 
     def write(self, point: Tree) -> dict[Name, Tensor]:

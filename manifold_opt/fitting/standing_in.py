@@ -5,8 +5,8 @@ That makes the loss a function of a point, which can be recorded. Where it canno
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -16,6 +16,9 @@ from ..helpers.diagnostics import Diagnostic
 from ..helpers.trees import leaves, map_leaves, variable
 
 _GRAD: Any = Tensor.grad
+
+Entry: TypeAlias = tuple[dict[str, Any], str, Any]
+"""A module's table of parameters or buffers, a name in it, and the tensor by that name."""
 
 
 class NeedsPlainBackward(Exception):
@@ -46,13 +49,13 @@ class _StandIns(TorchFunctionMode):
 def modules_run_by(closure: Callable[[], Any], parameters: Sequence[Tensor]) -> nn.Module:
     """Runs `closure` on copies of the parameters, and puts back the buffers of those modules."""
     copies = {id(tensor): variable(tensor).clone() for tensor in parameters}
-    tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
+    entries: list[Entry] = []
     modules: dict[nn.Module, None] = {}
     saved: dict[Tensor, Tensor] = {}
 
     def note(module: nn.Module, _inputs: object) -> None:
         if module not in modules:
-            tables.extend((table, dict(table)) for table in tensor_tables(module))
+            entries.extend(entries_of(module))
         modules[module] = None
         saved.update((b, b.detach().clone()) for b in module.buffers() if b not in saved)
 
@@ -60,8 +63,7 @@ def modules_run_by(closure: Callable[[], Any], parameters: Sequence[Tensor]) -> 
         with nn.modules.module.register_module_forward_pre_hook(note), _StandIns(copies):
             closure()
     finally:
-        for table, entries in reversed(tables):
-            table.update(entries)
+        put_back(reversed(entries))
         for buffer, original in saved.items():
             buffer.data.copy_(original)
     return nn.ModuleList(modules)
@@ -94,16 +96,19 @@ def call_with(
 
 @contextlib.contextmanager
 def _replaced_in(module: nn.Module, stand_ins: dict[int, Tensor]) -> Iterator[None]:
-    places = [
-        (table, name, tensor)
-        for table in tensor_tables(module)
-        for name, tensor in table.items()
-        if id(tensor) in stand_ins
-    ]
+    places = [entry for entry in entries_of(module) if id(entry[2]) in stand_ins]
     try:
         for table, name, tensor in places:
             table[name] = stand_ins[id(tensor)]
         yield
     finally:
-        for table, name, tensor in places:
-            table[name] = tensor
+        put_back(places)
+
+
+def entries_of(module: nn.Module) -> list[Entry]:
+    return [(table, *item) for table in tensor_tables(module) for item in table.items()]
+
+
+def put_back(entries: Iterable[Entry]) -> None:
+    for table, name, tensor in entries:
+        table[name] = tensor

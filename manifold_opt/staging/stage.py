@@ -49,13 +49,18 @@ def stage(
 ) -> Plan:
     """With `may_skip`, functions that do just what they did before are not recorded again."""
     entry = cache.ShortcutEntry(task, instance) if may_skip else None
-    if entry and not faults and (plan := entry.get()):
+    plan = entry.get() if entry and not faults else None
+    if (
+        plan
+        and plan.captures
+        and (not task.examiner or task.examiner.may_capture(plan.captures.tensors))
+    ):
         return plan
     require_on_manifold(task.manifold, instance.inputs.start)
     # A graph is a great many live objects, which the collector would walk again and again.
     with torch.inference_mode(False), without_collection():
-        if task.before_recording:
-            task.before_recording(task.first_args(instance))
+        if task.examiner:
+            task.examiner.examine(task.first_args(instance))
         recording, faults = _record(task, instance, faults)
         findings = verify.verify_functions(task, instance, recording, faults)
         for doubt in findings.doubts:

@@ -5,10 +5,10 @@ The driver makes both from a user's call. A compiled solve has one task and many
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -35,6 +35,16 @@ Faults: TypeAlias = Mapping[Code, Diagnostic]
 NO_FAULTS: Faults = MappingProxyType({})
 
 
+class Examiner(Protocol):
+    """A front end's own check, for functions that it has made from the user's."""
+
+    def examine(self, args: tuple[Any, ...]) -> None:
+        """Before they are recorded on these. It raises if they must not be."""
+
+    def may_capture(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether an earlier recording may be used with these, and no new examination."""
+
+
 @dataclass(frozen=True)
 class Task:
     """All of a solve that a call of its compiled form does not change."""
@@ -53,7 +63,7 @@ class Task:
     share: Share | None = None  # in a group
     # Only `fit` sets these.
     in_python: Diagnostic | None = None  # why no function may be recorded, or derived twice
-    before_recording: Callable[[tuple[Any, ...]], None] | None = None  # given the first `args`
+    examiner: Examiner | None = None
 
     @functools.cached_property
     def needs(self) -> Needs:

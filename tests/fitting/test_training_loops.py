@@ -104,6 +104,27 @@ def test_a_hook_on_a_parameter_is_followed_even_after_calls_without_it(method, b
     assert w.item() == before > other.item()
 
 
+def test_a_repeated_fit_skips_the_recording_but_not_for_an_alias_of_a_parameter():
+    w, runs = weight(1), []
+
+    def fitted(factor):
+        def loss():
+            runs.append(None)
+            return (w * factor).sum()
+
+        w.data.fill_(1)
+        runs.clear()
+        return mo.fit([w], loss, backend="replay", **SGD)
+
+    for factor in (4, 3, 2):
+        fitted(torch.full_like(w, factor))
+        assert w.item() == 1 - 0.75 * factor
+    assert len(runs) <= 3
+    with in_python("memory of the parameter 0"):
+        fitted(w.detach())
+    assert w.item() == 0.75**3
+
+
 def test_a_search_without_gradients_ignores_hooks():
     w = weight(1)
     w.register_hook(lambda gradient: gradient * 0)
