@@ -172,6 +172,8 @@ class _Examination:
 def _gradient_is_wrong(task: Task, compare: Comparisons, at: Iterate, tolerance: float = 0) -> bool:
     """Training stops gradients on purpose, so a stochastic solver follows autograd there."""
     follows_autograd = Needs.NOISE in task.needs and compare.live.uses_autodiff
+    if follows_autograd and task.in_python:  # fit's plain backward, with whatever hooks do
+        return False
     is_wrong = compare.gradient_is_wrong(at, tolerance)
     return is_wrong and not (follows_autograd and compare.stops_gradient(at))
 

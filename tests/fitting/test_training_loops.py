@@ -279,8 +279,8 @@ COMPILED = {
     *("tied_weights", "shared_layer", "frozen_weight", "constant_buffer", "batch_norm"),
     *("assigned_buffer", "custom_function", "gradient_reversal"),
     *("module_backward_hook", "module_backward_pre_hook"),
+    *("activation_hook", "stop_gradient", "target_without_grad"),
 }
-STOP_GRADIENTS = {"activation_hook", "stop_gradient", "target_without_grad"}
 
 
 @pytest.mark.parametrize("name", idioms.IDIOMS)
@@ -290,8 +290,6 @@ def test_each_idiom_trains_as_with_torch(name):
     verdict = idioms.judge(idioms.Case(seed, (name,), dtype, "replay"))
     if name == "clamped_in_forward":
         assert verdict.kind == idioms.REFUSED, verdict.said
-    elif name in STOP_GRADIENTS:
-        assert verdict.kind in (idioms.COMPILED, idioms.WARNED), verdict.said
     else:
         kind = idioms.COMPILED if name in COMPILED else idioms.WARNED
         assert (verdict.kind, verdict.agrees) == (kind, True), verdict.said

@@ -268,12 +268,7 @@ def clamped_in_forward(block, other):
 
 
 # What a warning or a refusal must say of an idiom, to count as naming the cause.
-CAUSES = {
-    "clamped_in_forward": "writes to the parameter",
-    "activation_hook": "outside autograd",
-    "stop_gradient": "outside autograd",
-    "target_without_grad": "outside autograd",
-}
+CAUSES = {"clamped_in_forward": "writes to the parameter"}
 
 
 class Case(NamedTuple):
