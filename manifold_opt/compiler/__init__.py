@@ -30,6 +30,7 @@ from .torch_private import (
     pull_back,
     tensor_tables,
 )
+from .trace.draws import SameDraws, default_generators, drawing_row_by_row
 from .trace.fingerprint import Captures, Fingerprint, fingerprint, layout_of
 from .trace.iteration import RecordedFunction
 from .trace.reads import HeldReads, ReadWatcher
@@ -62,6 +63,7 @@ __all__ = [
     "Recorder",
     "RecordingTooLong",
     "Run",
+    "SameDraws",
     "Snapshot",
     "Tape",
     "abridged_scans",
@@ -73,6 +75,8 @@ __all__ = [
     "compile_iteration",
     "count_of_writes",
     "counters",
+    "default_generators",
+    "drawing_row_by_row",
     "fingerprint",
     "graph_leaves",
     "has_custom_backward",

@@ -31,6 +31,7 @@ from .displays import displays_for
 from .groups import Ranks
 from .models import ModelRun
 from .options import Request
+from .rechecks import Rechecks, needs_rechecks
 from .report import add_notes
 from .result import Result, Status
 from .run import HostLoop, Observer
@@ -126,7 +127,7 @@ def solve(call: Call, plan: Plan | None, *, is_plain_call: bool) -> tuple[Result
     def run_and_verify(plan: Plan) -> tuple[Result, Plan]:
         nonlocal unverified
         unverified = None
-        unverified = result = _run(call, plan)
+        unverified = result = _run(call, plan, is_plain_call)
         return _verified(call, plan, result, is_plain_call), plan
 
     with explaining_errors(call):
@@ -165,7 +166,9 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
             call.diagnostics.clear()
 
 
-def _run(call: Call, plan: Plan) -> Result:
+def _run(call: Call, plan: Plan, is_plain_call: bool) -> Result:
+    if plan.is_random:
+        call.instance = call.instance.without_tolerance(call.task.method)
     began, saved, after_callback = time.perf_counter(), call.checkpoint, None
     with contextlib.ExitStack() as stack:
         random_before = checkpoints.random_state(call.instance.like.device) if saved else {}
@@ -177,6 +180,8 @@ def _run(call: Call, plan: Plan) -> Result:
         loop = HostLoop(call, run, plan.executable.name, began, saver)
         if saved:
             loop.keep(checkpoints.resume(call, saved, run, random_before))
+        if is_plain_call and Needs.NOISE in call.task.needs and needs_rechecks(call, plan):
+            loop.add(Rechecks(call, plan, run, loop))
         return loop.to_end(functools.partial(_observers, call), after_callback)
 
 
