@@ -31,7 +31,9 @@ from .torch_private import (
     tensor_tables,
 )
 from .trace.draws import SameDraws, default_generators, drawing_row_by_row
+from .trace.enclosing import outside_any_recording
 from .trace.fingerprint import Captures, Fingerprint, fingerprint, layout_of
+from .trace.inference import CopyingInference, is_about_inference
 from .trace.iteration import RecordedFunction
 from .trace.reads import HeldReads, ReadWatcher
 from .trace.recorder import Recorder, RecordingTooLong, active_recorder, as_when_recorded
@@ -49,6 +51,7 @@ __all__ = [
     "Compiled",
     "CompiledFunction",
     "Copied",
+    "CopyingInference",
     "Eager",
     "Executable",
     "Fingerprint",
@@ -83,10 +86,12 @@ __all__ = [
     "has_reentrant_checkpoint",
     "hooks_of",
     "inside_a_transform",
+    "is_about_inference",
     "layout_of",
     "leaves_used_before",
     "memory_of",
     "newest_autograd_node",
+    "outside_any_recording",
     "plan_for_cuda",
     "pull_back",
     "scan",

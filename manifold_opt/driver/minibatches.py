@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..compiler import Interceptor, Operator, Run, Snapshot, layout_of, memory_of
 from ..helpers.diagnostics import Diagnostic
+from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree, leaves, map_leaves
 from ..problem import Iterate, Problem
 from ..problem.bound import bound_to
@@ -82,7 +83,7 @@ class LoaderCall(Call):
             position = int(checkpoint.tensors["progress.iterations"]) % len(data) + 1
         else:
             position = int(checkpoint.read("position", None))
-        self.stream.seek(_Position(checkpoint.entries("epoch"), position))
+        in_users_modes(self.stream.seek, _Position(checkpoint.entries("epoch"), position))
 
 
 class _Position(NamedTuple):
@@ -155,7 +156,7 @@ class _LoaderRun:
     def _step(self) -> None:
         first = self._call.instance
         inputs = first.inputs._replace(resumed=self._run.snapshot().state)
-        instance = Instance(inputs, self._stream.next(), first.limits)
+        instance = Instance(inputs, in_users_modes(self._stream.next), first.limits)
         plan = self._plan_for(instance)
         with contextlib.ExitStack() as stack:
             if plan.runs_python:

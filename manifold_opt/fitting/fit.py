@@ -16,7 +16,9 @@ from ..driver.entry import Solver, make_request, solve_once
 from ..driver.minibatches import example_args
 from ..driver.options import Edit, Request
 from ..driver.result import Result
+from ..driver.solve import with_inference_tensors
 from ..helpers.diagnostics import Diagnostic
+from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
 from ..problem.functions import Function
@@ -36,6 +38,7 @@ _TAKE_POINTS = {
 }
 
 
+@with_inference_tensors
 def fit(
     parameters: Model,
     loss: Callable[..., Tensor],
@@ -135,7 +138,7 @@ class _Fit:
             return
         needs, check = self._request.method.needs, self._request.options.check
         for closure in self._closures:
-            bound = functools.partial(closure, *args)
+            bound = functools.partial(in_users_modes, closure, *args)
             examine(self._model, bound, self._start, needs=needs, compare=check)
         self._is_examined = True
 
@@ -175,7 +178,7 @@ class _Fit:
             return any(after(point, with_backward=False) is not None for point in points)
 
     def _update_buffers(self, point: Tree, args: tuple[Any, ...]) -> None:
-        loss, model = functools.partial(self._loss, *args), self._model
+        loss, model = functools.partial(in_users_modes, self._loss, *args), self._model
         if values := model.buffers_after(loss, point, with_backward=bool(self._in_python)):
             for buffer, value in zip(model.buffers, values, strict=True):
                 if not is_same(buffer, value):

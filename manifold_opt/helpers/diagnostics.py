@@ -22,6 +22,7 @@ Code: TypeAlias = Literal[
     "shared_tensor",
     "crosses_scan",
     "manifold_loop",
+    "nested_solve",
     "numpy_function",
     "unfaithful_recording",
     "plain_backward",
@@ -40,6 +41,7 @@ Code: TypeAlias = Literal[
     "constant_cost",
     "cost_changed",
     "not_at_minimum",
+    "nothing_to_resume",
 ]
 """Users' programs compare these, so none is ever renamed. docs/troubleshooting.md lists them."""
 
