@@ -103,19 +103,24 @@ class InPlace:
         # A scalar, since torch imports sympy when it is given cotangents.
         terms = [(y * w.conj()).real.sum() for y, w in pairs if y.requires_grad]
         if terms:
-            total = sum(terms[1:], terms[0])
-            if has_custom_backward(total):  # reentrant checkpointing refuses `inputs`
-                others = {x: x.grad for x in graph_leaves(total) if x not in self.leaves}
-                try:
-                    for leaf in others:
-                        leaf.grad = None
-                    total.backward(retain_graph=True)
-                finally:
-                    for leaf, gradient in others.items():
-                        leaf.grad = gradient
-            else:
-                total.backward(retain_graph=True, inputs=tensors)
+            # A training loop calls backward outside autocast.
+            with torch.autocast(tensors[0].device.type, enabled=False):
+                self._accumulate(sum(terms[1:], terms[0]))
         return [torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in tensors]
+
+    def _accumulate(self, loss: Any) -> None:
+        if not has_custom_backward(loss):
+            loss.backward(retain_graph=True, inputs=self.trained.tensors)
+            return
+        # Reentrant checkpointing refuses `inputs`, so other leaves get gradients too.
+        others = {leaf: leaf.grad for leaf in graph_leaves(loss) if leaf not in self.leaves}
+        try:
+            for leaf in others:
+                leaf.grad = None
+            loss.backward(retain_graph=True)
+        finally:
+            for leaf, gradient in others.items():
+                leaf.grad = gradient
 
     def writes_parameter(self, tensor: Tensor) -> ValueError:
         return ValueError(
