@@ -40,9 +40,10 @@ class ModelRun:
         if steps and self.running():
             if self._is_stochastic:
                 # As in torch.optim, the forward pass that gave the gradient updates the buffers.
-                state = self.snapshot().state.state
-                if state.is_accepted or not state.steps:
-                    update(state.iterate.point, args_of_last_step(self._call, state))
+                progress = self.snapshot().state
+                state, args = progress.state, args_of_last_step(self._call, progress.state)
+                if (state.is_accepted or not state.steps) and update(state.iterate.point, args):
+                    self._read_data_again(progress)
             self._rows.append(row := self._run.advance(1))
             if not self._is_stochastic and History([row]).step_size.item() > 0:
                 update(self.outputs().point, self._call.instance.arguments.values)
@@ -60,12 +61,11 @@ class ModelRun:
         point = old.iterate.point if edit.point is None else edit.point
         if self._is_stochastic:
             new = self._moved(old, point)
-            # A program reads its data once, as it starts. A DataLoader's starts on each step.
-            if edit.changes_data and not isinstance(self._call, LoaderCall):
-                self._start_again(point)
+            if edit.changes_data:
+                self._read_data_again(progress)
         else:
             # What the method has learnt, such as curvature, was of another place or another cost.
-            new = self._start_again(point)
+            new = self._start_again(point, progress)
             new = new._replace(evaluations=map_leaves(torch.add, old.evaluations, new.evaluations))
         roundoff = 16 * torch.finfo(old.iterate.cost.dtype).eps * old.iterate.cost.abs()
         if edit.point is not None or not (new.iterate.cost - old.iterate.cost).abs() <= roundoff:
@@ -85,8 +85,13 @@ class ModelRun:
             evaluations=state.evaluations.plus(1),
         )
 
-    def _start_again(self, point: Tree) -> Any:
-        """Puts a new run in place of the present one, and gives its method's first state."""
+    def _read_data_again(self, progress: Progress) -> None:
+        """A program reads its data once, as it starts. A DataLoader's starts on each step."""
+        if not isinstance(self._call, LoaderCall):
+            self._start_again(progress.state.iterate.point, progress)
+
+    def _start_again(self, point: Tree, progress: Progress) -> Any:
+        """Gives the method's first state at `point`, by a new run that then takes on `progress`."""
         call = self._call
         instance = call.instance._replace(inputs=call.instance.inputs._replace(start=point))
         if not self._plan.suits(instance.arguments):
@@ -98,10 +103,12 @@ class ModelRun:
         with contextlib.ExitStack() as unless_begun:
             run = unless_begun.enter_context(contextlib.closing(self._plan.start(instance)))
             run.advance(0)
+            first = run.snapshot().state.state
+            run.load(progress, progress.outcome == 0)
             unless_begun.pop_all()
         self.close()
         self._run = run
-        return run.snapshot().state.state
+        return first
 
     def undelivered_rows(self) -> list[Tensor]:
         return [*self._rows, *self._run.undelivered_rows()]

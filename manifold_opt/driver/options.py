@@ -183,7 +183,8 @@ class Request(NamedTuple):
     in_python: Diagnostic | None = None  # as in `Task`, and so is the next
     examiner: Examiner | None = None
     take_edit: Callable[[], Edit | None] | None = None  # what the last callback has written
-    update_buffers: Callable[[Tree, tuple[Any, ...]], None] | None = None  # (point, args)
+    # Given the point and the args of a step. True if the program reads what it has changed.
+    update_buffers: Callable[[Tree, tuple[Any, ...]], bool] | None = None
     buffers: Sequence[torch.Tensor] = ()  # what that changes, and a checkpoint must hold
     keeps_own_test: bool = False  # a method's test of convergence counts even beside stop=
     expected: tuple[Code, ...] = ()  # slow paths that need no warning

@@ -47,11 +47,12 @@ def _require_no_hooks(trained: Parameters) -> None:
 
 def examine(
     model: InPlace, closure: Callable[[], Any], start: Tree, *, needs: Needs, compare: bool
-) -> None:
+) -> bool:
+    """Whether the closure depends on a buffer that it also changes."""
     device = start[0].device
     with PlainRecurrences() if device.type == "cuda" else contextlib.nullcontext():
         with Generators(device):
-            _watch(model, closure, start, needs)
+            reads_buffers = _watch(model, closure, start, needs)
         if Needs.GRADIENT in needs:
             _require_no_hooks(model.trained)
         for point in points_around(model.trained, start) if compare else ():
@@ -61,6 +62,7 @@ def examine(
                     "Look for a hook, or for code that tells the parameters by their type, their "
                     "identity or their attributes.",
                 )
+    return reads_buffers
 
 
 def points_around(trained: Parameters, start: Tree) -> Iterator[Tree]:
@@ -112,6 +114,8 @@ class _Watcher:
         written = tensors_in(list(places))
         if operator.name in _BATCH_NORMS:  # in training it only writes its statistics, else reads
             inputs, written = (tensors_in(args[:3]), written) if args[5] else (inputs, [])
+        elif operator.name.removesuffix("_backward") in _BATCH_NORMS:
+            inputs = tensors_in(args[:3])
         for tensor in written:
             self._note_write(tensor)
         result = operator.function(*args, **kwargs)
@@ -165,7 +169,7 @@ class _Watcher:
             leaf.grad = gradient
 
 
-def _watch(model: InPlace, closure: Callable[[], Any], start: Tree, needs: Needs) -> None:
+def _watch(model: InPlace, closure: Callable[[], Any], start: Tree, needs: Needs) -> bool:
     trained = model.trained
     with model.kept():
         variables = variable(start)
@@ -184,9 +188,7 @@ def _watch(model: InPlace, closure: Callable[[], Any], start: Tree, needs: Needs
             with Interceptor(watcher):
                 result = call_with(noting_assignments, model.module, originals, stand_ins + copies)
                 outputs, watcher.is_backward = tensors_in(result), True
-                failure = (
-                    _failure_of_backward(outputs, variables) if Needs.GRADIENT in needs else None
-                )
+                gradients = _gradients(outputs, variables) if Needs.GRADIENT in needs else []
         except NeedsPlainBackward as fault:
             raise watcher.refusal or fault from None
         finally:
@@ -196,39 +198,34 @@ def _watch(model: InPlace, closure: Callable[[], Any], start: Tree, needs: Needs
     for tensor, stand_in, memory in zip(trained.tensors, stand_ins, memories, strict=True):
         if memory_of(stand_in) != memory:  # by an assignment to .data
             raise model.writes_parameter(tensor)
-    if error := watcher.refusal or watcher.fault or failure:
+    if error := watcher.refusal or watcher.fault:
         raise error
+    changed = assigned | {i for i, x in enumerate(copies) if memory_of(x) in watcher.written}
     if Needs.NOISE in needs:
-        changed = assigned | {i for i, x in enumerate(copies) if memory_of(x) in watcher.written}
-        used = watcher.read_in_python.union(
-            *(watcher.sources.get(memory_of(x), ()) for x in outputs)
-        )
-        _require_unused(model, [model.buffers[index] for index in sorted(changed & used)])
+        _require_unread(model, [model.buffers[index] for index in changed & watcher.read_in_python])
+    return any(changed & watcher.sources.get(memory_of(x), set()) for x in outputs + gradients)
 
 
-def _failure_of_backward(
-    outputs: list[Tensor], variables: list[Tensor]
-) -> NeedsPlainBackward | None:
+def _gradients(outputs: list[Tensor], variables: list[Tensor]) -> list[Tensor]:
     if any(map(has_reentrant_checkpoint, outputs)):
-        return NeedsPlainBackward("uses reentrant checkpointing", _NO_CHECKPOINTS)
+        raise NeedsPlainBackward("uses reentrant checkpointing", _NO_CHECKPOINTS)
     try:
-        pull_back(outputs, weights_for(outputs), variables, False)
+        return pull_back(outputs, weights_for(outputs), variables, False)
     except Exception as error:  # if plain backward fails too, the slow path will raise that
-        return NeedsPlainBackward(
+        raise NeedsPlainBackward(
             f"has a gradient that only plain backward gives ({error!r})",
             "Look for sparse gradients, or for an autograd.Function that calls backward.",
-        )
-    return None
+        ) from None
 
 
-def _require_unused(model: InPlace, buffers: list[Tensor]) -> None:
-    """A program would keep the first value of a buffer, which the model changes on each step."""
+def _require_unread(model: InPlace, buffers: list[Tensor]) -> None:
+    """Each new value of a buffer that Python reads would need a new recording."""
     for name, buffer in model.module.named_buffers():
         # With momentum=None BatchNorm reads this counter, but only for its statistics.
         if any(buffer is each for each in buffers) and not name.endswith("num_batches_tracked"):
             raise NeedsPlainBackward(
-                f"depends on the buffer {name!r}, which it also changes",
-                "To compile it, keep that buffer fixed, as by model.eval().",
+                f"reads the buffer {name!r} in Python, and also changes it",
+                "Keep its value in torch, with torch.where in place of an if.",
             )
 
 

@@ -91,7 +91,7 @@ class _Fit:
         self._example: tuple[Any, ...] | None = None
         self._edit: Edit | None = None
         self._in_python: Diagnostic | None = None
-        self._is_examined = self._is_in_callback = False
+        self._is_examined = self._reads_buffers = self._is_in_callback = False
         if not isinstance(parameters, nn.Module):
             with self._generators():
                 parameters = modules_run_by(self._example_loss(), trained.tensors)
@@ -136,7 +136,9 @@ class _Fit:
         needs, check = self._request.method.needs, self._request.options.check
         for closure in self._closures:
             bound = functools.partial(closure, *args)
-            examine(self._model, bound, self._start, needs=needs, compare=check)
+            self._reads_buffers |= examine(
+                self._model, bound, self._start, needs=needs, compare=check
+            )
         self._is_examined = True
 
     def _of_point(self, closure: Function) -> Function:
@@ -172,14 +174,15 @@ class _Fit:
             points.append(next(points_around(self._trained, self._start)))
         with self._generators():
             after = functools.partial(self._model.buffers_after, self._example_loss())
-            return any(after(point, with_backward=False) is not None for point in points)
+            return any(after(x, with_backward=bool(self._in_python)) is not None for x in points)
 
-    def _update_buffers(self, point: Tree, args: tuple[Any, ...]) -> None:
+    def _update_buffers(self, point: Tree, args: tuple[Any, ...]) -> bool:
         loss, model = functools.partial(self._loss, *args), self._model
         if values := model.buffers_after(loss, point, with_backward=bool(self._in_python)):
             for buffer, value in zip(model.buffers, values, strict=True):
                 if not is_same(buffer, value):
                     buffer.data.copy_(value)
+        return self._reads_buffers and not self._in_python
 
     # The model's part in results.
 

@@ -222,6 +222,16 @@ def counting_buffer(block, other):
 
 
 @idiom
+def branch_on_a_buffer(block, other):
+    def warmed_up(y):
+        block.calls += 1
+        return 2 * y if block.calls > 2 else y
+
+    block.register_buffer("calls", torch.tensor(0))
+    block.then(warmed_up)
+
+
+@idiom
 def stop_gradient(block, other):
     block.then(lambda y: y * (1 + y.detach()))
 
