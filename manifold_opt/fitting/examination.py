@@ -50,7 +50,7 @@ def examine(
 ) -> bool:
     """Whether the closure depends on a buffer that it also changes."""
     device = start[0].device
-    with PlainRecurrences() if device.type == "cuda" else contextlib.nullcontext():
+    with PlainRecurrences() if start[0].is_cuda else contextlib.nullcontext():
         with Generators(device):
             reads_buffers = _watch(model, closure, start, needs)
         if Needs.GRADIENT in needs:
