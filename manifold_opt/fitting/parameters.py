@@ -2,7 +2,7 @@
 
 import difflib
 import fnmatch
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -30,10 +30,22 @@ class Parameters:
         _require_trainable(self._names)
         self._constrained = _assign(manifolds, named)
         self._free = [tensor for tensor in self._names if tensor not in self._constrained]
+        # Read now: a fingerprint would take a later read for data, and never match a recording.
+        self._shapes = [tensor.shape for tensor in self._free]
         self._sizes = [tensor.numel() for tensor in self._free]
         flat = [Euclidean(sum(self._sizes))] if self._free else []
         self.manifold = Product([*self._constrained.values(), *flat])
         self.tensors = [*self._constrained, *self._free]
+
+    def name_of(self, tensor: Tensor) -> str:
+        return f"the parameter {self._names[tensor]!r}"
+
+    def point_of(self, values: Sequence[Tensor]) -> Tree:
+        """The inverse of `values`, as a copy."""
+        count = len(self._constrained)
+        point = [value.detach().clone() for value in values[:count]]
+        flat = [value.detach().reshape(-1) for value in values[count:]]
+        return [*point, torch.cat(flat)] if flat else point
 
     def start(self) -> Tree:
         point = []
@@ -44,15 +56,12 @@ class Parameters:
                 warn_user(f"{name} is not on {manifold}, and is projected onto it.", UserWarning)
                 part = manifold.project_point(part)
             point.append(part)
-        flat = [tensor.detach().reshape(-1) for tensor in self._free]
-        return [*point, torch.cat(flat)] if flat else point
+        return self.point_of([*point, *self._free])
 
     def values(self, point: Tree) -> list[Tensor]:
         """Those of `tensors`."""
         pieces = point[-1].split(self._sizes) if self._free else ()
-        shaped = (
-            piece.view(tensor.shape) for piece, tensor in zip(pieces, self._free, strict=True)
-        )
+        shaped = (piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True))
         return [*point[: len(self._constrained)], *shaped]
 
     def write(self, point: Tree) -> dict[Name, Tensor]:

@@ -25,6 +25,7 @@ Code: TypeAlias = Literal[
     "nested_solve",
     "numpy_function",
     "unfaithful_recording",
+    "plain_backward",
     # Other slow paths.
     "gradient_by_differences",
     "hessian_by_differences",

@@ -53,12 +53,19 @@ def stage(
 ) -> Plan:
     """With `may_skip`, functions that do just what they did before are not recorded again."""
     entry = cache.ShortcutEntry(task, instance) if may_skip else None
-    if entry and not faults and (plan := entry.get()):
+    plan = entry.get() if entry and not faults else None
+    if (
+        plan
+        and plan.captures
+        and (not task.examiner or task.examiner.may_capture(plan.captures.tensors))
+    ):
         return plan
     require_on_manifold(task.manifold, instance.inputs.start)
     # A graph is a great many live objects, which the collector would walk again and again.
     with torch.inference_mode(False), without_collection():
         state = verify.python_state(task, instance)
+        if task.examiner:
+            task.examiner.examine(task.first_args(instance))
         recording, faults = _record(task, instance, faults)
         findings = verify.verify_functions(task, instance, recording, faults, state)
         for doubt in findings.doubts:
@@ -90,6 +97,8 @@ def _record(task: Task, instance: Instance, faults: Faults) -> tuple[Recording, 
     try:
         if task.takes_numpy:
             recording.refuse(replace(NUMPY, line=task.cost_line), *task.function_names)
+        elif task.in_python:
+            recording.refuse(task.in_python, *task.function_names)
         elif not _is_eager(task):
             indices = task.first_minibatch(instance)
             recording.record(live, task.function_names, task.hessian, indices)
@@ -180,7 +189,7 @@ def _refused_functions(
 ) -> dict[str, Diagnostic]:
     """Those that must run in Python, and why."""
     recorder, refused = recording.recorder, dict(recording.in_python)
-    if fault := faults.get("unfaithful_recording"):
+    if not task.in_python and (fault := faults.get("unfaithful_recording")):
         is_drawn = fault is verify.UNFAITHFUL and recorder.random_draw
         why = is_drawn or replace(fault, line=task.cost_line)
         refused |= dict.fromkeys(task.function_names, why)

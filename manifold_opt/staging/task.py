@@ -5,10 +5,10 @@ The driver makes both from a user's call. A compiled solve has one task and many
 
 import functools
 import inspect
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -26,13 +26,23 @@ from ..problem import Needs
 from ..problem import functions as names
 from ..problem.functions import Arguments, Functions, Hessian
 from ..problem.live import LiveOracle
-from ..problem.minibatches import Minibatches
+from ..problem.minibatches import Minibatches, take_samples
 from ..problem.shared import Share
 
 Faults: TypeAlias = Mapping[Code, Diagnostic]
 """What verification has refuted: the recording, autograd's gradient, or the exact Hessian."""
 
 NO_FAULTS: Faults = MappingProxyType({})
+
+
+class Examiner(Protocol):
+    """A front end's own check, for functions that it has made from the user's."""
+
+    def examine(self, args: tuple[Any, ...]) -> None:
+        """Before they are recorded on these. It raises if they must not be."""
+
+    def may_capture(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether an earlier recording may be used with these, and no new examination."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,9 @@ class Task:
     is_sampled: bool  # whether a step sees only part of the data
     takes_numpy: bool = False  # whether the user's own functions are handed arrays
     share: Share | None = None  # in a group
+    # Only `fit` sets these.
+    in_python: Diagnostic | None = None  # why no function may be recorded, or derived twice
+    examiner: Examiner | None = None
 
     @functools.cached_property
     def needs(self) -> Needs:
@@ -58,6 +71,8 @@ class Task:
 
     @functools.cached_property
     def hessian(self) -> Hessian:
+        if self.in_python and self.needs & (Needs.HESSIAN | Needs.RESIDUALS):
+            return Hessian.DIFFERENCES
         if Needs.RESIDUALS in self.needs:
             return Hessian.GAUSS_NEWTON
         return self.functions.hessian if Needs.HESSIAN in self.needs else Hessian.UNUSED
@@ -123,6 +138,10 @@ class Task:
             return None
         seed = torch.tensor(instance.limits.seed, device=instance.like.device)
         return self.minibatches.first(seed).indices
+
+    def first_args(self, instance: "Instance") -> tuple[Any, ...]:
+        args, indices = instance.arguments.values, self.first_minibatch(instance)
+        return args if indices is None else take_samples(args, indices)
 
     def first_oracle(self, instance: "Instance", faults: Faults = NO_FAULTS) -> LiveOracle:
         """As `oracle`, on the data that the first evaluation sees."""
