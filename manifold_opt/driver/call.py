@@ -23,7 +23,7 @@ from ..helpers.trees import Tree, leaves, map_leaves, to_numpy
 from ..manifolds import Manifold
 from ..manifolds.internal import conform_point, random_points
 from ..manifolds.real_view import RealView, joined, split
-from ..method.outer_loop import NEVER, Limits, Outcome, Outputs
+from ..method.outer_loop import ON_MINIBATCHES, Limits, Outcome, Outputs
 from ..method.settings import MAX_COUNT, count
 from ..method.stop import limits_of
 from ..problem import Needs
@@ -179,7 +179,7 @@ def limits_for(request: Request, task: Task, dtype: torch.dtype) -> Limits:
     )
     return Limits(
         _max_iterations(task, options),
-        NEVER if task.is_sampled else tolerance(task, options, dtype),
+        ON_MINIBATCHES if task.is_sampled else tolerance(task, options, dtype),
         int(request.keeps_own_test or not is_replaced),
         options.stop,
         _seed(options.generator) if task.is_random else 0,

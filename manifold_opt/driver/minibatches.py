@@ -22,6 +22,8 @@ from ..compiler import Interceptor, Operator, Run, Snapshot, layout_of, memory_o
 from ..helpers.diagnostics import Diagnostic
 from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree, leaves, map_leaves
+from ..method.convergence import tolerance_on_all_data
+from ..method.outer_loop import ON_RANDOM_COST
 from ..problem import Iterate, Problem
 from ..problem.bound import bound_to
 from ..problem.functions import Arguments
@@ -241,17 +243,29 @@ def on_all_data(call: Call, plan: Plan, result: Result) -> Result:
         return result
     cost, norm = cost.where(is_finite, result.cost), norm.where(is_finite, result.gradient_norm)
     result = dataclasses.replace(result, cost=cost, gradient_norm=norm)
-    wanted = tolerance(call.task, call.options, cost.dtype)
+    wanted = _tolerance(call, plan, result).double()
     has_arrived = (norm.double() <= wanted) & (result.status == Status.MAX_ITERATIONS)
     if result._message_of is None:
         status = Status.CONVERGED if has_arrived else result.status
-        message = _message(result.message, result.status, float(cost), float(norm), wanted)
+        message = _message(result.message, result.status, *map(float, (cost, norm, wanted)))
         return dataclasses.replace(result, status=status, message=message)
     statuses = result.status.where(~has_arrived, Status.CONVERGED.value)
     figures = result.status, cost, norm
     message_of = functools.partial(_message_of, result._message_of, figures, wanted)
     message = summary(statuses, message_of)
     return dataclasses.replace(result, status=statuses, message=message, _message_of=message_of)
+
+
+def _tolerance(call: Call, plan: Plan, result: Result) -> Tensor:
+    """For the gradient's norm on all the data."""
+    cost, options = result.cost, call.options
+    if plan.is_random:
+        return torch.full_like(cost, ON_RANDOM_COST)
+    if options.min_gradient_norm is not None or options.stop is not None:
+        return torch.full_like(cost, tolerance(call.task, options, cost.dtype), dtype=torch.float64)
+    assert result._saved is not None
+    first_cost, first_norm, _ = result._saved().tensors["progress.origin"].unbind(-1)
+    return tolerance_on_all_data(cost, first_cost, first_norm)
 
 
 def _bytes_for_all_rows(call: Call, plan: Plan, result: Result) -> float:
@@ -339,10 +353,12 @@ def _evaluate_batch(
 
 
 def _message_of(
-    earlier: Callable[[int], str], figures: tuple[Tensor, ...], wanted: float, index: int
+    earlier: Callable[[int], str], figures: tuple[Tensor, ...], wanted: Tensor | float, index: int
 ) -> str:
+    """In an older pickle, `wanted` is one number for all instances."""
     status, cost, norm = (column[index].item() for column in figures)
-    return _message(earlier(index), Status(int(status)), cost, norm, wanted)
+    tolerance = wanted[index].item() if isinstance(wanted, Tensor) else wanted
+    return _message(earlier(index), Status(int(status)), cost, norm, tolerance)
 
 
 def _message(earlier: str, status: Status, cost: float, norm: float, wanted: float) -> str:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..helpers.frames import is_users
 from ..helpers.trees import leaves
-from ..method.outer_loop import NEVER, PATIENCE, Limits, Outcome, Outputs
+from ..method.outer_loop import ON_MINIBATCHES, ON_RANDOM_COST, PATIENCE, Limits, Outcome, Outputs
 from ..method.stop import limits_of
 from .options import Options
 from .result import Status
@@ -32,6 +32,7 @@ TWO_COMPONENTS = (
 )
 _AT_THE_BOUNDARY = "Start further from the manifold's boundary, or use mo.trust_regions."
 _UNDERFLOW = "The square of the gradient underflows. Multiply the cost by a large constant."
+_OF_SAMPLE = {ON_MINIBATCHES: " on the last minibatch", ON_RANDOM_COST: " for the last random draw"}
 GO_ON = ", which counts from the first start, and go on with resume=result."
 
 STATUS = {
@@ -58,7 +59,7 @@ def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
     norm, tolerance = outputs.gradient_norm.item(), limits.min_gradient_norm
     if limits.stop is not None:
         tolerance = max([tolerance, *limits_of(limits.stop, "gradient_norm")])
-    usual, is_default = tolerance, outputs.scale and limits.uses_own_test and tolerance != NEVER
+    usual, is_default = tolerance, outputs.scale and limits.uses_own_test and tolerance >= 0
     if is_default and (outcome is Outcome.CONVERGED or norm <= usual):
         tolerance = outputs.scale[0].item()
     if outcome is Outcome.CONVERGED:
@@ -89,7 +90,7 @@ def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
         return _overflow(cost)
     short = f"at cost {cost:.6g}" if math.isnan(norm) else f"with gradient norm {norm:.3g}"
     short += f" above {tolerance:.3g}" * (norm > tolerance > 0)
-    short += " on the last minibatch" * (usual == NEVER)
+    short += _OF_SAMPLE.get(usual, "")
     stall_remedy = (
         f"If that is as small as {outputs.cost.dtype} allows, raise min_gradient_norm. If not, "
         "check that the cost is smooth here, and that any hand-written derivatives are right."

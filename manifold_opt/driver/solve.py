@@ -212,7 +212,7 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
 
 
 def _run(call: Call, plan: Plan, is_plain_call: bool) -> Result:
-    if plan.is_random:
+    if plan.is_random and not call.task.is_sampled:
         call.instance = call.instance.without_tolerance(call.task.method)
     began, saved, after_callback = time.perf_counter(), call.checkpoint, None
     with contextlib.ExitStack() as stack:

@@ -152,11 +152,6 @@ class SpecialHermitianPositiveDefinite(HermitianPositiveDefinite):
     def project_point(self, point: Tensor) -> Tensor:
         return self._restored(super().project_point(point))
 
-    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Tensor) -> Tensor | None:
-        size = diagonal_of(point).real.amax(-1)[..., None, None]
-        shifted = symmetric_part(gradient) * size + slope * identity_like(point)
-        return ~cholesky(shifted).real.isfinite().all()
-
     def _from_noise(self, noise: Tensor) -> Tensor:
         return self._restored(super()._from_noise(noise))
 

@@ -143,6 +143,14 @@ def next_noisy_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -
     return old._replace(count=count, tolerance=_allowed(problem, now, needs, old.unit, tolerance))
 
 
+def tolerance_on_all_data(cost: Tensor, first_cost: Tensor, first_norm: Tensor) -> Tensor:
+    """After minibatches. No steps can show that the cost is level, so its relative slope must."""
+    absolute = PRECISION[cost.dtype].min_gradient_norm
+    limit = absolute * (first_norm / _ORDINARY).clamp(max=1)
+    has_vanished = cost.abs() <= 100 * absolute**2 * first_cost.abs()
+    return torch.where(has_vanished, limit, torch.minimum(limit, absolute**0.5 * cost.abs()))
+
+
 def _allowed(problem: Problem, at: Iterate, needs: Needs, unit: Tensor, wanted: Tensor) -> Tensor:
     limit = PRECISION[unit.dtype].min_gradient_norm
     if Needs.CONSTRAINTS in needs:  # each outer step minimises anew, which shows no curvature
@@ -155,9 +163,8 @@ def _allowed(problem: Problem, at: Iterate, needs: Needs, unit: Tensor, wanted: 
 def is_at_roundoff(problem: Problem, scale: Scale, at: Iterate) -> Tensor:
     """For a solve that has stalled: whether that is because it has reached the answer."""
     limit, M = PRECISION[at.cost.dtype].min_gradient_norm, problem.manifold
-    terms = scale.latest_curvature * M.point_magnitude(at.point).clamp(
-        min=1
-    )  # that cancel in the gradient
+    # The size of the terms that cancel in the gradient.
+    terms = scale.latest_curvature * M.point_magnitude(at.point).clamp(min=1)
     terms = torch.maximum(terms, at.steepness) if M.has_euclidean_metric else terms
     noise = torch.maximum(100 * relative_noise(at.cost.dtype) * terms, limit * scale.unit)
     return (at.gradient_norm <= noise) & (scale.tolerance >= 0)

@@ -35,8 +35,8 @@ from .stop import Criterion, limits_of
 PATIENCE = 50
 """Steps in a row without progress that make a stall. They shrink a radius by up to 10³⁰."""
 
-NEVER = -1.0
-"""The tolerance on minibatches, where a small gradient may be luck."""
+ON_MINIBATCHES, ON_RANDOM_COST = -1.0, -2.0
+"""Tolerances that are never met, since there a small gradient may be luck."""
 
 _GRADIENT_PROGRESS = 0.99
 _OF_CONSTRAINTS = "multipliers", "violation", "is_feasible"
@@ -245,11 +245,11 @@ def without_own_tests(progress: Progress, needs: Needs) -> Progress:
 
 
 def _tolerance(limits: Limits, progress: Progress, needs: Needs) -> Any:
-    """The default, unless the user has given a rule or the gradient is that of a minibatch."""
+    """The default, unless the user has given a rule or the gradient is noisy."""
     if not has_default_test(needs):
         return limits.min_gradient_norm
     given, default = limits.min_gradient_norm, progress.scale.tolerance
-    is_default = (limits.uses_own_test == 1) & (given != NEVER)
+    is_default = (limits.uses_own_test == 1) & (given >= 0)
     if isinstance(is_default, bool):  # on the host, for a solve that is resumed
         return default if is_default else given
     return torch.where(is_default, default, given)

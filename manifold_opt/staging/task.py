@@ -19,7 +19,7 @@ from ..helpers.trees import Tree, leaves
 from ..manifolds import Manifold
 from ..manifolds.internal import has_components, manifold_key
 from ..method import Method
-from ..method.outer_loop import NEVER, Inputs, Limits
+from ..method.outer_loop import ON_RANDOM_COST, Inputs, Limits
 from ..method.settings import pack, structure
 from ..method.stop import Criterion
 from ..problem import Needs
@@ -163,7 +163,7 @@ class Instance(NamedTuple):
 
     def without_tolerance(self, method: Method) -> "Instance":
         """For a random cost, whose gradient may be small by luck."""
-        limits = self.limits._replace(min_gradient_norm=NEVER)
+        limits = self.limits._replace(min_gradient_norm=ON_RANDOM_COST)
         settings = pack((limits, method), self.like)
         return self._replace(inputs=self.inputs._replace(settings=settings), limits=limits)
 
