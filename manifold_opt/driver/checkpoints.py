@@ -27,6 +27,7 @@ from ..manifolds.real_view import RealView, joined, split
 from ..method import Method
 from ..method.outer_loop import Outcome, Progress, judged_anew, outputs_of, without_own_tests
 from ..method.settings import Fixed
+from ..method.underflow import Underflow, is_lost
 from ..problem import Needs
 from ..staging.plan import Plan
 from . import checkpoint_format as files
@@ -224,6 +225,8 @@ def resume(call: Call, saved: Checkpoint, run: Run, before: Before) -> Tensor:
     task, device, buffers = call.task, call.instance.like.device, call.request.buffers
     first_rows = run.advance(0)
     fresh: Progress = run.snapshot().state
+    if not task.may_underflow and is_lost(fresh).any():
+        raise Underflow
     progress = _progress(call, saved, fresh)
     now = random_state(device)
     has_drawn = not all(torch.equal(before.random[name], now[name]) for name in now)

@@ -31,7 +31,7 @@ TWO_COMPONENTS = (
     "stays in that of x0. Try the other too, by negating one column of x0."
 )
 _AT_THE_BOUNDARY = "Start further from the manifold's boundary, or use mo.trust_regions."
-_UNDERFLOW = "The square of the gradient underflows. Multiply the cost by a large constant."
+_UNDERFLOW = ", since its square underflows"
 _OF_SAMPLE = {ON_MINIBATCHES: " on the last minibatch", ON_RANDOM_COST: " for the last random draw"}
 GO_ON = ", which counts from the first start, and go on with resume=result."
 
@@ -97,10 +97,9 @@ def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
     )
     if math.isnan(norm):
         stall_remedy = "The search has converged, but stop does not hold."
-    is_at_start = outcome is Outcome.STALLED and not outputs.iterations
     if is_default and tolerance < 0:
-        stall_remedy = _UNDERFLOW if is_at_start else _AT_THE_BOUNDARY
-        short += ", which hides a slope away from the boundary" * (not is_at_start)
+        stall_remedy = _AT_THE_BOUNDARY
+        short += ", which hides a slope away from the boundary" if norm else _UNDERFLOW
     if outputs.constraints and not outputs.constraints["is_feasible"]:
         short += f", and {violated}"
         stall_remedy = "They may be infeasible. Check them, try another x0, or raise max_violation."
@@ -108,14 +107,13 @@ def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
     if outputs.iterations < limits.max_iterations:
         count_limit = "the limit in stop"
     time_limit = "the limit in stop" if options.max_time is None else "max_time"
-    stalled = "no step is possible" if is_at_start else f"{PATIENCE} steps made no progress"
     return {
         Outcome.RUNNING: f"Running, {short}.",
         Outcome.STOPPED: f"Stopped by {limits.stop}, {short}.",
         Outcome.CALLED_OFF: f"Stopped by the callback, {short}.",
         Outcome.INTERRUPTED: "Interrupted. Go on with resume=result.",
         Outcome.MAX_TIME: f"Out of time, {short}. Raise {time_limit}.",
-        Outcome.STALLED: f"Stalled: {stalled}, {short}. {stall_remedy}",
+        Outcome.STALLED: f"Stalled: {PATIENCE} steps made no progress, {short}. {stall_remedy}",
         Outcome.MAX_ITERATIONS: f"Out of iterations, {short}. Raise {count_limit}{GO_ON}",
     }[outcome]
 

@@ -26,6 +26,7 @@ from ..helpers.trees import Tree, leaves, map_leaves
 from ..manifolds.real_view import joined, real_view
 from ..method.outer_loop import Inputs
 from ..method.settings import pack
+from ..method.underflow import Underflow, has_underflowed
 from ..problem import Needs
 from ..problem.functions import Arguments, as_solvers_call
 from ..problem.minibatches import Minibatches, count_samples
@@ -173,6 +174,8 @@ def solve(call: Call, plan: Plan | None, *, is_plain_call: bool) -> tuple[Result
         nonlocal unverified
         unverified = None
         unverified = result = _run(call, plan, is_plain_call)
+        if _has_underflowed(call, result):
+            raise Underflow
         return _verified(call, plan, result, is_plain_call), plan
 
     with explaining_errors(call):
@@ -209,6 +212,8 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
         except Refuted as refuted:
             plan, faults = None, refuted.faults
             call.diagnostics.clear()
+        except Underflow:
+            plan, call.task = None, replace(call.task, may_underflow=True)
 
 
 def _run(call: Call, plan: Plan, is_plain_call: bool) -> Result:
@@ -228,6 +233,12 @@ def _run(call: Call, plan: Plan, is_plain_call: bool) -> Result:
         if is_plain_call and Needs.NOISE in call.task.needs and needs_rechecks(call, plan):
             loop.add(Rechecks(call, plan, run, loop))
         return loop.to_end(functools.partial(_observers, call), after_callback)
+
+
+def _has_underflowed(call: Call, result: Result) -> bool:
+    if (has_failed := result.status == Status.NONFINITE) is False or call.task.may_underflow:
+        return False
+    return bool(has_underflowed(has_failed, result.cost, result.gradient_norm).any())
 
 
 def _observers(call: Call, loop: HostLoop) -> list[Observer]:

@@ -30,7 +30,7 @@ _UNREACHABLE = -1.0
 class Scale(NamedTuple):
     """Checkpoints store it by these names."""
 
-    unit: Tensor  # about how much the cost changes over a unit of distance, but at most 1
+    unit: Tensor  # the cost's change over a unit of distance: at most 1, and 0 if that underflows
     peak: Tensor  # the largest norm of the gradient
     curvature: Tensor  # an estimate of the least
     latest_curvature: Tensor  # as it was last measured, which may be far more
@@ -73,10 +73,11 @@ def first_scale(
         measured = branch(probes, lambda: _probed_curvature(problem, first), lambda: zero + 0)
         size = torch.fmax(size if Needs.CONSTRAINTS in needs else norm, measured)
         curvature = torch.where(probes, measured, 1.0)
-    unit = torch.where(size > 0, size / _ORDINARY, 1.0).clamp(max=1)
+    is_lost = is_sloping & underflows(size)
+    unit = torch.where(is_lost, 0.0, torch.where(size > 0, size / _ORDINARY, 1.0).clamp(max=1))
     tolerance = precision.min_gradient_norm * (_DISTANCE * curvature).clamp(max=1)
     tolerance = _allowed(problem, first, needs, unit, tolerance)
-    tolerance = torch.where(is_sloping & underflows(size), _UNREACHABLE, tolerance)
+    tolerance = torch.where(is_lost, _UNREACHABLE, tolerance)
     return Scale(unit, norm, curvature, measured, norm, zero, zero.long(), tolerance), probes.long()
 
 
@@ -140,6 +141,7 @@ def next_noisy_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -
     count = torch.where(is_calm & (now.gradient_norm <= limit), old.count + 1, 0)
     has_vanished = now.cost.abs() <= precision.min_gradient_norm**2 * first_cost.abs()
     tolerance = torch.where((count >= _CALM_STEPS) | has_vanished, limit, 0.0)
+    tolerance = torch.where(old.unit > 0, tolerance, _UNREACHABLE)
     return old._replace(count=count, tolerance=_allowed(problem, now, needs, old.unit, tolerance))
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..helpers.control import recording
 from ..helpers.matmul_precision import in_full_precision
 from ..helpers.precision import PRECISION, huge
-from ..helpers.trees import Tree
+from ..helpers.trees import Tree, largest_entry
 from ..problem import Evaluations, Iterate, Needs, Problem
 from . import Method, State, require_declared_fields, require_same_types
 from .convergence import (
@@ -138,20 +138,24 @@ class OuterLoop:
         first, is_finite = state.iterate, state.iterate.is_finite
         if Needs.CONSTRAINTS in self._needs:
             is_finite = is_finite & state.violation.isfinite()
-        tests = {
-            Outcome.OFF_MANIFOLD: ~problem.manifold.contains(inputs.start),
-            Outcome.NONFINITE_START: ~is_finite,
-        }
         records, no_change = BestSoFar.of_start(first), torch.zeros_like(first.cost)
         zero, row = torch.zeros_like(records.age), _log_row(state)
         scale = Scale.unknown(first.cost)
         if has_default_test(self._needs) and not inputs.given:
             is_default = limits.uses_own_test == 1
-            may_probe = is_default | (first.gradient_norm > limits.min_gradient_norm)
+            is_resolved = ~underflows(problem.tolerance) & ~is_default
+            may_probe = ~is_resolved | (first.gradient_norm > limits.min_gradient_norm)
             scale, probes = first_scale(problem, first, self._needs, may_probe)
             state = state._replace(evaluations=state.evaluations.plus(probes))
-            is_lost = is_default & underflows(first.gradient_norm) & (scale.tolerance < 0)
-            records = records._replace(age=torch.where(is_lost, PATIENCE, records.age))
+            if Needs.NOISE not in self._needs:
+                is_finite = is_finite & (is_resolved | (scale.unit > 0))
+        elif Needs.RESIDUALS in self._needs:
+            is_sloping = (first.cost > 0) & (largest_entry(first.gradient) > 0)
+            is_finite = is_finite & ~(is_sloping & underflows(first.gradient_norm))
+        tests = {
+            Outcome.OFF_MANIFOLD: ~problem.manifold.contains(inputs.start),
+            Outcome.NONFINITE_START: ~is_finite,  # or it underflows, which underflow.py mends
+        }
         progress = Progress(state, zero, records, no_change, zero, row, row.clone(), scale)
         return _judged(progress, limits, self._needs, tests)
 
@@ -199,11 +203,15 @@ class OuterLoop:
         return outputs_of(progress, self._needs)
 
     def _unpack(self, inputs: Inputs) -> tuple[Problem, Limits, Method]:
-        limits, method = unpack(self._structure, inputs.settings, self._like)
+        limits, method = self._limits_and_method(inputs)
         wanted = list(limits_of(limits.stop, "gradient_norm"))
         tightest = functools.reduce(torch.minimum, wanted or [limits.min_gradient_norm])
         known = {"tolerance": tightest, "seed": limits.seed, "given": inputs.given}
         return dataclasses.replace(self._problem, **known), limits, method
+
+    def _limits_and_method(self, inputs: Inputs) -> tuple[Limits, Method]:
+        limits, method = unpack(self._structure, inputs.settings, self._like)
+        return limits, method
 
 
 def outputs_of(progress: Progress, needs: Needs) -> Outputs:

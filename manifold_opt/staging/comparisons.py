@@ -17,6 +17,7 @@ from ..helpers.matmul_precision import in_full_precision, is_reduced
 from ..helpers.precision import cost_noise, same_value
 from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, scale, variable
 from ..manifolds import Manifold
+from ..method.convergence import underflows
 from ..problem import Iterate, Problem
 from ..problem.derivative_tests import gradient_is_wrong, hessian_is_wrong
 from ..problem.functions import Functions, Hessian, Riemannian
@@ -75,7 +76,8 @@ class Comparisons:
         self, at: Iterate, magnitude: float, cost: Tensor, gradient_norm: Tensor | None = None
     ) -> bool:
         """Whether a program's values are eager torch's `at`, as far as roundoff lets one tell."""
-        found = [cost] if gradient_norm is None else [cost, gradient_norm]
+        is_known = gradient_norm is not None and not underflows(gradient_norm + at.gradient_norm)
+        found = [cost] if gradient_norm is None or not is_known else [cost, gradient_norm]
 
         def values(iterate: Iterate) -> list[Tensor]:
             return [iterate.cost, iterate.gradient_norm][: len(found)]

@@ -18,6 +18,7 @@ from ..helpers.trees import leaves, map_leaves
 from ..manifolds.foreign import wrapped_part
 from ..manifolds.internal import converts_hessians
 from ..method.outer_loop import OuterLoop
+from ..method.underflow import AmplifiedLoop
 from ..problem import Problem
 from ..problem import functions as names
 from ..problem.bound import BoundOracle, bound_to
@@ -289,4 +290,5 @@ def _program(
 def _outer_loop(task: Task, instance: Instance, oracle: Oracle, hessian: Hessian) -> OuterLoop:
     oracle = SharedOracle(oracle, task.share) if task.share else oracle
     problem = Problem(task.manifold, oracle, hessian, task.function_names, task.minibatches)
-    return OuterLoop(problem, instance.limits, task.method, instance.like)
+    loop = AmplifiedLoop if task.may_underflow else OuterLoop
+    return loop(problem, instance.limits, task.method, instance.like)

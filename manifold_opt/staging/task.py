@@ -61,6 +61,7 @@ class Task:
     is_sampled: bool  # whether a step sees only part of the data
     takes_numpy: bool = False  # whether the user's own functions are handed arrays
     share: Share | None = None  # in a group
+    may_underflow: bool = False
     # Only `fit` sets these.
     in_python: Diagnostic | None = None  # why no function may be recorded, or derived twice
     examiner: Examiner | None = None
@@ -111,7 +112,8 @@ class Task:
             return None
         given = tuple(function is not None for function in vars(self.functions).values())
         algorithm = structure((self.method, self.stop)), given, self.hessian, self.minibatches
-        return geometry, *algorithm, self.is_batch, self.share, self.backend, self.fuse, self.check
+        form = self.is_batch, self.share, self.may_underflow
+        return geometry, *algorithm, *form, self.backend, self.fuse, self.check
 
     @functools.cached_property
     def cost_code(self) -> Any:

@@ -229,6 +229,13 @@ def test_a_solve_inside_a_cost(differentiable, backend):
     assert_solved(inner(tensor(3), backend=backend), tensor(6), backend)
 
 
+def test_a_stochastic_solver_does_not_take_an_inner_solve_for_a_stop_gradient():
+    options = {"learning_rate": 0.05, "max_iterations": 40}
+    with pytest.warns(mo.SlowPathWarning):
+        result = mo.stochastic_gradient(LINE, outer_cost(inner), None, ZERO, **options)
+    assert abs(result.point - 0.4) < 1e-6
+
+
 @pytest.mark.filterwarnings("ignore::manifold_opt.SlowPathWarning")
 @pytest.mark.parametrize("form", ["compiled", "closure", "random start", "fit"])
 def test_each_form_of_an_inner_solve(form):

@@ -95,10 +95,60 @@ def test_an_answer_to_roundoff_has_converged(solver):
     assert result.converged and distance(result, solve(1)) < 1e-5
 
 
+@pytest.mark.parametrize("solver", [mo.trust_regions, mo.lbfgs], ids=name_of)
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float64, 1e-200), (torch.float32, 1e-30)])
-def test_a_gradient_whose_square_underflows_is_not_converged(dtype, factor):
-    result = compiled(mo.trust_regions, eigenspace, dtype)(factor)
-    assert result.status is mo.Status.STALLED and "underflows" in result.message
+def test_a_gradient_whose_square_underflows_is_followed(solver, dtype, factor):
+    solve = compiled(solver, eigenspace, dtype)
+    usual = solve(1)
+    for options in ({}, {"min_gradient_norm": NEAR[dtype] * factor / 10}):
+        result = solve(factor, **options)
+        assert result.converged and result.backend == "native"
+        assert distance(result, usual) < NEAR[dtype]
+        torch.testing.assert_close(result.cost / factor, usual.cost)
+        firsts = (x.history.gradient_norm[0] for x in (result, usual))
+        torch.testing.assert_close(next(firsts) / factor, next(firsts))
+    assert torch.equal(solve(1).point, usual.point)
+
+
+@pytest.mark.parametrize("backend", ["replay", "eager"])
+def test_such_a_solve_is_resumed_and_stopped_as_any_other(backend):
+    M = mo.Grassmann(22, 3)
+    x0, given = M.random_point(generator=seeded()), {"args": (1e-200, 0), "backend": backend}
+    whole = mo.trust_regions(M, eigenspace, None, x0, **given)
+    part = mo.trust_regions(M, eigenspace, None, x0, max_iterations=3, **given)
+    rest = mo.trust_regions(M, eigenspace, resume=part, **given)
+    assert rest.backend == backend and rest.converged and torch.equal(rest.point, whole.point)
+    loose = mo.trust_regions(M, eigenspace, None, x0, stop=mo.stop.gradient_norm(1e-201), **given)
+    assert loose.converged and 0 < loose.iterations < whole.iterations
+    assert 0 < loose.gradient_norm <= 1e-201
+
+
+def test_adam_does_not_take_an_underflow_for_convergence():
+    x0 = mo.Grassmann(22, 3).random_point(generator=seeded())
+    options = {"args": (1e-200, 0), "max_iterations": 30, "backend": "eager"}
+    result = mo.adam(mo.Grassmann(22, 3), eigenspace, None, x0, **options)
+    assert not result.converged and "underflows" in result.message
+
+
+@each_dtype
+@pytest.mark.parametrize("dense", [True, False])
+def test_the_units_of_residuals_and_parameters_do_not_change_the_fit(dtype, dense):
+    t = torch.linspace(0, 2, 12, dtype=dtype)
+    y, one = 3 * torch.exp(-1.5 * t) + 0.01 * torch.sin(9 * t), torch.ones(2, dtype=dtype)
+
+    def residuals(b, factor, units):
+        return factor * (b[0] / units[0] * torch.exp(-b[1] / units[1] * t) - y)
+
+    given = {"args": (one[0], one), "dense": dense, "strict": True}
+    solve = mo.compile(mo.levenberg_marquardt, mo.Euclidean(2), residuals, None, one, **given)
+    usual = solve().point
+    for power in (*range(1, SMALLEST[dtype] + 1), 15 if dtype == torch.float32 else 100):
+        result = solve(one, one[0] * 10.0**-power, one)
+        assert result.converged and (result.point - usual).abs().max() < NEAR[dtype]
+    for power in range(-SMALLEST[dtype] // 2, SMALLEST[dtype] // 2):
+        units = one.new_tensor([10.0**power, 1])
+        result = solve(units, one[0], units)
+        assert result.converged and (result.point / units - usual).abs().max() < NEAR[dtype]
 
 
 @pytest.mark.parametrize("backend", ["replay", "eager"])
@@ -110,7 +160,7 @@ def test_a_small_cost_on_the_other_back_ends(backend):
 
 
 def test_each_instance_of_a_batch_has_its_own_scale():
-    factors, x0 = tensor(1, 1e-10, 1e10), mo.Grassmann(22, 3).random_point(generator=seeded())
+    factors, x0 = tensor(1, 1e-200, 1e10), mo.Grassmann(22, 3).random_point(generator=seeded())
     result = mo.lbfgs(mo.Grassmann(22, 3), eigenspace, None, x0, args=(factors, 0), batch=True)
     assert result.converged.all()
     torch.testing.assert_close(result.cost / factors, tensor(-63, -63, -63))
@@ -129,7 +179,7 @@ def test_a_tiny_cost_and_tiny_constraints_are_met():
         equality=lambda x, a, b: b * (x[0] - 0.5),
         inequality=lambda x, a, b: x[1] - 0.7,
     )
-    for factors in [(1, 1), (1, 1e-12), *((10.0**-power, 1e-12) for power in range(1, 21))]:
+    for factors in [(1, 1), (1, 1e-12), *((10.0**-n, 1e-12) for n in (*range(1, 21), 200))]:
         result = solve(*factors)
         assert result.converged and (result.point - tensor(0.5, 0.7, 0.26**0.5)).abs().max() < 1e-5
 
