@@ -6,6 +6,7 @@ driver's library. A call that is not emulated breaks a rule.
 
 import ctypes
 import ctypes.util
+import gc
 import re
 
 from . import graphs, nvrtc
@@ -52,12 +53,18 @@ def _keeping_arguments(real):
 def _checked(name, real, emulated):
     def call(*args):
         require(emulated, f"{name} is not emulated")
+        # The binding holds a lock as it seeks the driver, and a finalizer's call would wait for it.
+        was_collecting = gc.isenabled()
+        gc.disable()
         try:
             if real:
                 real(*args)
         except Exception as error:
             if not _NO_DRIVER.search(str(error)):
                 raise RuleBroken(f"cuda-bindings rejects this call of {name}: {error}") from error
+        finally:
+            if was_collecting:
+                gc.enable()
         return emulated(*args)
 
     return call
