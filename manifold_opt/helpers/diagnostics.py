@@ -76,7 +76,9 @@ class Diagnostic:
     def message(self) -> str:
         """The cause, and what to do about it."""
         cause = self.reason
-        if self.subject:
+        if self.subject and self.code == "needs_host":
+            cause = f"{self.subject}{at(self.line)} {cause}."
+        elif self.subject:
             cause = f"{self.subject} {cause}{at(self.line)}, so it cannot be compiled."
         return f"{cause} {self.remedy}".strip()
 
