@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import FIRST_ORDER, solver
-from ..driver.options import copies
 from ..helpers.control import while_loop
 from ..helpers.stacks import positions, repeated, row, select_rows, with_row
 from ..helpers.trees import Tree, add_scaled, scale
 from ..manifolds import Manifold
-from ..method.settings import Fixed, Setting, positive
+from ..method.settings import Fixed, Setting, copies, positive
 from ..problem import Evaluations, Iterate, Needs, Problem
 from .line_search import LineSearch, make_line_search
 

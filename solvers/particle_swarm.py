@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from ..driver.entry import solver
-from ..driver.options import copies
 from ..helpers.control import accept_if, branch, while_loop
 from ..helpers.hashing import normal_like, uniform_like
 from ..helpers.stacks import repeated, select_rows
 from ..helpers.trees import Tree, leaves, map_leaves, scale, select
 from ..manifolds import Manifold
-from ..method.settings import Fixed, Setting, below_one, not_negative
+from ..method.settings import Fixed, Setting, below_one, copies, not_negative
 from ..problem import Evaluations, Iterate, Needs, Problem
 from .direct_search import Points, Scales, distance, is_level, relative_length, stretched
 

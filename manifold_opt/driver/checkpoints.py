@@ -20,7 +20,7 @@ from torch import Tensor
 from ..compiler import Run, Snapshot
 from ..helpers.diagnostics import Diagnostic, warn_of_doubt, warn_user
 from ..helpers.precision import relative_noise
-from ..helpers.trees import Tree, map_leaves
+from ..helpers.trees import Tree, map_leaves, select
 from ..manifolds import Manifold
 from ..manifolds.internal import conform_point, example_point
 from ..manifolds.real_view import RealView, joined, split
@@ -198,8 +198,10 @@ def _at_last_point(call: Call, plan: Plan, saved: Checkpoint) -> Tensor | None:
     inputs = call.instance.inputs
     point = saved.read_as("progress.state.iterate.point", inputs.start)
     point = map_leaves(Tensor.contiguous, point)
+    if call.task.share and call.options.batch_size:  # which may exceed one rank's share alone
+        return None
     if call.task.minibatches:
-        return None if call.task.share else _on_last_minibatch(call, plan, saved, point)
+        return _on_last_minibatch(call, plan, saved, point)
     there = call.instance._replace(inputs=inputs._replace(start=point))
     try:  # by the program itself, which has every instance and every rank
         first = dataclasses.replace(call, instance=there).first_state(plan).iterate
@@ -227,7 +229,7 @@ def resume(call: Call, saved: Checkpoint, run: Run, before: Before) -> Tensor:
     fresh: Progress = run.snapshot().state
     if not task.may_underflow and is_lost(fresh).any():
         raise Underflow
-    progress = _progress(call, saved, fresh)
+    progress = _with_scale(_progress(call, saved, fresh), fresh)
     now = random_state(device)
     has_drawn = not all(torch.equal(before.random[name], now[name]) for name in now)
     is_random = has_drawn or call.options.data is not None
@@ -257,6 +259,15 @@ def _progress(call: Call, saved: Checkpoint, fresh: Progress) -> Progress:
     seed, steps = torch.tensor(call.instance.limits.seed), saved.tensors["progress.iterations"]
     batch = named("progress.state.batch", call.task.minibatches.at_step(seed, steps))
     return saved._replace(tensors=saved.tensors | batch).read_as("progress", fresh)
+
+
+def _with_scale(progress: Progress, fresh: Progress) -> Progress:
+    """A solve that a loose tolerance has ended at its start never measured the cost's scale."""
+    own = progress.scale, progress.state.evaluations
+    scale, evaluations = select(
+        progress.iterations == 0, (fresh.scale, fresh.state.evaluations), own
+    )
+    return progress._replace(state=progress.state._replace(evaluations=evaluations), scale=scale)
 
 
 def _require_same_values(

@@ -24,13 +24,14 @@ from ..manifolds import Manifold
 from ..manifolds.foreign import as_manifold
 from ..manifolds.real_view import joined
 from ..method import Method
+from ..method.settings import copies
 from ..problem.functions import Function, Functions, describe
 from ..staging.plan import Plan
 from .batches import leading_axis
 from .call import Call, random_start
 from .derivatives import require_differentiable, solve_differentiably
 from .explanation import Explanation, explain
-from .options import Options, Request, copies
+from .options import Options, Request
 from .result import Result, Status
 from .solve import explaining_errors, isolated, prepare, solve, with_inference_tensors, with_retries
 

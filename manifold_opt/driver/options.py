@@ -3,7 +3,6 @@
 entry.py makes one from the keywords of a call. Bad values and combinations are refused here.
 """
 
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,33 +27,6 @@ _EXCLUSIVE = {
     ("differentiable", "data"): "Pass the data in args, with batch_size=.",
     ("differentiable", "group"): "Solve on one rank, with all the data.",
 }
-
-_TOO_MANY_COPIES = 10**7  # even of a single number, these take gigabytes and minutes
-
-
-def copies(name: str, value: Any, M: Manifold, vectors: int, remedy: str, least: int = 1) -> int:
-    """Checks an option that says how many sets of `vectors` points or vectors a solve holds."""
-    number = count(name, value, least)
-    size = 8 * number * vectors * max(M.dim, 1)  # float64 once, or float32 before and after a step
-    if number >= _TOO_MANY_COPIES:
-        excess = f"and must be below {_TOO_MANY_COPIES:,}"
-    elif size > 2**30 and size > (memory := _memory()):
-        excess = f"but this machine has {memory / 1e9:.3g} GB"
-    else:
-        return number
-    raise ValueError(
-        f"{name}={number:,} would take at least {size / 1e9:.3g} GB on {M}, {excess}. {remedy}"
-    )
-
-
-def _memory() -> float:
-    """In bytes: that of the host, or of its largest GPU if that has more."""
-    try:
-        host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError):  # the system does not tell
-        return math.inf
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    return max([host, *(torch.cuda.get_device_properties(i).total_memory for i in gpus)])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..helpers.control import recording
 from ..helpers.matmul_precision import in_full_precision
 from ..helpers.precision import PRECISION, huge
-from ..helpers.trees import Tree, largest_entry
+from ..helpers.trees import Tree, largest_entry, leaves
 from ..problem import Evaluations, Iterate, Needs, Problem
 from . import Method, State, require_declared_fields, require_same_types
 from .convergence import (
@@ -141,7 +141,7 @@ class OuterLoop:
         records, no_change = BestSoFar.of_start(first), torch.zeros_like(first.cost)
         zero, row = torch.zeros_like(records.age), _log_row(state)
         scale = Scale.unknown(first.cost)
-        if has_default_test(self._needs) and not inputs.given:
+        if self._has_scale(inputs):
             is_default = limits.uses_own_test == 1
             is_resolved = ~underflows(problem.tolerance) & ~is_default
             may_probe = ~is_resolved | (first.gradient_norm > limits.min_gradient_norm)
@@ -179,9 +179,13 @@ class OuterLoop:
             cost_change=now.cost - progress.state.iterate.cost,
             log_row=_log_row(state),
         )
-        if has_default_test(self._needs) and not inputs.given:
+        if self._has_scale(inputs):
             progress = progress._replace(scale=self._next_scale(problem, progress))
         return _judged(progress, limits, self._needs, tests)
+
+    def _has_scale(self, inputs: Inputs) -> bool:
+        """A method that is given a right-hand side solves a linear system, and has no cost."""
+        return has_default_test(self._needs) and not leaves(inputs.given)
 
     def _next_scale(self, problem: Problem, progress: Progress) -> Scale:
         state, needs, now = progress.state, self._needs, progress.state.iterate

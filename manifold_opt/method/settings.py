@@ -7,6 +7,7 @@ nothing.
 
 import math
 import numbers
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -16,8 +17,10 @@ from torch import Tensor
 
 from ..helpers.precision import numbers_device
 from ..helpers.trees import Tree, leaves, map_leaves
+from ..manifolds import Manifold
 
 MAX_COUNT = 2**53  # settings travel as float64
+_TOO_MANY_COPIES = 10**7  # even of a single number, these take gigabytes and minutes
 
 Setting: TypeAlias = Any
 """A Python number in a configured method. In `init` and `step` it is a scalar tensor."""
@@ -103,3 +106,28 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {tuple(choices)}, but is {value!r}.")
     return value
+
+
+def copies(name: str, value: Any, M: Manifold, vectors: int, remedy: str, least: int = 1) -> int:
+    """Checks an option that says how many sets of `vectors` points or vectors a solve holds."""
+    number = count(name, value, least)
+    size = 8 * number * vectors * max(M.dim, 1)  # float64 once, or float32 before and after a step
+    if number >= _TOO_MANY_COPIES:
+        excess = f"and must be below {_TOO_MANY_COPIES:,}"
+    elif size > 2**30 and size > (memory := _memory()):
+        excess = f"but this machine has {memory / 1e9:.3g} GB"
+    else:
+        return number
+    raise ValueError(
+        f"{name}={number:,} would take at least {size / 1e9:.3g} GB on {M}, {excess}. {remedy}"
+    )
+
+
+def _memory() -> float:
+    """In bytes: that of the host, or of its largest GPU if that has more."""
+    try:
+        host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):  # the system does not tell
+        return math.inf
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return max([host, *(torch.cuda.get_device_properties(i).total_memory for i in gpus)])

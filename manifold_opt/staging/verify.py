@@ -134,7 +134,7 @@ class _Examination:
     def _run_each_function(self) -> None:
         live, x, names = self._cost.live, self._start, self._task.function_names
         # What fails here fails in the solve too, or is a fault that `run` finds.
-        with self._cost.draws, contextlib.suppress(RuntimeError):
+        with self._cost.draws, abridged_scans(), contextlib.suppress(RuntimeError):
             live.cost(x) if "gradient_by_differences" in self.faults else live.evaluate(x)
             if VALUES in names:
                 live.values(x)

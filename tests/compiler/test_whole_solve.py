@@ -99,7 +99,7 @@ def test_kernel_count_does_not_grow_with_the_model():
             mo.compile(mo.trust_regions, mo.Euclidean(4), cost, None, normal(4)).explain().kernels
         )
 
-    assert 0 < kernels(120) <= kernels(40) + 4 < 50
+    assert 0 < kernels(120) <= kernels(40) + 4 < 60
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)

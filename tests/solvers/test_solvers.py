@@ -376,7 +376,7 @@ def test_a_bounded_manifold_limits_the_radius(trust_regions):
     # With a cost that is flat to roundoff every step agrees with its model.
     options = {"min_gradient_norm": 0, "max_iterations": 6, "check": False}
     options["riemannian_hessian"] = lambda x, v: 0 * v
-    result = trust_regions(mo.Sphere(2), lambda x: 1e-20 * x[1], tensor([1, 0]), **options)
+    result = trust_regions(mo.Sphere(2), lambda x: 1 + 1e-20 * x[1], tensor([1, 0]), **options)
     steps = result.history.step_size[1:]
     assert_near(steps, math.pi * tensor([1 / 8, 1 / 4, 1 / 2, 1, 1, 1]), 1e-13)
 
