@@ -12,7 +12,7 @@ import operator
 import os
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -263,11 +263,12 @@ def _progress(call: Call, saved: Checkpoint, fresh: Progress) -> Progress:
 
 def _with_scale(progress: Progress, fresh: Progress) -> Progress:
     """A solve that a loose tolerance has ended at its start never measured the cost's scale."""
-    own = progress.scale, progress.state.evaluations
+    state: Any = progress.state
+    own = progress.scale, state.evaluations
     scale, evaluations = select(
         progress.iterations == 0, (fresh.scale, fresh.state.evaluations), own
     )
-    return progress._replace(state=progress.state._replace(evaluations=evaluations), scale=scale)
+    return progress._replace(state=state._replace(evaluations=evaluations), scale=scale)
 
 
 def _require_same_values(

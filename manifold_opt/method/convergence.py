@@ -36,7 +36,7 @@ class Scale(NamedTuple):
     latest_curvature: Tensor  # as it was last measured, which may be far more
     anchor: Tensor  # the gradient's norm where the next measurement has begun
     path: Tensor  # the length of the steps since then
-    count: Tensor  # the step at which to give up on the distance, or 0; or the calm steps
+    counter: Tensor  # the step at which to give up on the distance, or 0; or the calm steps
     tolerance: Tensor  # for the gradient's norm
 
     @classmethod
@@ -116,7 +116,7 @@ def next_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -> Scal
     # The absolute tolerance is kept for an ordinary cost. For a small one this is far stricter.
     by_size = limit * unit * unit.clamp(min=1 / 400)
     last_step = steps + (0.1 * steps.to(norm.dtype)).long().clamp(min=_EXTRA_STEPS)
-    count = torch.where(has_risen, 0, old.count)
+    count = torch.where(has_risen, 0, old.counter)
     count = torch.where((count == 0) & (norm <= by_size), last_step, count)
     has_waited = (count > 0) & (steps >= count)
     tolerance = torch.where(has_waited, torch.maximum(by_size, by_distance), by_distance)
@@ -138,11 +138,11 @@ def next_noisy_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -
     precision = PRECISION[now.cost.dtype]
     limit = precision.min_gradient_norm * old.unit
     is_calm = change.abs() <= precision.least_progress * now.cost.abs()
-    count = torch.where(is_calm & (now.gradient_norm <= limit), old.count + 1, 0)
+    count = torch.where(is_calm & (now.gradient_norm <= limit), old.counter + 1, 0)
     has_vanished = now.cost.abs() <= precision.min_gradient_norm**2 * first_cost.abs()
     tolerance = torch.where((count >= _CALM_STEPS) | has_vanished, limit, 0.0)
     tolerance = torch.where(old.unit > 0, tolerance, _UNREACHABLE)
-    return old._replace(count=count, tolerance=_allowed(problem, now, needs, old.unit, tolerance))
+    return old._replace(counter=count, tolerance=_allowed(problem, now, needs, old.unit, tolerance))
 
 
 def tolerance_on_all_data(cost: Tensor, first_cost: Tensor, first_norm: Tensor) -> Tensor:
