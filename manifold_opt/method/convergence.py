@@ -76,7 +76,7 @@ def first_scale(
     is_lost = is_sloping & underflows(size)
     unit = torch.where(is_lost, 0.0, torch.where(size > 0, size / _ORDINARY, 1.0).clamp(max=1))
     tolerance = precision.min_gradient_norm * (_DISTANCE * curvature).clamp(max=1)
-    tolerance = _allowed(problem, first, needs, unit, tolerance)
+    tolerance = _allowed(problem, first, needs, unit, norm, tolerance)
     tolerance = torch.where(is_lost, _UNREACHABLE, tolerance)
     return Scale(unit, norm, curvature, measured, norm, zero, zero.long(), tolerance), probes.long()
 
@@ -128,7 +128,7 @@ def next_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -> Scal
         torch.where(has_fallen | has_risen, norm, old.anchor),
         torch.where(has_fallen | has_risen, 0.0, path),
         count,
-        _allowed(problem, now, needs, unit, tolerance),
+        _allowed(problem, now, needs, unit, peak, tolerance),
     )
 
 
@@ -142,7 +142,8 @@ def next_noisy_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -
     has_vanished = now.cost.abs() <= precision.min_gradient_norm**2 * first_cost.abs()
     tolerance = torch.where((count >= _CALM_STEPS) | has_vanished, limit, 0.0)
     tolerance = torch.where(old.unit > 0, tolerance, _UNREACHABLE)
-    return old._replace(counter=count, tolerance=_allowed(problem, now, needs, old.unit, tolerance))
+    tolerance = _allowed(problem, now, needs, old.unit, old.peak, tolerance)
+    return old._replace(counter=count, tolerance=tolerance)
 
 
 def tolerance_on_all_data(cost: Tensor, first_cost: Tensor, first_norm: Tensor) -> Tensor:
@@ -153,12 +154,15 @@ def tolerance_on_all_data(cost: Tensor, first_cost: Tensor, first_norm: Tensor) 
     return torch.where(has_vanished, limit, torch.minimum(limit, absolute**0.5 * cost.abs()))
 
 
-def _allowed(problem: Problem, at: Iterate, needs: Needs, unit: Tensor, wanted: Tensor) -> Tensor:
+def _allowed(
+    problem: Problem, at: Iterate, needs: Needs, unit: Tensor, peak: Tensor, wanted: Tensor
+) -> Tensor:
     limit = PRECISION[unit.dtype].min_gradient_norm
     if Needs.CONSTRAINTS in needs:  # each outer step minimises anew, which shows no curvature
         return limit * torch.where(unit < 1, unit / 40, 1.0)
     # Beside the boundary of an open manifold, the metric hides the slope.
-    is_hidden = falls_inward(problem.manifold, at.point, at.euclidean_gradient, limit**0.5 * unit)
+    slope = torch.maximum(limit**0.5 * unit, 100 * relative_noise(unit.dtype) * peak)
+    is_hidden = falls_inward(problem.manifold, at.point, at.euclidean_gradient, slope)
     return wanted if is_hidden is None else torch.where(is_hidden, _UNREACHABLE, wanted)
 
 

@@ -95,6 +95,13 @@ def test_an_answer_to_roundoff_has_converged(solver):
     assert result.converged and distance(result, solve(1)) < 1e-5
 
 
+def test_roundoff_in_a_large_cost_is_no_slope_away_from_a_boundary():
+    M = mo.SymmetricPositiveDefinite(3)
+    x0, a, b = (M.random_point(generator=seeded(seed)) for seed in range(3))
+    result = mo.lbfgs(M, lambda X: 1e14 * ((X - a).square() + (X - b).square()).sum(), None, x0)
+    assert result.converged and (result.point - (a + b) / 2).abs().max() < 1e-10
+
+
 @pytest.mark.parametrize("solver", [mo.trust_regions, mo.lbfgs], ids=name_of)
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float64, 1e-200), (torch.float32, 1e-30)])
 def test_a_gradient_whose_square_underflows_is_followed(solver, dtype, factor):
