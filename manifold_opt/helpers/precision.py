@@ -9,6 +9,7 @@ from torch import Tensor
 class Precision(NamedTuple):
     min_gradient_norm: float
     doubtful_gradient: float  # at the start: below it the cost may be small, or nearly minimal
+    far_distance: float  # from a minimiser, which a slow solver is not expected to close
     membership_tolerance: float  # wide enough, in float64, for a point that was once float32
     difference_probe: float
     cost_noise_in_ulps: float  # 1e3 in float32 would hide all progress below a cost of 1e-4
@@ -16,8 +17,8 @@ class Precision(NamedTuple):
 
 
 PRECISION = {
-    torch.float64: Precision(1e-6, 1e-2, 1e-5, 2**-14, 1e3, 1e-10),
-    torch.float32: Precision(1e-3, 1e-1, 1e-4, 2**-10, 16, 1e-6),
+    torch.float64: Precision(1e-6, 1e-2, 3e-3, 1e-5, 2**-14, 1e3, 1e-10),
+    torch.float32: Precision(1e-3, 1e-1, 0.3, 1e-4, 2**-10, 16, 1e-6),
 }
 # A frozen branch or value is a gross fault, while a cost may well be float32 inside.
 _SAME_VALUE = {torch.float64: 1e-5, torch.float32: 1e-3}

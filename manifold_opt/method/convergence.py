@@ -5,7 +5,7 @@ gradient now counts as converged. The outer loop keeps it in its state.
 
 A point with gradient g lies about ‖g‖/λ from the minimiser, where λ is the least curvature. So
 beside the absolute tolerance, that distance must be small. At a degenerate minimum it never is, so
-the solve also ends some steps after its gradient has become small for a cost of its size.
+a solve that has slowed down also ends once its gradient is small for a cost of its size.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ _DISTANCE = 3  # from the minimiser, in absolute tolerances
 _ORDINARY = 0.25  # a gradient at the start from which on the absolute tolerance suits the cost
 _DECADE = 10  # the fall of the gradient over which the curvature is measured
 _CALM_STEPS = 10  # in a row, for a solver whose steps may go uphill
-_EXTRA_STEPS = 30  # at least, or a tenth more, in which the distance may yet become small
+_STEPS_A_DECADE = 12  # on average, up to which a solve is fast
 _UNREACHABLE = -1.0
 
 
@@ -36,7 +36,7 @@ class Scale(NamedTuple):
     latest_curvature: Tensor  # as it was last measured, which may be far more
     anchor: Tensor  # the gradient's norm where the next measurement has begun
     path: Tensor  # the length of the steps since then
-    counter: Tensor  # the step at which to give up on the distance, or 0; or the calm steps
+    calm_steps: Tensor  # in a row
     tolerance: Tensor  # for the gradient's norm
 
     @classmethod
@@ -110,16 +110,18 @@ def next_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -> Scal
     # counts only after several.
     curvature = torch.where(has_fallen, torch.minimum(measured, 2 * old.curvature), old.curvature)
     curvature = torch.where(has_risen, 1.0, curvature)
-    by_distance = limit * (_DISTANCE * torch.fmin(curvature, measured)).clamp(max=1)
-    by_distance = torch.minimum(by_distance, peak / _DECADE**3)
+    least = torch.fmin(curvature, measured)
+    by_distance = limit * (_DISTANCE * least).clamp(max=1)
 
     # The absolute tolerance is kept for an ordinary cost. For a small one this is far stricter.
     by_size = limit * unit * unit.clamp(min=1 / 400)
-    last_step = steps + (0.1 * steps.to(norm.dtype)).long().clamp(min=_EXTRA_STEPS)
-    count = torch.where(has_risen, 0, old.counter)
-    count = torch.where((count == 0) & (norm <= by_size), last_step, count)
-    has_waited = (count > 0) & (steps >= count)
-    tolerance = torch.where(has_waited, torch.maximum(by_size, by_distance), by_distance)
+    # While the gradient falls fast, more steps are cheap. But x may be running off.
+    if_fast = torch.maximum(torch.minimum(by_distance, peak / _DECADE**3), by_size * limit**2)
+    # A slow solver that is still far off has met a degenerate minimum, which it never gets near.
+    is_far = norm > PRECISION[norm.dtype].far_distance * least
+    if_slow = torch.where(is_far, by_size, torch.minimum(by_size, limit * peak / 100))
+    is_fast = steps <= _STEPS_A_DECADE * (1 + (peak / norm).log10())
+    tolerance = torch.where(is_fast, if_fast, torch.maximum(by_distance, if_slow))
     return Scale(
         unit,
         peak,
@@ -127,7 +129,7 @@ def next_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -> Scal
         torch.where(has_fallen, measured, old.latest_curvature),
         torch.where(has_fallen | has_risen, norm, old.anchor),
         torch.where(has_fallen | has_risen, 0.0, path),
-        count,
+        old.calm_steps,
         _allowed(problem, now, needs, unit, peak, tolerance),
     )
 
@@ -138,12 +140,12 @@ def next_noisy_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -
     precision = PRECISION[now.cost.dtype]
     limit = precision.min_gradient_norm * old.unit
     is_calm = change.abs() <= precision.least_progress * now.cost.abs()
-    count = torch.where(is_calm & (now.gradient_norm <= limit), old.counter + 1, 0)
+    count = torch.where(is_calm & (now.gradient_norm <= limit), old.calm_steps + 1, 0)
     has_vanished = now.cost.abs() <= precision.min_gradient_norm**2 * first_cost.abs()
     tolerance = torch.where((count >= _CALM_STEPS) | has_vanished, limit, 0.0)
     tolerance = torch.where(old.unit > 0, tolerance, _UNREACHABLE)
     tolerance = _allowed(problem, now, needs, old.unit, old.peak, tolerance)
-    return old._replace(counter=count, tolerance=tolerance)
+    return old._replace(calm_steps=count, tolerance=tolerance)
 
 
 def tolerance_on_all_data(cost: Tensor, first_cost: Tensor, first_norm: Tensor) -> Tensor:

@@ -54,6 +54,20 @@ def test_the_units_of_the_cost_do_not_change_the_answer(solver, cost, dtype):
         assert not large.converged or distance(large, usual) < NEAR[dtype]
 
 
+@pytest.mark.parametrize("solver", [mo.trust_regions, mo.lbfgs], ids=name_of)
+def test_a_network_takes_no_longer_than_with_the_absolute_tolerance(solver):
+    t = torch.linspace(-1, 1, 40, dtype=torch.float64)
+
+    def loss(p):
+        return ((t[:, None] * p[0] + p[1]).tanh() @ p[2] - (3 * t).sin()).square().mean()
+
+    x0 = torch.randn(3, 8, generator=seeded(), dtype=torch.float64) / 2
+    solve = mo.compile(solver, mo.Euclidean(3, 8), loss, None, x0, max_iterations=5000)
+    default, absolute = solve(), solve(min_gradient_norm=1e-6)
+    assert default.converged and default.gradient_norm <= 1e-6
+    assert default.iterations <= 1.1 * absolute.iterations
+
+
 @each_solver
 @pytest.mark.parametrize("factor", [1, 1e-6])
 def test_a_shift_does_not_change_the_answer(solver, factor):
