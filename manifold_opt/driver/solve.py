@@ -257,17 +257,20 @@ def _verified(call: Call, plan: Plan, result: Result, is_plain_call: bool) -> Re
     has_stalled = own.status is Status.STALLED
     if not (is_plain_call or has_stalled or plan.runs_python or plan.wrong_gradient):
         return result
-    first_cost = own.history.cost[:1]
+
+    def first_cost() -> torch.Tensor:
+        return own.history.cost[:1]
+
     may_change = is_plain_call and call.options.callback is not None and plan.is_cost_recorded
-    is_known = may_change and len(first_cost) and not (call.checkpoint or call.request.buffers)
+    is_known = may_change and len(first_cost()) and not (call.checkpoint or call.request.buffers)
     is_known = is_known and not call.has_followed_data
-    if is_known and (doubt := changed_cost(task, instance, plan, first_cost[0])):
+    if is_known and (doubt := changed_cost(task, instance, plan, first_cost()[0])):
         warn_of_doubt(doubt)
         return replace(result, diagnostics=(*result.diagnostics, doubt))
     if own.status is Status.NONFINITE:
         return result
-    end = Ending(own.point, own.cost, first_cost, own.violation, own.converged, has_stalled)
-    end = end._replace(is_outdated=bool(call.request.buffers))
+    flags = own.converged, has_stalled, bool(call.request.buffers)
+    end = Ending(own.point, own.cost, first_cost, own.violation, *flags)
     if doubt := verify_result(task, instance, plan, end, is_plain_call=is_plain_call):
         diagnostics = tuple(dict.fromkeys([*result.diagnostics, doubt]))
         message = f"{result.message} {doubt.message}"

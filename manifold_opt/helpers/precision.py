@@ -34,7 +34,9 @@ def same_value(a: Tensor, b: Tensor, magnitude: float) -> bool:
     x, y = a.item(), b.item()
     if x == y or (x != x and y != y):
         return True
-    return abs(x - y) <= _SAME_VALUE[a.dtype] * max(abs(x), magnitude) + cost_noise(a).item()
+    return abs(x - y) <= _SAME_VALUE[a.dtype] * max(abs(x), magnitude) + abs(x) * relative_noise(
+        a.dtype
+    )
 
 
 def relative_noise(dtype: torch.dtype) -> float:

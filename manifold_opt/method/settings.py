@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -48,7 +49,8 @@ def pack(settings: Tree, like: Tensor) -> Tensor:
         for leaf in leaves(settings)
         if type(leaf) in _DTYPES
     ]
-    return torch.tensor(values, dtype=torch.float64, device=numbers_device(like.device))
+    packed = torch.from_numpy(numpy.array(values, numpy.float64))  # sooner than torch.tensor
+    return packed if like.is_cpu else packed.to(numbers_device(like.device))
 
 
 def unpack(settings: Tree, packed: Tensor, like: Tensor) -> Tree:
@@ -70,10 +72,12 @@ def structure(settings: Tree) -> Any:
 
 
 def real(name: str, value: Any, wanted: str, holds: Callable[[float], bool]) -> float:
-    is_scalar_tensor = isinstance(value, Tensor) and value.numel() == 1
-    if not (isinstance(value, numbers.Real) or is_scalar_tensor):
+    if isinstance(value, (float, int, numbers.Real)):  # the first two spare a slow test
+        number = float(value)
+    elif isinstance(value, Tensor) and value.numel() == 1:
+        number = float(value.item())
+    else:
         raise TypeError(f"{name} must be a number, but is of type {type(value).__name__}.")
-    number = float(value.item() if is_scalar_tensor else value)
     if not holds(number):
         raise ValueError(f"{name} must be {wanted}, but is {value}.")
     return number

@@ -85,7 +85,7 @@ class LiveOracle:
         if value.is_complex() or (Needs.GRADIENT in self._needs and not value.is_floating_point()):
             remedy = "Take .real or .abs()." if value.is_complex() else "Compute it in floats."
             raise TypeError(f"cost must return a real scalar, but returned {value.dtype}. {remedy}")
-        return value.reshape(()).to(leaves(point)[0])
+        return (value.reshape(()) if value.ndim else value).to(leaves(point)[0])
 
     @property
     def gradient_source(self) -> str:

@@ -6,7 +6,7 @@ others raise `Refuted`, and the driver then stages the solve again on a slower p
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -290,7 +290,7 @@ class Ending(NamedTuple):
 
     point: Tree
     cost: Tensor
-    first_cost: Tensor  # a vector, which is empty if no history was kept
+    first_cost: Callable[[], Tensor]  # gives a vector, which is empty if no history was kept
     violation: Tensor | None
     has_converged: bool
     has_stalled: bool
@@ -309,7 +309,7 @@ def verify_result(
         return None
     live = task.oracle(instance, plan.faults)
     with torch.inference_mode(False), plan.undoing_writes:
-        if is_plain_call and not _is_comparable(task, instance, plan, end):
+        if is_plain_call and not _is_comparable(task, instance, plan, end, live):
             return None
         if plan.wrong_gradient and not end.has_converged:
             return plan.wrong_gradient
@@ -334,14 +334,15 @@ def verify_result(
     return None
 
 
-def _is_comparable(task: Task, instance: Instance, plan: Plan, end: Ending) -> bool:
+def _is_comparable(
+    task: Task, instance: Instance, plan: Plan, end: Ending, live: LiveOracle
+) -> bool:
     """False for a random cost. Otherwise the run's last values must be eager torch's."""
-    live = task.oracle(instance, plan.faults)
     if plan.is_cost_recorded and end.is_outdated:
         verify_again(task, instance, plan, end.point)
-    elif plan.is_cost_recorded:
-        magnitude = max(plan.magnitude, end.first_cost.abs().sum().item())
-        if not same_value(end.cost, live.cost(end.point), magnitude):
+    elif plan.is_cost_recorded and not same_value(end.cost, cost := live.cost(end.point), 0):
+        magnitude = max(plan.magnitude, end.first_cost().abs().sum().item())
+        if not same_value(end.cost, cost, magnitude):
             compare = Comparisons(task.manifold, live, task.hessian)
             if compare.is_random(last := compare.evaluate(end.point)):
                 if Needs.NOISE in task.needs:

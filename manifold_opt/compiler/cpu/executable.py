@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -78,7 +79,7 @@ class _NativeRun:
         return bool(self._machine[RUNNING])
 
     def outputs(self) -> Tree:
-        copies = [torch.from_numpy(output.copy()) for output in self._workspace.outputs]
+        copies = map(torch.from_numpy, map(numpy.ndarray.copy, self._workspace.outputs))
         return unflatten(self._native.program.outputs, copies)
 
     def snapshot(self) -> PackedState:

@@ -75,7 +75,9 @@ class Captures:
         tensors = arguments + self.tensors
         if list(map(layout_of, tensors)) != self.layouts:
             return False
-        if self.measured and any(layout_of(tensor) != old for tensor, old in self.measured):
+        if not (self.measured or self.pinned or self.consulted):  # as for most costs
+            return True
+        if any(layout_of(tensor) != old for tensor, old in self.measured):
             return False
         if any(tensors[index].data_ptr() != address for index, address in self.pinned.items()):
             return False
