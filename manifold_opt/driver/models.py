@@ -58,6 +58,7 @@ class ModelRun:
         self._call.has_followed_data |= edit.changes_data
         progress: Progress = self.snapshot().state
         old: Any = progress.state
+        scale = progress.scale
         point = old.iterate.point if edit.point is None else edit.point
         if self._is_stochastic:
             new = self._moved(old, point)
@@ -65,13 +66,14 @@ class ModelRun:
                 self._read_data_again(progress)
         else:
             # What the method has learnt, such as curvature, was of another place or another cost.
-            new = self._start_again(point, progress)
+            first = self._start_again(point, progress)
+            new, scale = first.state, first.scale
             new = new._replace(evaluations=map_leaves(torch.add, old.evaluations, new.evaluations))
         roundoff = 16 * torch.finfo(old.iterate.cost.dtype).eps * old.iterate.cost.abs()
         if edit.point is not None or not (new.iterate.cost - old.iterate.cost).abs() <= roundoff:
             failure = torch.where(new.iterate.is_finite, 0, Outcome.NONFINITE_START.value)
             records = BestSoFar.of_start(new.iterate)
-            progress = progress._replace(state=new, records=records, outcome=failure)
+            progress = progress._replace(state=new, records=records, outcome=failure, scale=scale)
             progress = judged_anew(progress, self._call.instance.limits, self._call.task.needs)
         self._run.load(progress, progress.outcome == 0)
 
@@ -90,8 +92,8 @@ class ModelRun:
         if not isinstance(self._call, LoaderCall):
             self._start_again(progress.state.iterate.point, progress)
 
-    def _start_again(self, point: Tree, progress: Progress) -> Any:
-        """Gives the method's first state at `point`, by a new run that then takes on `progress`."""
+    def _start_again(self, point: Tree, progress: Progress) -> Progress:
+        """Gives the first progress at `point`, by a new run that then takes on `progress`."""
         call = self._call
         instance = call.instance._replace(inputs=call.instance.inputs._replace(start=point))
         if not self._plan.suits(instance.arguments):
@@ -103,7 +105,7 @@ class ModelRun:
         with contextlib.ExitStack() as unless_begun:
             run = unless_begun.enter_context(contextlib.closing(self._plan.start(instance)))
             run.advance(0)
-            first = run.snapshot().state.state
+            first: Progress = run.snapshot().state
             run.load(progress, progress.outcome == 0)
             unless_begun.pop_all()
         self.close()

@@ -262,6 +262,26 @@ def test_every_solver_goes_on_from_a_callbacks_write_or_ends_there(solver, backe
     assert result.cost == 2
 
 
+@pytest.mark.parametrize("write", ["to the boundary", "a small factor"])
+def test_convergence_is_judged_afresh_after_a_callbacks_write(write):
+    model = nn.Module()
+    model.w = nn.Parameter(torch.tensor([[3.0], [4.0]], dtype=torch.float64))
+    model.register_buffer("factor", torch.ones((), dtype=torch.float64))
+
+    def edit(result):
+        if result.iterations == 2 and write == "to the boundary":
+            model.w.data[:, 0] = torch.tensor([1, 1e-30])
+        elif result.iterations == 2:
+            model.factor.fill_(1e-12)
+
+    def loss():
+        return model.factor * (model.w - 1).square().sum()
+
+    result = mo.fit(model, loss, manifolds={"w": mo.Positive(2, 1)}, callback=edit)
+    assert result.converged
+    assert (model.w - 1).abs().max() < 1e-5
+
+
 def test_a_callbacks_write_survives_its_exception_and_must_be_finite():
     w = weight(2)
 
