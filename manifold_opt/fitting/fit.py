@@ -17,7 +17,7 @@ from ..driver.minibatches import example_args
 from ..driver.options import Edit, Request
 from ..driver.result import Result
 from ..driver.solve import with_inference_tensors
-from ..helpers.diagnostics import Diagnostic
+from ..helpers.diagnostics import Diagnostic, warn_user
 from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
@@ -202,7 +202,15 @@ class _Fit:
         frozen = [tensor for tensor in model.module.parameters() if not tensor.requires_grad]
         data = {tensor: tensor.detach().clone() for tensor in frozen + model.buffers}
         self._is_in_callback = True
+        watched = trained.tensors + frozen
+        flags = [tensor.requires_grad for tensor in watched]
         answer = self._callback(result)
+        if not answer and flags != [tensor.requires_grad for tensor in watched]:
+            warn_user(
+                "The callback has frozen or unfrozen a parameter, but fit goes on training those "
+                "that required grad when it was called. Return True, and call fit again.",
+                RuntimeWarning,
+            )
         has_moved = not all(map(is_same, point, trained.point_of(trained.tensors)))
         changes_data = not all(map(is_same, data, data.values()))
         if self._request.options.group is not None:

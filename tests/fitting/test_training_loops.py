@@ -282,6 +282,21 @@ def test_convergence_is_judged_afresh_after_a_callbacks_write(write):
     assert (model.w - 1).abs().max() < 1e-5
 
 
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_callback_that_freezes_or_unfreezes_is_warned(is_trained):
+    model, rows = nn.Linear(2, 1).double(), normal(4, 2)
+    model.bias.requires_grad_(is_trained)
+
+    def switch(result):
+        model.bias.requires_grad_(not is_trained)
+
+    def loss():
+        return model(rows).square().sum()
+
+    with pytest.warns(RuntimeWarning, match="frozen or unfrozen"):
+        mo.fit(model, loss, solver=mo.adam, max_iterations=3, callback=switch)
+
+
 def test_a_callbacks_write_survives_its_exception_and_must_be_finite():
     w = weight(2)
 
