@@ -66,7 +66,8 @@ def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options
         verdict = convergence(norm, tolerance)
         if norm > usual * (1 + 1e-6):  # which float32 has rounded
             verdict = f"Converged: the gradient norm {norm:.3g} is as small as roundoff allows."
-        return verdict + _caveat(outputs, norm) if outputs.scale else verdict
+        is_flat = limits.uses_own_test and norm == usual == 0  # as least squares may find x0
+        return verdict + _caveat(outputs, norm) if outputs.scale or is_flat else verdict
     if outcome is Outcome.SOLVED:
         return "Converged: steps have fallen to step_tolerance or to roundoff."
     if outcome is Outcome.OFF_MANIFOLD:
@@ -125,7 +126,7 @@ def _caveat(outputs: Outputs, norm: float) -> str:
             " x0 was already a critical point, which may be a saddle or a maximum. If it is not a "
             "known solution, move it a little."
         )
-    if norm > outputs.scale[1].item():  # so a Newton step would be longer than 1
+    if outputs.scale and norm > outputs.scale[1].item():  # so a Newton step would be longer than 1
         return (
             " But the cost is so flat here that x may be running off, towards a minimum that is "
             "far away or does not exist."

@@ -167,3 +167,9 @@ def test_units_change_neither_status_nor_minimiser(M, dtype, dense):
     for power in (-most, -1, most):
         assert_near(minimiser(10.0**power, 1), plain, TOLERANCE[dtype])
         assert_near(minimiser(1, 10.0**power), plain, TOLERANCE[dtype])
+
+
+def test_a_start_at_the_maximum_is_said_to_be_critical():
+    pole = tensor(1.0, 0, 0)
+    result = mo.levenberg_marquardt(mo.Sphere(3), lambda x: x - pole, x0=-pole, backend="eager")
+    assert result.iterations == 0 and "already a critical point" in result.message
