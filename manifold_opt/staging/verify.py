@@ -47,6 +47,12 @@ _IN_THREAD = replace(
     reason="hands work to another thread",
     remedy="Only the calling thread is recorded, so do that work there, or before the solve.",
 )
+_COUNTS = replace(
+    UNFAITHFUL,
+    reason="changes a captured tensor on each call and reads it",
+    remedy="Pass what changes in args, and call the solver again for each new value.",
+)
+_LATER_RUNS = 0, 1, 2, 3, 10, 100, 10**4, 10**6
 OUTSIDE_AUTOGRAD = Diagnostic(
     "gradient_by_differences",
     "depends on x outside autograd",
@@ -130,6 +136,31 @@ class _Examination:
             self._add(_frozen(change))
         elif state.uses_threads:
             self._add(_IN_THREAD)
+        elif self._counts_in_a_tensor():
+            self.is_random = True
+            self._add(_COUNTS)
+
+    def _counts_in_a_tensor(self) -> bool:
+        """Whether each run changes a captured tensor further, and the cost depends on that."""
+        undoing = self._recording.recorder.undoing_writes
+        if not (written := [x.detach() for x in undoing.tensors if x.dtype != torch.bool]):
+            return False
+
+        def cost_after(point: Tree, changes: list[Tensor], runs: int) -> Tensor:
+            with undoing, abridged_scans():
+                for tensor, change in zip(written, changes, strict=True):
+                    tensor.data.add_(runs * change)
+                return self._cost.evaluate(point).cost
+
+        with undoing, contextlib.suppress(Exception):  # as of an index that has run out of range
+            self._run_each_function()
+            before = [tensor.clone() for tensor in written]
+            self._run_each_function()
+            changes = list(map(torch.sub, written, before))
+            if any(x.any() for x in changes) and (probe := self._cost.away_from(self._start)):
+                first, *later = (cost_after(probe.point, changes, runs) for runs in _LATER_RUNS)
+                return not all(same_value(first, cost, 0) for cost in later)
+        return False
 
     def _run_each_function(self) -> None:
         live, x, names = self._cost.live, self._start, self._task.function_names

@@ -300,3 +300,19 @@ def test_a_tensor_that_a_worker_thread_reads():
             solve = mo.compile(mo.trust_regions, LINE, cost, None, tensor(0))
         held.target += 1
         assert solve().point.item() == pytest.approx(4)
+
+
+def test_a_counter_in_a_tensor_is_not_frozen():
+    def solved(is_read):
+        calls = torch.zeros(())
+
+        def cost(w):
+            calls.add_(1)
+            return ((w - 1) ** 2 + (10 * (calls > 50) * w**2 if is_read else 0)).sum()
+
+        options = {"learning_rate": 0.02, "max_iterations": 300}
+        return mo.stochastic_gradient(mo.Euclidean(1), cost, None, torch.zeros(1), **options)
+
+    with pytest.warns(mo.SlowPathWarning, match="changes a captured tensor"):
+        assert solved(is_read=True).point.item() == pytest.approx(1 / 11, rel=1e-4)
+    assert not solved(is_read=False).diagnostics
