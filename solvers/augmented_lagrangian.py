@@ -13,7 +13,7 @@ from torch import Tensor
 from ..driver.entry import SECOND_ORDER, Solver, make_method, solver
 from ..helpers.control import accept_if, map_rows, while_loop
 from ..helpers.hashing import normal_like
-from ..helpers.precision import huge
+from ..helpers.precision import huge, relative_noise
 from ..helpers.stacks import repeated
 from ..helpers.trees import Tree, add_scaled, map_leaves, scale
 from ..manifolds import Manifold
@@ -112,13 +112,14 @@ class AugmentedLagrangian(NamedTuple):
         rho = 10 * steepness / (excess @ excess / 2).clamp(min=1)
         rho = torch.where(self.initial_penalty > 0, self.initial_penalty, rho)
         is_feasible = self._is_small(excess, units)
+        none = Multipliers(torch.zeros_like(h), torch.zeros_like(g))
         return State(
             iterate=first,
-            multipliers=Multipliers(torch.zeros_like(h), torch.zeros_like(g)),
+            multipliers=none,
             violation=violation,
             is_feasible=is_feasible,
             gap=torch.full_like(violation, torch.inf),
-            may_converge=is_feasible,
+            may_converge=is_feasible & _is_free(problem, first, none),
             rho=rho,
             max_rho=rho / torch.finfo(rho.dtype).eps,
             tolerance=1e-2 * steepness,
@@ -139,19 +140,20 @@ class AugmentedLagrangian(NamedTuple):
         (h, g), gaps = problem.values(x), augmented.gaps(x) / units
         excess = torch.cat([h, g.clamp(min=0)])
         violation, gap = _largest(excess), _largest(gaps)
+        multipliers, is_closed = augmented.estimates(x), self._is_small(gaps, state.units)
         new = state._replace(
             iterate=inner.iterate._replace(cost=problem.cost(x)),
-            multipliers=augmented.estimates(x),
+            multipliers=multipliers,
             violation=violation,
             is_feasible=self._is_small(excess / units, state.units),
             gap=gap,
-            may_converge=self._is_small(gaps, state.units),
+            may_converge=is_closed & _is_free(problem, inner.iterate, multipliers),
             tolerance=state.tolerance / 10,
             step_size=torch.maximum(M.norm(old, M.inverse_retraction(old, x)), inner.step_size),
         )
         # Under too weak a penalty the inner problem can be unbounded, where the outer one is not.
         accept = inner.iterate.is_finite & (violation <= 1e3 * state.violation.clamp(min=1))
-        is_closing = accept & ((gap <= state.gap / 4) | new.may_converge)
+        is_closing = accept & ((gap <= state.gap / 4) | is_closed)
         spent = Evaluations(*map(torch.add, state.evaluations, inner.evaluations))
         return accept_if(accept, new, state._replace(step_size=torch.zeros_like(gap)))._replace(
             rho=torch.where(is_closing, state.rho, torch.minimum(10 * state.rho, state.max_rho)),
@@ -181,6 +183,16 @@ class AugmentedLagrangian(NamedTuple):
         state = self.inner.init(augmented, start)
         best = BestSoFar.of_start(state.iterate)
         return while_loop(go_on, advance, (state, best, best.age))[0]
+
+
+def _is_free(problem: Problem, at: Iterate, multipliers: Multipliers) -> Tensor:
+    """Of any slope of the Lagrangian that the metric hides beside the manifold's boundary."""
+    if problem.flat is problem.manifold:  # it has none
+        return torch.ones_like(at.is_finite)
+    gradient = add_scaled(at.euclidean_gradient, 1, problem.pull(at.point, torch.cat(multipliers)))
+    noise = 100 * relative_noise(at.cost.dtype) * at.steepness
+    is_hidden = problem.falls_inward(at.point, gradient, at.steepness, noise)
+    return torch.ones_like(at.is_finite) if is_hidden is None else ~is_hidden
 
 
 def _units(problem: Problem, x: Tree, values: Multipliers) -> Multipliers:

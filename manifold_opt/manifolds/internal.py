@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import numpy
 import torch
@@ -67,10 +67,18 @@ def second_order_step(M: Manifold, point: Tree, tangent_vector: Tree) -> Tree:
     return M._second_order_step(point, tangent_vector)
 
 
-def falls_inward(
-    M: Manifold, point: Tree, euclidean_gradient: Tree, slope: Tensor
-) -> Tensor | None:
-    """Whether the cost falls away from M's boundary by more than `slope` times the point's size.
+class Slope(NamedTuple):
+    """Two limits for a Euclidean slope. It is steep if it exceeds either."""
+
+    relative: Tensor  # over a distance as long as the point is large
+    absolute: Tensor  # which tells a point near 0 from one in small units
+
+    def at(self, size: Tensor) -> Tensor:
+        return torch.minimum(self.relative / size, self.absolute)
+
+
+def falls_inward(M: Manifold, point: Tree, euclidean_gradient: Tree, slope: Slope) -> Tensor | None:
+    """Whether the cost falls away from M's boundary more steeply than `slope`.
 
     None if M has no boundary.
     """

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..helpers.matmul_precision import in_full_precision
 from ..helpers.trees import Tree, largest_entry, leaves, map_leaves, scale, to_vector
-from .internal import conform_tree, converting_arguments, remember_members
+from .internal import Slope, conform_tree, converting_arguments, remember_members
 from .matrices import or_one, safe_sqrt
 from .subclasses import require_declared_if_complex
 
@@ -248,7 +248,7 @@ class Manifold(ABC):
 
     # The rest is no part of the interface. Other folders reach it through internal.py.
 
-    def _falls_inward(self, point: Tree, gradient: Tree, slope: Tensor) -> Tensor | None:
+    def _falls_inward(self, point: Tree, gradient: Tree, slope: Slope) -> Tensor | None:
         return None
 
     def _second_order_step(self, point: Tree, tangent_vector: Tree) -> Tree:

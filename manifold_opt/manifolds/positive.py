@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .internal import Slope
 from .tensors import TensorManifold, copies, positive_sizes, unless
 
 
@@ -58,8 +59,8 @@ class Positive(TensorManifold):
     def project_point(self, point: Tensor) -> Tensor:
         return made_positive(point)
 
-    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Tensor) -> Tensor | None:
-        return (gradient * point.amax() < -slope).any()
+    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Slope) -> Tensor | None:
+        return (gradient < -slope.at(point.amax())).any()
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         return noise.exp()

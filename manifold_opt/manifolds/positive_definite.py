@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.derivatives import frozen
+from .internal import Slope
 from .matrices import (
     alike,
     cholesky,
@@ -48,9 +49,9 @@ class PositiveDefinite(TensorManifold):
         lifted = torch.where(is_clear, eigenvalues, eps**0.5 * largest)
         return symmetric_part(basis * lifted[..., None, :] @ basis.mH)
 
-    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Tensor) -> Tensor | None:
+    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Slope) -> Tensor | None:
         size = diagonal_of(point).real.amax(-1)[..., None, None]
-        shifted = symmetric_part(gradient) * size + slope * identity_like(point)
+        shifted = symmetric_part(gradient) + slope.at(size) * identity_like(point)
         return ~cholesky(shifted).real.isfinite().all()
 
     def _from_noise(self, noise: Tensor) -> Tensor:
@@ -139,7 +140,7 @@ class HermitianPositiveDefinite(SymmetricPositiveDefinite):
 class SpecialHermitianPositiveDefinite(HermitianPositiveDefinite):
     """Hermitian positive definite matrices of determinant 1, with the affine-invariant metric."""
 
-    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Tensor) -> Tensor | None:
+    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Slope) -> Tensor | None:
         return None  # no entry can grow alone, since the determinant is fixed
 
     def _dim_of_one(self, n: int) -> int:

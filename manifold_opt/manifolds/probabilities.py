@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.control import while_loop
+from .internal import Slope
 from .matrices import identity_like, whitening
 from .positive import made_positive
 from .spheres import Oblique
@@ -56,8 +57,10 @@ class _Fisher(TensorManifold):
     def project_point(self, point: Tensor) -> Tensor:
         return self._normalized(made_positive(point))
 
-    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Tensor) -> Tensor | None:
-        return (self.euclidean_to_riemannian_gradient(point, gradient) < -slope * point).any()
+    def _falls_inward(self, point: Tensor, gradient: Tensor, slope: Slope) -> Tensor | None:
+        return (
+            self.euclidean_to_riemannian_gradient(point, gradient) < -slope.relative * point
+        ).any()
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         return self._normalized((noise / 2).exp())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree, leaves, map_leaves
-from .internal import manifold_key, restore_pickled
+from .internal import Slope, manifold_key, restore_pickled
 from .manifold import Device, Manifold
 from .tangents import as_tangent
 
@@ -147,7 +147,7 @@ class Product(Manifold):
     def _second_order_step(self, point: Tree, tangent_vector: Tree) -> Tree:
         return self._each("_second_order_step", point, tangent_vector)
 
-    def _falls_inward(self, point: Tree, gradient: Tree, slope: Tensor) -> Tensor | None:
+    def _falls_inward(self, point: Tree, gradient: Tree, slope: Slope) -> Tensor | None:
         each = leaves(self._each("_falls_inward", point, gradient, slope=slope))
         known = [falls for falls in each if falls is not None]
         return functools.reduce(operator.or_, known) if known else None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree, map_leaves
-from .internal import manifold_key, restore_pickled
+from .internal import Slope, manifold_key, restore_pickled
 from .manifold import Manifold
 
 
@@ -84,7 +84,7 @@ class RealView(Manifold):
     _second_order_step = _on_parts("_second_order_step")
     point_invariants = _on_parts("point_invariants")
 
-    def _falls_inward(self, point: Tree, gradient: Tree, slope: Tensor) -> Tensor | None:
+    def _falls_inward(self, point: Tree, gradient: Tree, slope: Slope) -> Tensor | None:
         return self.complex._falls_inward(joined(point), joined(gradient), slope)
 
     def squared_component_norms(self, point: Tree, tangent_vector: Tree) -> Tree:

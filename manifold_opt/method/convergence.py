@@ -8,6 +8,7 @@ beside the absolute tolerance, that distance must be small. At a degenerate mini
 a solve that has slowed down also ends once its gradient is small for a cost of its size.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,6 @@ from torch import Tensor
 from ..helpers.control import branch
 from ..helpers.precision import PRECISION, relative_noise
 from ..helpers.trees import add_scaled, largest_entry, map_leaves, scale
-from ..manifolds.internal import falls_inward
 from ..problem import Iterate, Needs, Problem
 
 _DISTANCE = 3  # from the minimiser, in absolute tolerances
@@ -24,6 +24,7 @@ _ORDINARY = 0.25  # a gradient at the start from which on the absolute tolerance
 _DECADE = 10  # the fall of the gradient over which the curvature is measured
 _CALM_STEPS = 10  # in a row, for a solver whose steps may go uphill
 _STEPS_A_DECADE = 12  # on average, up to which a solve is fast
+_RUNNING_OFF = 0.1  # a distance
 _UNREACHABLE = -1.0
 
 
@@ -32,6 +33,7 @@ class Scale(NamedTuple):
 
     unit: Tensor  # the cost's change over a unit of distance: at most 1, and 0 if that underflows
     peak: Tensor  # the largest norm of the gradient
+    steepest: Tensor  # that of the Euclidean gradient, on a manifold with a boundary
     curvature: Tensor  # an estimate of the least
     latest_curvature: Tensor  # as it was last measured, which may be far more
     anchor: Tensor  # the gradient's norm where the next measurement has begun
@@ -42,7 +44,7 @@ class Scale(NamedTuple):
     @classmethod
     def unknown(cls, cost: Tensor) -> "Scale":
         one, zero = torch.ones_like(cost), torch.zeros_like(cost)
-        return cls(one, zero, one, zero, zero, zero, zero.long(), one * _UNREACHABLE)
+        return cls(one, zero, zero, one, zero, zero, zero, zero.long(), one * _UNREACHABLE)
 
 
 class Step(NamedTuple):
@@ -76,9 +78,18 @@ def first_scale(
     is_lost = is_sloping & underflows(size)
     unit = torch.where(is_lost, 0.0, torch.where(size > 0, size / _ORDINARY, 1.0).clamp(max=1))
     tolerance = precision.min_gradient_norm * (_DISTANCE * curvature).clamp(max=1)
-    tolerance = _allowed(problem, first, needs, unit, norm, tolerance)
-    tolerance = torch.where(is_lost, _UNREACHABLE, tolerance)
-    return Scale(unit, norm, curvature, measured, norm, zero, zero.long(), tolerance), probes.long()
+    if Needs.NOISE in needs:
+        tolerance = torch.where(_is_exact(problem, first), precision.min_gradient_norm, tolerance)
+    new = Scale(unit, norm, zero, curvature, measured, norm, zero, zero.long(), tolerance)
+    new = _allowed(problem, first, needs, new)
+    return new._replace(tolerance=torch.where(is_lost, _UNREACHABLE, new.tolerance)), probes.long()
+
+
+def _is_exact(problem: Problem, at: Iterate) -> Tensor:
+    """With no probe: the gradient is roundoff beside the cost, or the cost is that of roundoff."""
+    noise, cost, norm = 16 * relative_noise(at.cost.dtype), at.cost.abs(), at.gradient_norm
+    reach = noise * problem.manifold.point_magnitude(at.point)
+    return (norm <= noise * cost) | ((cost > 0) & (cost <= reach * norm))
 
 
 def underflows(norm: Tensor) -> Tensor:
@@ -115,23 +126,26 @@ def next_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -> Scal
 
     # The absolute tolerance is kept for an ordinary cost. For a small one this is far stricter.
     by_size = limit * unit * unit.clamp(min=1 / 400)
-    # While the gradient falls fast, more steps are cheap. But x may be running off.
-    if_fast = torch.maximum(torch.minimum(by_distance, peak / _DECADE**3), by_size * limit**2)
+    # While the gradient falls fast, more steps are cheap. But if the distance does not fall with
+    # it, x is running off, to infinity or to the boundary.
+    is_running_off = (norm > _RUNNING_OFF * least) & (norm <= peak / _DECADE**5)
+    if_fast = torch.where(is_running_off, by_size, by_size * limit**2)
+    if_fast = torch.maximum(torch.minimum(by_distance, peak / _DECADE**3), if_fast)
     # A slow solver that is still far off has met a degenerate minimum, which it never gets near.
     is_far = norm > PRECISION[norm.dtype].far_distance * least
     if_slow = torch.where(is_far, by_size, torch.minimum(by_size, limit * peak / 100))
     is_fast = steps <= _STEPS_A_DECADE * (1 + (peak / norm).log10())
     tolerance = torch.where(is_fast, if_fast, torch.maximum(by_distance, if_slow))
-    return Scale(
-        unit,
-        peak,
-        curvature,
-        torch.where(has_fallen, measured, old.latest_curvature),
-        torch.where(has_fallen | has_risen, norm, old.anchor),
-        torch.where(has_fallen | has_risen, 0.0, path),
-        old.calm_steps,
-        _allowed(problem, now, needs, unit, peak, tolerance),
+    new = old._replace(
+        unit=unit,
+        peak=peak,
+        curvature=curvature,
+        latest_curvature=torch.where(has_fallen, measured, old.latest_curvature),
+        anchor=torch.where(has_fallen | has_risen, norm, old.anchor),
+        path=torch.where(has_fallen | has_risen, 0.0, path),
+        tolerance=tolerance,
     )
+    return _allowed(problem, now, needs, new)
 
 
 def next_noisy_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -> Scale:
@@ -144,8 +158,7 @@ def next_noisy_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -
     has_vanished = now.cost.abs() <= precision.min_gradient_norm**2 * first_cost.abs()
     tolerance = torch.where((count >= _CALM_STEPS) | has_vanished, limit, 0.0)
     tolerance = torch.where(old.unit > 0, tolerance, _UNREACHABLE)
-    tolerance = _allowed(problem, now, needs, old.unit, old.peak, tolerance)
-    return old._replace(calm_steps=count, tolerance=tolerance)
+    return _allowed(problem, now, needs, old._replace(calm_steps=count, tolerance=tolerance))
 
 
 def tolerance_on_all_data(cost: Tensor, first_cost: Tensor, first_norm: Tensor) -> Tensor:
@@ -156,16 +169,18 @@ def tolerance_on_all_data(cost: Tensor, first_cost: Tensor, first_norm: Tensor) 
     return torch.where(has_vanished, limit, torch.minimum(limit, absolute**0.5 * cost.abs()))
 
 
-def _allowed(
-    problem: Problem, at: Iterate, needs: Needs, unit: Tensor, peak: Tensor, wanted: Tensor
-) -> Tensor:
-    limit = PRECISION[unit.dtype].min_gradient_norm
+def _allowed(problem: Problem, at: Iterate, needs: Needs, new: Scale) -> Scale:
+    """`new`, with no tolerance while the cost falls away from a boundary."""
+    unit, limit = new.unit, PRECISION[at.cost.dtype].min_gradient_norm
     if Needs.CONSTRAINTS in needs:  # each outer step minimises anew, which shows no curvature
-        return limit * torch.where(unit < 1, unit / 40, 1.0)
-    # Beside the boundary of an open manifold, the metric hides the slope.
-    slope = torch.maximum(limit**0.5 * unit, 100 * relative_noise(unit.dtype) * peak)
-    is_hidden = falls_inward(problem.manifold, at.point, at.euclidean_gradient, slope)
-    return wanted if is_hidden is None else torch.where(is_hidden, _UNREACHABLE, wanted)
+        return new._replace(tolerance=limit * torch.where(unit < 1, unit / 40, 1.0))
+    steepest, noise = torch.fmax(new.steepest, at.steepness), 100 * relative_noise(unit.dtype)
+    problem = dataclasses.replace(problem, unit=unit)
+    is_hidden = problem.falls_inward(at.point, at.euclidean_gradient, steepest, noise * new.peak)
+    if is_hidden is None:
+        return new
+    tolerance = torch.where(is_hidden, _UNREACHABLE, new.tolerance)
+    return new._replace(steepest=steepest, tolerance=tolerance)
 
 
 def is_at_roundoff(problem: Problem, scale: Scale, at: Iterate) -> Tensor:

@@ -104,7 +104,7 @@ def _times(progress: Progress, factor: Tensor) -> Progress:
 
     now = scaled(progress.state.iterate, "cost", "gradient", "gradient_norm", "euclidean_gradient")
     for_row = torch.stack([factor, factor, torch.ones_like(factor)])
-    sizes = "unit", "peak", "curvature", "latest_curvature", "anchor", "tolerance"
+    sizes = "unit", "peak", "steepest", "curvature", "latest_curvature", "anchor", "tolerance"
     return scaled(progress, "cost_change")._replace(
         state=scaled(progress.state, "multipliers")._replace(iterate=now),
         records=scaled(progress.records, "cost", "gradient_norm"),

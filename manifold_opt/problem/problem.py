@@ -11,6 +11,7 @@ from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree, add_scaled, dot, leaves, map_leaves, scale
 from ..manifolds import Manifold
 from ..manifolds.flat import Boundary, boundary_at, flattened
+from ..manifolds.internal import Slope, falls_inward
 from .differences import best_step, central_difference
 from .functions import (
     CURVATURE,
@@ -154,6 +155,18 @@ class Problem:
     def boundary(self, at: Iterate, is_start: Tensor) -> Boundary:
         """The curvature that keeps a step on `flat` inside."""
         return boundary_at(self.flat, at.point, at.euclidean_gradient, is_start)
+
+    def falls_inward(
+        self, point: Tree, euclidean: Tree, steepest: Tensor, noise: Tensor | float = 0
+    ) -> Tensor | None:
+        """Whether the metric hides a slope away from the boundary, or None if there is none.
+
+        `steepest` is the longest Euclidean gradient so far, and `noise` what roundoff may leave.
+        """
+        share = PRECISION[steepest.dtype].min_gradient_norm ** 0.5
+        least = (share * self.unit * torch.ones_like(steepest)).clamp(min=noise)
+        slope = Slope(least, torch.maximum(least, share * steepest))
+        return falls_inward(self.manifold, point, euclidean, slope)
 
     def values(self, point: Tree) -> list[Tensor]:
         """The vector c(x), in parts: the residuals, or the equalities and the inequalities."""

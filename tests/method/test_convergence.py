@@ -234,6 +234,51 @@ def test_a_slope_away_from_the_boundary_is_not_convergence(solver, name):
         assert result.converged and result.cost < 1e-10
 
 
+@pytest.mark.parametrize("solver", [mo.trust_regions, mo.lbfgs], ids=name_of)
+@pytest.mark.parametrize("M", [mo.Positive(1, 1), mo.SymmetricPositiveDefinite(1)], ids=repr)
+def test_a_factor_near_0_is_told_from_one_in_small_units(M, solver):
+    def solved(cost, start):
+        x0, options = [tensor([start]), tensor(0)], {"backend": "replay"}
+        both = mo.Product([M, mo.Euclidean(1)])
+        result = solver(both, lambda x: cost(x[0].sum()) + (x[1] - 3) ** 2, None, x0, **options)
+        assert result.converged
+        return result.point[0].item()
+
+    assert solved(lambda w: (w - 1) ** 2, 1e-9) == pytest.approx(1, rel=1e-5)
+    assert solved(lambda w: (w / 1e-14).log() ** 2, 1) == pytest.approx(1e-14, rel=1e-5, abs=0)
+
+
+def test_constraints_hide_no_slope_away_from_the_boundary():
+    x0, target = tensor(1 - 2e-14, 1e-14, 1e-14), tensor(0.2, 0.3, 0.5)
+    result = mo.augmented_lagrangian(
+        mo.Simplex(3),
+        lambda x: (x - target).square().sum(),
+        None,
+        x0,
+        inequality=lambda x: x[2] - 0.4,
+    )
+    assert result.converged and (result.point - tensor(0.25, 0.35, 0.4)).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_adam_converges_at_once_at_an_exact_minimiser(noise):
+    A = torch.randn(8, 3, generator=seeded(), dtype=torch.float64)
+    b = A @ tensor(0.1, 0.2, 0.7) + noise * A[:, 0] ** 2
+    x0 = torch.linalg.lstsq(A, b).solution
+    result = mo.adam(
+        mo.Euclidean(3), lambda x: (A @ x - b).square().sum(), None, x0, backend="eager"
+    )
+    assert result.converged and result.iterations == 0
+
+
+def test_a_minimum_on_the_boundary_takes_no_more_steps_than_the_absolute_tolerance():
+    target, x0 = tensor([2], [-1], [0.5]), torch.ones(3, 1).double()
+    solve = mo.compile(
+        mo.trust_regions, mo.Positive(3, 1), lambda x: (x - target).square().sum(), None, x0
+    )
+    assert solve().converged and solve().iterations <= solve(min_gradient_norm=1e-6).iterations + 1
+
+
 def test_a_minimum_on_the_boundary_still_converges():
     M = mo.Product([mo.Positive(2, 1), mo.Euclidean(1)])
     result = mo.trust_regions(
