@@ -26,14 +26,16 @@ from .probabilities import DoublyStochastic, Simplex
 from .product import Product
 from .psd import Elliptope, PSDFixedRank, PSDFixedRankComplex
 from .spd_metrics import BuresWasserstein, LogEuclidean
-from .spheres import ComplexCircle, Oblique, Sphere
-from .stiefel import Stiefel
+from .spheres import ComplexCircle, ComplexSphere, Oblique, Sphere
+from .stiefel import ComplexStiefel, Stiefel
 
 __all__ = [
     "BuresWasserstein",
     "ComplexCircle",
     "ComplexEuclidean",
     "ComplexGrassmann",
+    "ComplexSphere",
+    "ComplexStiefel",
     "DoublyStochastic",
     "Elliptope",
     "EmbeddedManifold",

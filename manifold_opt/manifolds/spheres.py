@@ -1,4 +1,4 @@
-"""`Sphere`, and two products of spheres: `Oblique` (columns) and `ComplexCircle` (entries)."""
+"""`Sphere`, `ComplexSphere`, and two products: `Oblique` (columns), `ComplexCircle` (entries)."""
 
 import math
 
@@ -21,6 +21,7 @@ class Spheres(EmbeddedManifold):
         return vector - self._dot(point, vector) * point
 
     def project_point(self, point: Tensor) -> Tensor:
+        point = self._promoted(point)
         # All points are equally near to 0; scaling keeps the squares within range.
         largest = point.abs().amax(self._unit_axes, keepdim=True)
         return self._normalize(torch.where(largest == 0, 1.0, point / or_one(largest)))
@@ -57,6 +58,8 @@ class Spheres(EmbeddedManifold):
 
     def _any_tangent(self, point: Tensor) -> Tensor:
         """Some nonzero tangent vector. It tries two directions, since one may be normal."""
+        if self.has_complex_points:
+            return 1j * point
         count = math.prod(self.shape)
         ramp = torch.arange(count, dtype=point.dtype, device=point.device).reshape(self.shape)
         ramp = ramp - ramp.mean(self._unit_axes, keepdim=True)
@@ -82,14 +85,22 @@ class Sphere(Spheres):
 
     def __init__(self, *shape: int) -> None:
         if not shape:
-            raise TypeError("Sphere needs the shape of its points, as in Sphere(3).")
+            name = type(self).__name__
+            raise TypeError(f"{name} needs the shape of its points, as in {name}(3).")
         shape = positive_sizes(self, *shape)
-        super().__init__(shape, math.prod(shape) - 1, ", ".join(map(str, shape)))
+        dim = math.prod(shape) * (2 if self.has_complex_points else 1) - 1
+        super().__init__(shape, dim, ", ".join(map(str, shape)))
         self._unit_axes = self._axes
 
     @property
     def typical_dist(self) -> float:
         return math.pi
+
+
+class ComplexSphere(Sphere):
+    """Complex tensors of unit Frobenius norm: `ComplexSphere(3)` is the unit sphere in C³."""
+
+    has_complex_points = True
 
 
 class Oblique(Spheres):
@@ -122,9 +133,6 @@ class ComplexCircle(Spheres):
     def project_point(self, point: Tensor) -> Tensor:
         point = self._promoted(point)
         return torch.where(point.abs() == 0, 1.0, point / or_one(point.abs()))
-
-    def _any_tangent(self, point: Tensor) -> Tensor:
-        return 1j * point
 
     def _dot(self, u: Tensor, v: Tensor) -> Tensor:
         return real_product(u, v)

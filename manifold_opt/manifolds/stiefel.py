@@ -1,4 +1,4 @@
-"""`Stiefel`: matrices with orthonormal columns. Its base class also serves `Grassmann`."""
+"""`Stiefel` and `ComplexStiefel`: orthonormal columns. Their base class also serves `Grassmann`."""
 
 import math
 
@@ -17,8 +17,9 @@ class OrthonormalColumns(EmbeddedManifold):
 
     def __init__(self, n: int, p: int, k: int, dim_of_one: int, more_arguments: str = "") -> None:
         if p > n:
+            space = f"{'C' if self.has_complex_points else 'R'}^{n}"
             raise ValueError(
-                f"{type(self).__name__}(n, p) needs n >= p, since R^{n} has no {p} orthonormal "
+                f"{type(self).__name__}(n, p) needs n >= p, since {space} has no {p} orthonormal "
                 "columns. For orthonormal rows, optimise the transpose."
             )
         super().__init__(*copies(k, (n, p), dim_of_one, f"{n}, {p}{more_arguments}"))
@@ -60,11 +61,12 @@ class Stiefel(OrthonormalColumns):
     def __init__(self, n: int, p: int, *, k: int = 1, retraction: str = "qr") -> None:
         n, p, k = positive_sizes(self, n, p, k)
         self._polar = is_polar(retraction)
-        super().__init__(n, p, k, n * p - p * (p + 1) // 2, ", retraction='polar'" * self._polar)
+        dim = 2 * n * p - p * p if self.has_complex_points else n * p - p * (p + 1) // 2
+        super().__init__(n, p, k, dim, ", retraction='polar'" * self._polar)
 
     @property
     def _has_components(self) -> bool:
-        return self.shape[-2] == self.shape[-1]
+        return self.shape[-2] == self.shape[-1] and not self.has_complex_points
 
     def projection(self, point: Tensor, vector: Tensor) -> Tensor:
         return vector - point @ symmetric_part(point.mH @ vector)
@@ -85,3 +87,9 @@ class Stiefel(OrthonormalColumns):
         # One projection serves both terms.
         multipliers = symmetric_part(point.mH @ euclidean_gradient)
         return self.projection(point, euclidean_hessian - tangent_vector @ multipliers)
+
+
+class ComplexStiefel(Stiefel):
+    """Complex n×p matrices with XᴴX = I. The arguments are those of `Stiefel`."""
+
+    has_complex_points = True

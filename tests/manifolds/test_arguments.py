@@ -69,6 +69,8 @@ def test_arrays_give_what_tensors_give(M):
         (mo.SpecialHermitianPositiveDefinite(2), mo.SymmetricPositiveDefinite(2)),
         (mo.UnitaryGroup(3), mo.SpecialOrthogonalGroup(3)),
         (mo.ComplexGrassmann(4, 2), mo.Grassmann(4, 2)),
+        (mo.ComplexSphere(3), mo.Sphere(3)),
+        (mo.ComplexStiefel(4, 2), mo.Stiefel(4, 2)),
     ],
     ids=repr,
 )

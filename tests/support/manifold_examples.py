@@ -103,6 +103,8 @@ KINDS = [
     mo.Simplex(4, k=2),
     mo.DoublyStochastic(4),
     mo.Power(mo.Product([mo.Sphere(3), mo.ComplexCircle()]), 2),
+    mo.ComplexSphere(3),
+    mo.ComplexStiefel(3, 2),
 ]
 VARIANTS = [
     *(mo.SpecialOrthogonalGroup(n) for n in (1, 2, 3, 4, 5)),
@@ -112,6 +114,9 @@ VARIANTS = [
     mo.SpecialEuclideanGroup(3),
     mo.ComplexEuclidean(),
     mo.ComplexGrassmann(4, 3, k=2),
+    mo.ComplexSphere(1),
+    mo.ComplexSphere(2, 3),
+    mo.ComplexStiefel(2, 2, k=2, retraction="polar"),
     mo.SphereSubspaceIntersection(_NOISE[:, :1].repeat(1, 2)),
     mo.GeneralizedStiefel(5, 5, METRIC, k=2),
     mo.SymmetricPositiveDefinite(1),
