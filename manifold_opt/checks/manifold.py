@@ -245,7 +245,7 @@ def _taylor(s: _Site) -> None:
     def remainder(step: float) -> float:
         costs = (s.problem.cost(second_order_step(s.M, s.x, scale(t, s.u))) for t in (step, -step))
         ahead, behind = (cost - at.cost - step**2 / 2 * curvature for cost in costs)
-        return float((ahead - step * slope).abs() + (behind + step * slope).abs())
+        return ((ahead - step * slope).abs() + (behind + step * slope).abs()).item()
 
     coarse, fine = remainder(1e-3), remainder(2.5e-4)
     order = 3 if fine < 1e-13 * max(1, at.cost.abs().item()) else math.log(coarse / fine, 4)

@@ -28,14 +28,19 @@ class Eager:
         return Summary()
 
 
+def _without_graph(state: Tree) -> Tree:
+    """A step may read a tensor that requires grad, and the graph would then grow on each step."""
+    return map_leaves(lambda leaf: leaf.detach() if leaf.requires_grad else leaf, state)
+
+
 class _EagerRun(HostRun):
     def __init__(self, iteration: Iteration, inputs: Tree) -> None:
         self._iteration, self._inputs = iteration, map_leaves(torch.clone, inputs)
-        self._state = iteration.init(self._inputs)
+        self._state = _without_graph(iteration.init(self._inputs))
         super().__init__()
 
     def _step(self) -> None:
-        self._state = self._iteration.step(self._inputs, self._state)
+        self._state = _without_graph(self._iteration.step(self._inputs, self._state))
 
     def _log_row(self) -> Tensor:
         return self._iteration.log_row(self._state)
