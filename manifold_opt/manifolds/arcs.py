@@ -62,7 +62,9 @@ def squared_angle(squared_chord: Tensor, angle: Tensor) -> Tensor:
 def asinh_ratio(square: Tensor) -> Tensor:
     """asinh(s) / s, from s²."""
     is_small = square < 1e-3
-    series = 1 - square * (1 / 6 - square * (3 / 40 - square * (5 / 112 - square * 35 / 1152)))
+    # For far points the series would overflow, and its NaN reach the derivative.
+    small = torch.where(is_small, square, 0.0)
+    series = 1 - small * (1 / 6 - small * (3 / 40 - small * (5 / 112 - small * 35 / 1152)))
     root = torch.where(is_small, 1.0, square).sqrt()
     return torch.where(is_small, series, root.asinh() / root)
 

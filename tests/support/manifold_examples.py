@@ -130,6 +130,8 @@ VARIANTS = [
     mo.FixedRankEmbedded(3, 6, 3),
     mo.PoincareBall(1),
     mo.Lorentz(1),
+    mo.PoincareBall(3, curvature=-2.5),
+    mo.Lorentz(3, curvature=torch.tensor(-0.3, dtype=torch.float64)),
     mo.Positive(1, 2, k=2, use_parallel_transport=True),
     mo.Simplex(1),
     mo.Simplex(3),
