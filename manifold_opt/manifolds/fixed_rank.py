@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree
-from .internal import conform_tree
+from .internal import conform_tree, not_real
 from .jacobi import svd
 from .manifold import Device, Manifold, standard_normal
 from .matrices import diagonal_of, identity_like, skew_part, symmetric_part
@@ -217,7 +217,10 @@ class FixedRankEmbedded(Manifold):
 
     def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Point:
         m, n, k = self._m, self._n, self._k
-        return conform_tree(value, Point(_of(m, k), _of(k), _of(k, n)), counts, name, self)
+        point = conform_tree(value, Point(_of(m, k), _of(k), _of(k, n)), counts, name, self)
+        if any(part.is_complex() for part in point) and not self.has_complex_points:
+            raise not_real(self, name)
+        return point
 
     def _conform_tangent(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tangent:
         m, n, k = self._m, self._n, self._k

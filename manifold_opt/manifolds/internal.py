@@ -30,6 +30,19 @@ _NAMES_IN_OLDER_PICKLES = {
     "_is_embedded": "has_euclidean_metric",
 }
 
+# Each takes the arguments of its real class.
+_COMPLEX_CLASSES = {
+    "Euclidean": "ComplexEuclidean",
+    "Sphere": "ComplexSphere",
+    "Stiefel": "ComplexStiefel",
+    "Grassmann": "ComplexGrassmann",
+    "SpecialOrthogonalGroup": "UnitaryGroup",
+    "SymmetricPositiveDefinite": "HermitianPositiveDefinite",
+    "LogEuclidean": "HermitianPositiveDefinite",
+    "BuresWasserstein": "HermitianPositiveDefinite",
+    "PSDFixedRank": "PSDFixedRankComplex",
+}
+
 _original_members: dict[type, dict[str, Any]] = {}  # of each of our own classes
 
 
@@ -158,6 +171,18 @@ def conform_tree(
         shapes = map_leaves(lambda example: [*counts, *example.shape], like)
         raise TypeError(f"{name} must hold tensors of shapes {shapes} for {owner}.")
     return map_leaves(conform, like, value)
+
+
+def not_real(M: Manifold, name: str, arguments: str = "") -> TypeError:
+    """The error for a complex value on a real built-in manifold, made with these `arguments`."""
+    if kind := _COMPLEX_CLASSES.get(type(M).__name__):
+        remedy = f"use mo.{kind}({arguments})"
+    else:
+        remedy = "choose a complex manifold, or write one that sets has_complex_points = True"
+    return TypeError(
+        f"{name} must be real for {M}, but is complex. For complex points, {remedy}. "
+        "If the imaginary part does not matter, take .real."
+    )
 
 
 def converting_arguments(method: F) -> F:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..helpers.precision import PRECISION
 from ..helpers.trees import as_tensor
-from .internal import conform_tensor, made_complex
+from .internal import conform_tensor, made_complex, not_real
 from .manifold import Device, Manifold, standard_normal
 from .matrices import real_product
 from .subclasses import require_declared_if_complex
@@ -104,10 +104,13 @@ class TensorManifold(Manifold):
         return made_complex(tensor) if self.has_complex_points else tensor
 
     def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tensor:
-        tensor = conform_tensor(value, counts + self.shape, name, self)
-        if tensor.is_complex() and not self.has_complex_points:
+        # Before the shape, since a batch takes any value that is no point for a stack of points.
+        tensor = as_tensor(value)
+        if tensor is not None and tensor.is_complex() and not self.has_complex_points:
             require_declared_if_complex(self, tensor, name)
-        return self._promoted(tensor)
+            raise not_real(self, name, self._arguments)
+        given = value if tensor is None else tensor
+        return self._promoted(conform_tensor(given, counts + self.shape, name, self))
 
     def _conform_tangent(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tensor:
         return self._conform(value, name, counts)

@@ -1,11 +1,13 @@
 """The complex sphere and Stiefel manifold, on problems whose answers are known."""
 
 import math
+import re
 
 import pytest
 import torch
 
 import manifold_opt as mo
+from manifold_opt.helpers.trees import map_leaves
 from manifold_opt.manifolds.internal import has_components
 
 from ..support.manifold_examples import assert_near, seeded
@@ -54,3 +56,56 @@ def test_square_complex_frames_are_the_unitary_group_which_is_connected():
 def test_any_real_tensor_is_projected_to_a_complex_point(M, size):
     point = M.project_point(size * torch.randn(M.shape, generator=seeded()))
     assert point.dtype == torch.complex64 and M.contains(point)
+
+
+@pytest.mark.parametrize(
+    ("M", "other"),
+    [
+        (mo.Euclidean(2, 3), mo.ComplexEuclidean(2, 3)),
+        (mo.Sphere(3), mo.ComplexSphere(3)),
+        (
+            mo.Stiefel(3, 2, k=2, retraction="polar"),
+            mo.ComplexStiefel(3, 2, k=2, retraction="polar"),
+        ),
+        (mo.Grassmann(3, 2), mo.ComplexGrassmann(3, 2)),
+        (mo.SpecialOrthogonalGroup(2), mo.UnitaryGroup(2)),
+        (mo.SymmetricPositiveDefinite(2), mo.HermitianPositiveDefinite(2)),
+        (mo.LogEuclidean(2, k=2), mo.HermitianPositiveDefinite(2, k=2)),
+        (mo.BuresWasserstein(2), mo.HermitianPositiveDefinite(2)),
+        (mo.PSDFixedRank(3, 2), mo.PSDFixedRankComplex(3, 2)),
+    ],
+    ids=repr,
+)
+def test_a_complex_start_on_a_real_manifold_names_the_complex_one(M, other):
+    z = other.random_point(generator=seeded())
+    for x0 in (z, z.to(torch.complex64), z.numpy(), z.tolist()):
+        with pytest.raises(TypeError, match=re.escape(f"use mo.{other}.")) as refusal:
+            mo.lbfgs(M, torch.sum, None, x0)
+        assert "double" not in str(refusal.value)
+
+
+Z = torch.tensor([0.6, 0.8j])
+MIXED = mo.Product({"a": mo.ComplexCircle(), "b": mo.Sphere(2)})
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: mo.lbfgs(MIXED, lambda x: x["b"].abs().sum(), x0={"a": [1j], "b": Z}),
+        lambda: mo.lbfgs(mo.Power(mo.Sphere(2), 3), torch.sum, x0=Z.repeat(3, 1)),
+        lambda: mo.lbfgs(mo.Sphere(2), torch.sum, x0=Z, batch=True),
+        lambda: mo.multistart(mo.lbfgs, mo.Sphere(2), torch.sum, starts=Z.repeat(3, 1)),
+        lambda: mo.check_gradient(mo.Sphere(2), torch.sum, x=Z),
+    ],
+    ids=["product", "power", "batch", "multistart", "check"],
+)
+def test_every_way_in_names_the_complex_manifold(call):
+    with pytest.raises(TypeError, match=r"use mo\.ComplexSphere\(2\)"):
+        call()
+
+
+@pytest.mark.parametrize("M", [mo.PoincareBall(2), mo.FixedRankEmbedded(3, 3, 1)], ids=repr)
+def test_a_manifold_with_no_complex_class_says_how_to_write_one(M):
+    x0 = map_leaves(lambda part: part + 0j, M.random_point(generator=seeded()))
+    with pytest.raises(TypeError, match=r"x0 must be real .* has_complex_points = True"):
+        mo.lbfgs(M, torch.sum, None, x0)
