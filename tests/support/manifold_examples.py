@@ -103,6 +103,8 @@ KINDS = [
     mo.Simplex(4, k=2),
     mo.DoublyStochastic(4),
     mo.Power(mo.Product([mo.Sphere(3), mo.ComplexCircle()]), 2),
+    mo.ComplexSphere(3),
+    mo.ComplexStiefel(3, 2),
 ]
 VARIANTS = [
     *(mo.SpecialOrthogonalGroup(n) for n in (1, 2, 3, 4, 5)),
@@ -112,6 +114,9 @@ VARIANTS = [
     mo.SpecialEuclideanGroup(3),
     mo.ComplexEuclidean(),
     mo.ComplexGrassmann(4, 3, k=2),
+    mo.ComplexSphere(1),
+    mo.ComplexSphere(2, 3),
+    mo.ComplexStiefel(2, 2, k=2, retraction="polar"),
     mo.SphereSubspaceIntersection(_NOISE[:, :1].repeat(1, 2)),
     mo.GeneralizedStiefel(5, 5, METRIC, k=2),
     mo.SymmetricPositiveDefinite(1),
@@ -125,6 +130,8 @@ VARIANTS = [
     mo.FixedRankEmbedded(3, 6, 3),
     mo.PoincareBall(1),
     mo.Lorentz(1),
+    mo.PoincareBall(3, curvature=-2.5),
+    mo.Lorentz(3, curvature=torch.tensor(-0.3, dtype=torch.float64)),
     mo.Positive(1, 2, k=2, use_parallel_transport=True),
     mo.Simplex(1),
     mo.Simplex(3),
