@@ -1,13 +1,16 @@
 """What the stochastic methods share: a step with no line search, onto the next minibatch."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..helpers.control import accept_if
-from ..helpers.trees import Tree, scale, select
-from ..problem import Evaluations, Iterate, Problem
+from ..helpers.trees import Tree, add_scaled, scale, select
+from ..manifolds import Manifold
+from ..method.settings import Setting, not_negative, positive
+from ..problem import Evaluations, Iterate, Needs, Problem
 
 
 class State(NamedTuple):
@@ -20,6 +23,65 @@ class State(NamedTuple):
     is_accepted: Tensor  # which a step of length 0 may be, once a schedule has ended
     step_size: Tensor
     evaluations: Evaluations
+
+
+class Decay(NamedTuple):
+    """Weight decay, which follows the gradient of ½‖x‖². A weight that is not used is ()."""
+
+    coupled: Setting = ()  # adds to the gradient
+    decoupled: Setting = ()  # adds to the step
+
+    @classmethod
+    def of(cls, weight_decay: float, *, is_decoupled: bool = False) -> "Decay":
+        weight = not_negative("weight_decay", weight_decay) or ()
+        return cls((), weight) if is_decoupled else cls(weight)
+
+    def gradient(self, M: Manifold, x: Tree, gradient: Tree) -> Tree:
+        return _decayed(M, x, gradient, self.coupled)
+
+    def direction(self, M: Manifold, x: Tree, direction: Tree) -> Tree:
+        return _decayed(M, x, direction, self.decoupled)
+
+    @property
+    def needs(self) -> Needs:
+        is_used = not all(isinstance(weight, tuple) for weight in self)
+        return Needs.GRADIENT | Needs.NOISE | (Needs.PENALTY if is_used else Needs.COST)
+
+
+def _decayed(M: Manifold, x: Tree, vector: Tree, weight: Setting) -> Tree:
+    if isinstance(weight, tuple):
+        return vector
+    return add_scaled(vector, weight, M.euclidean_to_riemannian_gradient(x, x))
+
+
+def checked_max_norm(max_grad_norm: float | None) -> Setting:
+    return () if max_grad_norm is None else positive("max_grad_norm", max_grad_norm)
+
+
+def clipped_gradient(at: Iterate, max_norm: Setting) -> Tree:
+    """By the Euclidean gradient's norm, and with the constant of `clip_grad_norm_`."""
+    if isinstance(max_norm, tuple):
+        return at.gradient
+    return scale((max_norm / (at.steepness + 1e-6)).clamp(max=1), at.gradient)
+
+
+def checked_rate(M: Manifold, learning_rate: float | Sequence[float]) -> Setting:
+    """One number, or one for each factor of a product."""
+    if not isinstance(learning_rate, (list, tuple)):
+        return positive("learning_rate", learning_rate)
+    factors = getattr(M, "manifolds", None)
+    if not isinstance(factors, (list, tuple)) or len(factors) != len(learning_rate):
+        raise TypeError(
+            f"learning_rate must be a number, or on a Product of a list one for each factor, but "
+            f"{M} is given {len(learning_rate)}."
+        )
+    return tuple(not_negative("learning_rate", rate) for rate in learning_rate)
+
+
+def move(M: Manifold, x: Tree, rate: Tensor, direction: Tree, momentum: Tree) -> tuple[Tree, Tree]:
+    """Go against `direction`, and take the momentum along."""
+    new = M.retraction(x, scale(-rate, direction))
+    return new, M.transport(x, new, momentum)
 
 
 def first_state(problem: Problem, start: Tree, squares: Tree = ()) -> State:
@@ -41,16 +103,18 @@ def first_state(problem: Problem, start: Tree, squares: Tree = ()) -> State:
 def stochastic_step(
     problem: Problem,
     state: State,
-    learning_rate: Tensor,
+    learning_rate: Setting,
     direction: Tree,
     momentum: Tree,
     squares: Tree = (),
 ) -> State:
-    """Go against `direction`, and take the moments along."""
     M, x = problem.manifold, state.iterate.point
+    if isinstance(learning_rate, tuple):
+        direction = type(direction)(map(scale, learning_rate, direction))
+        learning_rate = torch.ones_like(state.damping)
     rate = learning_rate * state.damping * problem.schedule(state.steps.to(learning_rate.dtype))
-    candidate, batch = problem.sample(M.retraction(x, scale(-rate, direction)), state.batch)
-    momentum = M.transport(x, candidate.point, momentum)
+    point, momentum = move(M, x, rate, direction, momentum)
+    candidate, batch = problem.sample(point, state.batch)
     # A NaN would stay in the moments for ever. Without the momentum the next step may turn back.
     accept = candidate.is_finite
     return State(

@@ -23,7 +23,7 @@ from ..helpers.trees import Tree, leaves, map_leaves, to_numpy
 from ..manifolds import Manifold
 from ..manifolds.internal import conform_point, random_points
 from ..manifolds.real_view import RealView, joined, split
-from ..method.outer_loop import ON_MINIBATCHES, Limits, Outcome, Outputs
+from ..method.outer_loop import ON_MINIBATCHES, WITH_PENALTY, Limits, Outcome, Outputs
 from ..method.settings import MAX_COUNT, count
 from ..method.stop import limits_of
 from ..problem import Needs
@@ -189,6 +189,8 @@ def limits_for(request: Request, task: Task, dtype: torch.dtype) -> Limits:
 def tolerance(task: Task, options: Options, dtype: torch.dtype) -> float:
     if options.min_gradient_norm is not None:
         return float(options.min_gradient_norm)
+    if Needs.PENALTY in task.needs:
+        return WITH_PENALTY
     is_replaced = options.stop is not None or Needs.RESIDUALS in task.needs
     return 0.0 if is_replaced else PRECISION[dtype].min_gradient_norm
 

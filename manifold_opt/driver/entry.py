@@ -337,6 +337,12 @@ def _keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 def _require_known(solver_name: str, options: Mapping[str, Any], known: dict[str, Any]) -> None:
     for name in options.keys() - known.keys():
-        close = difflib.get_close_matches(_OTHER_NAMES.get(name, name), known, n=1)
+        meant = _OTHER_NAMES.get(name, name)
+        close = difflib.get_close_matches(meant, known, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
+        others = [each for each in _registry if meant in inspect.signature(each).parameters]
+        if others and meant not in known:
+            names = " or ".join(f"mo.{_registry[each].configure.__name__}" for each in others)
+            as_meant = f", as {meant!r}" * (meant != name)
+            hint = f"Use {names}, which take{'s' * (len(others) == 1)} it{as_meant}."
         raise TypeError(f"{solver_name} has no option {name!r}. {hint}")

@@ -24,7 +24,7 @@ from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree, leaves, map_leaves
 from ..method.convergence import tolerance_on_all_data
 from ..method.outer_loop import ON_RANDOM_COST
-from ..problem import Iterate, Problem
+from ..problem import Iterate, Needs, Problem
 from ..problem.bound import bound_to
 from ..problem.functions import Arguments
 from ..problem.minibatches import count_samples, take_samples
@@ -261,7 +261,8 @@ def _tolerance(call: Call, plan: Plan, result: Result) -> Tensor:
     cost, options = result.cost, call.options
     if plan.is_random:
         return torch.full_like(cost, ON_RANDOM_COST)
-    if options.min_gradient_norm is not None or options.stop is not None:
+    is_given = options.min_gradient_norm is not None or options.stop is not None
+    if is_given or Needs.PENALTY in call.task.needs:
         return torch.full_like(cost, tolerance(call.task, options, cost.dtype), dtype=torch.float64)
     assert result._saved is not None
     first_cost, first_norm, _ = result._saved().tensors["progress.origin"].unbind(-1)

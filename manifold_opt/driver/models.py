@@ -61,7 +61,7 @@ class ModelRun:
         scale = progress.scale
         point = old.iterate.point if edit.point is None else edit.point
         if self._is_stochastic:
-            new = self._moved(old, point)
+            new: Any = self._moved(old, point)
             if edit.changes_data:
                 self._read_data_again(progress)
         else:

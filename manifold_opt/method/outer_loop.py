@@ -35,8 +35,8 @@ from .stop import Criterion, limits_of
 PATIENCE = 50
 """Steps in a row without progress that make a stall. They shrink a radius by up to 10³⁰."""
 
-ON_MINIBATCHES, ON_RANDOM_COST = -1.0, -2.0
-"""Tolerances that are never met, since there a small gradient may be luck."""
+ON_MINIBATCHES, ON_RANDOM_COST, WITH_PENALTY = -1.0, -2.0, -3.0
+"""Tolerances that are never met, since there a small gradient of the cost shows no solution."""
 
 _GRADIENT_PROGRESS = 0.99
 _OF_CONSTRAINTS = "multipliers", "violation", "is_feasible"
