@@ -11,13 +11,14 @@ from .cache import cache_info, counters
 from .choose import BACKENDS, plan_for_cuda
 from .compiled import Compiled, compile_iteration
 from .cpu.target import this_cpu
-from .function import CompiledFunction
+from .function import CompiledFunction, NotCompiled
 from .runtime.eager import Eager
 from .runtime.interface import MAX_STEPS, Copied, Executable, Instances, Run, Snapshot
 from .runtime.residency import audit
 from .torch_private import (
     Interceptor,
     Operator,
+    copy_each,
     count_of_writes,
     graph_leaves,
     has_custom_backward,
@@ -58,6 +59,7 @@ __all__ = [
     "HeldReads",
     "Instances",
     "Interceptor",
+    "NotCompiled",
     "Operator",
     "PlainRecurrences",
     "PythonCode",
@@ -76,6 +78,7 @@ __all__ = [
     "cache",
     "cache_info",
     "compile_iteration",
+    "copy_each",
     "count_of_writes",
     "counters",
     "default_generators",

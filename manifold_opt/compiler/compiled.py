@@ -18,6 +18,7 @@ from .ir.passes import optimize
 from .ir.program import Program
 from .runtime.interface import Executable, Instances
 from .runtime.replay import Replay
+from .trace.fingerprint import layout_of
 from .trace.iteration import Iteration, record_iteration
 from .trace.recorder import Recorder
 from .translation.translate import translate
@@ -34,9 +35,19 @@ class Compiled:
     key: Hashable = None  # in the cache that holds it
     _batches: dict[Instances, Executable] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._constants = list(map(layout_of, self.program.constants))
+
+    @property
+    def has_same_constants(self) -> bool:
+        """A manifold's own tensor, such as its curvature, changes its dtype with its module."""
+        return list(map(layout_of, self.program.constants)) == self._constants
+
     def suits(self, numbers: list[float]) -> bool:
         baked = self.program.baked_numbers
-        return all(float(numbers[position]).hex() == baked[position] for position in baked)
+        return self.has_same_constants and all(
+            float(numbers[position]).hex() == baked[position] for position in baked
+        )
 
     @functools.cached_property
     def has_float32(self) -> bool:

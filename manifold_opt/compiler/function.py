@@ -1,19 +1,28 @@
 """Compiles a plain function of tensors, as an iteration that takes no step."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..helpers.diagnostics import Diagnostic
 from ..helpers.precision import numbers_device
 from ..helpers.trees import Tree, leaves
 from .choose import back_end
+from .cpu import Native
 from .ir.passes import optimize
 from .runtime.interface import Executable
 from .trace.iteration import RecordedFunction, record_iteration
 from .trace.recorder import Recorder
 from .translation.translate import translate
+
+
+class NotCompiled(ValueError):
+    def __init__(self, diagnostic: Diagnostic) -> None:
+        super().__init__(f"The function {diagnostic.reason}. {diagnostic.remedy}")
+        self.diagnostic = diagnostic
 
 
 class CompiledFunction:
@@ -45,13 +54,25 @@ class CompiledFunction:
                 callee = RecordedFunction(recorder.tape(places, leaves(result)), result)
         iteration = record_iteration(_Once(callee, device), list(examples))
         if diagnostic := recorder.diagnostic or iteration.recorder.diagnostic:
-            raise ValueError(f"The function {diagnostic.reason}. {diagnostic.remedy}")
+            raise NotCompiled(diagnostic)
         self.numbers = recorder.numbers
         self.program = optimize(translate(iteration, recorder))
         self.program.is_function = True
+        self._own_numbers = self._vector(self.numbers)  # once, since a copy to a GPU waits for it
 
     def __call__(self, *inputs: Tensor, numbers: Sequence[float] | None = None) -> Tree:
         return self.run(self.executable(inputs), inputs, numbers)
+
+    @contextlib.contextmanager
+    def results(self, *inputs: Tensor) -> Iterator[Tree]:
+        """As a call, for results that are read only inside the block. That may spare a copy."""
+        executable = self.executable(inputs)
+        if not isinstance(executable, Native):
+            yield self(*inputs)
+            return
+        with contextlib.closing(executable.start(self._parameters(inputs, None))) as run:
+            run.advance(0)
+            yield run.views()
 
     def executable(self, inputs: Sequence[Tensor]) -> Executable:
         """It is built at the first call, whose inputs a GPU's code is checked on."""
@@ -73,9 +94,13 @@ class CompiledFunction:
     def _parameters(
         self, inputs: Sequence[Tensor], numbers: Sequence[float] | None
     ) -> list[Tensor]:
-        values, device = self.numbers if numbers is None else numbers, self.program.device
-        vector = torch.tensor(values, dtype=torch.float64, device=numbers_device(device))
+        vector = self._own_numbers if numbers is None else self._vector(numbers)
         return [*inputs, vector, *self._recorder.memory.captured]
+
+    def _vector(self, numbers: Sequence[float]) -> Tensor:
+        return torch.tensor(
+            numbers, dtype=torch.float64, device=numbers_device(self.program.device)
+        )
 
 
 class _Once:

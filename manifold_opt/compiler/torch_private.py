@@ -311,3 +311,9 @@ def pull_back(
 def count_of_writes(tensor: Tensor) -> int:
     """To this tensor or to any view of the same base."""
     return int(tensor._version)
+
+
+def copy_each(targets: list[Tensor], values: list[Tensor]) -> None:
+    """`copy_` for each pair, in a few launches on a GPU."""
+    if targets:
+        torch._foreach_copy_(targets, values)

@@ -51,6 +51,7 @@ class _Compilation(NamedTuple):
 
 programs: Recent[Compiled] = Recent(1, lambda c: max(1 / MAX_PROGRAMS, c.held_bytes / MAX_BYTES))
 shortcuts: Recent[Any] = Recent(2 * MAX_PROGRAMS)
+updates: Recent[Any] = Recent(MAX_PROGRAMS)  # the steps of the optimizers
 _latest: Recent[_Compilation] = Recent(MAX_PROGRAMS)
 
 
@@ -61,7 +62,7 @@ def weigh_again(compiled: Compiled) -> None:
 
 
 def forget_programs() -> None:
-    for kept in (programs, shortcuts, _latest):
+    for kept in (programs, shortcuts, updates, _latest):
         kept.clear()
 
 

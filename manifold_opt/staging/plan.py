@@ -62,6 +62,8 @@ class Plan:
         # Reading the precision of products would add a twentieth to a small solve.
         if self.compiled.has_float32 and mode != users_mode():
             return False
+        if self.compiled.program.constants and not self.compiled.has_same_constants:
+            return False
         is_alike = arguments.differs_only_in_tensors_from(self.recorded_for)
         return is_alike and self.captures.still_hold(arguments.tensors)
 

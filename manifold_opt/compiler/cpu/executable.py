@@ -82,6 +82,12 @@ class _NativeRun:
         copies = map(torch.from_numpy, map(numpy.ndarray.copy, self._workspace.outputs))
         return unflatten(self._native.program.outputs, copies)
 
+    def views(self) -> Tree:
+        """The outputs themselves, which hold only until the run is closed."""
+        return unflatten(
+            self._native.program.outputs, map(torch.from_numpy, self._workspace.outputs)
+        )
+
     def snapshot(self) -> PackedState:
         return PackedState(self._native.layout, self._workspace.state.copy())
 

@@ -114,6 +114,7 @@ class _Buffers:
     def __init__(self, plan: GraphPlan, module: Module | None) -> None:
         self._plan, self._module, self.workspace = plan, module, GraphWorkspace(plan)
         self._capturer: Capturer | None = None
+        self.busy_on: torch.cuda.Stream | None = None  # of a run that no one has waited for
         self._captured = self._capture_each() if module else {}
         self._settled = [
             c
@@ -206,8 +207,11 @@ def _in_turn(actions: Sequence[Action]) -> None:
 
 class _GraphRun(DeviceRun):
     def __init__(self, owner: Graphs, buffers: _Buffers, inputs: Sequence[Tensor]) -> None:
-        super().__init__(owner.plan.program, owner.launch_budget)
+        super().__init__(owner.plan.program, owner.launch_budget, owner.plan.checks)
         self._owner, self._buffers = owner, buffers
+        self._stream = torch.cuda.current_stream(self._program.device)
+        if buffers.busy_on not in (None, self._stream):
+            self._stream.wait_stream(buffers.busy_on)
         self._plan, self._workspace = owner.plan, buffers.workspace
         self._workspace.load(inputs)
         self._workspace[self._plan.halt].zero_()
@@ -243,6 +247,9 @@ class _GraphRun(DeviceRun):
 
     def close(self) -> None:
         # The next solve may come on another stream, and must not overtake this one's copies.
-        torch.cuda.current_stream(self._program.device).synchronize()
+        if self._is_asynchronous:
+            self._buffers.busy_on = self._stream
+        else:
+            torch.cuda.current_stream(self._program.device).synchronize()
         self._workspace.release()
         self._owner.idle.append(self._buffers)

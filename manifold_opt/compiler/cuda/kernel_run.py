@@ -55,7 +55,7 @@ class OneKernel:
 class _KernelRun(DeviceRun):
     def __init__(self, owner: OneKernel, inputs: Sequence[Tensor]) -> None:
         plan, device = owner.plan, owner.plan.program.device
-        super().__init__(plan.program, owner.launch_budget)
+        super().__init__(plan.program, owner.launch_budget, plan.checks)
         self._owner, self._plan = owner, plan
         self._saved = {
             dtype: torch.zeros((owner.size, size), dtype=dtype, device=device)

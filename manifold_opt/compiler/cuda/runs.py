@@ -38,7 +38,11 @@ class LaunchBudget:
 
 
 class DeviceRun(abc.ABC):
-    def __init__(self, program: Program, launch_budget: LaunchBudget) -> None:
+    def __init__(
+        self, program: Program, launch_budget: LaunchBudget, checks: Sequence[Check]
+    ) -> None:
+        # A function that cannot fail has nothing to report, so the host need not wait for it.
+        self._is_asynchronous = program.is_function and not checks
         self._program, self._launch_budget = program, launch_budget
         launch_budget.begin()
         self._first_row = 0  # of the log that is still to be delivered
@@ -71,6 +75,9 @@ class DeviceRun(abc.ABC):
             self._clear_status()  # Ctrl-C before the launch must not find the last one's
             self._is_advancing = True
             self._launch(min(steps, self._launch_budget.steps))
+            if self._is_asynchronous:
+                self._running = self._is_advancing = False
+                return self._rows(0, 0)
             count, self._running, halt = self._status()
         if halt:
             self._raise(halt)
