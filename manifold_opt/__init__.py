@@ -3,7 +3,7 @@
 The names in `__all__` are the public API. The subpackages' other contents may change.
 """
 
-from . import _moved  # noqa: F401
+from . import _moved, optim  # noqa: F401
 from .checks.derivatives import check_gradient, check_hessian, check_retraction
 from .checks.manifold import check_manifold
 from .checks.taylor import CheckResult
@@ -53,6 +53,7 @@ from .manifolds import (
     UnitaryGroup,
 )
 from .method import stop
+from .optim.constraints import constrain
 from .solvers import (
     adam,
     adaptive_cubic,
@@ -124,12 +125,14 @@ __all__ = [
     "clear_cache",
     "compile",
     "conjugate_gradient",
+    "constrain",
     "fit",
     "gradient_descent",
     "lbfgs",
     "levenberg_marquardt",
     "multistart",
     "nelder_mead",
+    "optim",
     "particle_swarm",
     "scan",
     "schedules",

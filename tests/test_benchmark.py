@@ -328,6 +328,11 @@ def printed_by(script: str, *flags: object) -> str:
     return done.stdout
 
 
+def test_optimizers_script_runs() -> None:
+    pytest.importorskip("geoopt")
+    assert printed_by("optimizers", "--scale", 0.02, "--repeats", 1).count("against") == 6
+
+
 def test_scaling_script_runs() -> None:
     assert printed_by("scaling", "--factors", 0.1, "--repeats", 1).count("\n") == 5
 

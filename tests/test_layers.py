@@ -28,7 +28,8 @@ MAY_IMPORT = {
     "driver": UP_TO_DRIVER,
     "solvers": {*UP_TO_METHOD, "driver"},
     "checks": UP_TO_DRIVER,
-    "fitting": {*UP_TO_DRIVER, "solvers"},
+    "optim": {*UP_TO_DRIVER, "solvers"},
+    "fitting": {*UP_TO_DRIVER, "solvers", "optim"},
     "pymanopt": {*UP_TO_DRIVER, "solvers"},
 }
 

@@ -49,8 +49,8 @@ def examine(
     model: InPlace, closure: Callable[[], Any], start: Tree, *, needs: Needs, compare: bool
 ) -> bool:
     """Whether the closure depends on a buffer that it also changes."""
-    device = start[0].device
-    with PlainRecurrences() if start[0].is_cuda else contextlib.nullcontext():
+    device = model.trained.tensors[0].device
+    with PlainRecurrences() if device.type == "cuda" else contextlib.nullcontext():
         with Generators(device):
             reads_buffers = _watch(model, closure, start, needs)
         if Needs.GRADIENT in needs:
@@ -188,7 +188,9 @@ def _watch(model: InPlace, closure: Callable[[], Any], start: Tree, needs: Needs
             with Interceptor(watcher):
                 result = call_with(noting_assignments, model.module, originals, stand_ins + copies)
                 outputs, watcher.is_backward = tensors_in(result), True
-                gradients = _gradients(outputs, variables) if Needs.GRADIENT in needs else []
+                gradients = (
+                    _gradients(outputs, leaves(variables)) if Needs.GRADIENT in needs else []
+                )
         except NeedsPlainBackward as fault:
             raise watcher.refusal or fault from None
         finally:
@@ -243,7 +245,7 @@ def _differs(
     ours = outcome(functools.partial(_with_stand_ins, model), values)
     eps, errors = torch.finfo(values[0].dtype).eps, _distances(ours, own)
     sizes = _distances([torch.zeros_like(x) for x in own], own)
-    allowed = _TOLERANCE[values[0].dtype] * sizes
+    allowed = _TOLERANCE[values[0].dtype.to_real()] * sizes
     if with_backward:  # a gradient that is 0 in exact arithmetic has the roundoff of the others
         allowed[-len(values) :] += 16 * eps * sizes[-len(values) :].max()
     if (errors <= allowed).all():

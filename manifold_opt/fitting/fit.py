@@ -6,6 +6,7 @@ finds that wrong, they run on the model itself, in Python.
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from ..driver.result import Result
 from ..driver.solve import with_inference_tensors
 from ..helpers.diagnostics import Diagnostic, warn_user
 from ..helpers.matmul_precision import in_users_modes
-from ..helpers.trees import Tree
+from ..helpers.trees import Tree, leaves
 from ..manifolds import Manifold
 from ..problem.functions import Function
 from ..solvers import trust_regions
@@ -44,7 +45,7 @@ def fit(
     loss: Callable[..., Tensor],
     *,
     solver: Solver = trust_regions,
-    manifolds: Mapping[Name, Manifold] | None = None,
+    manifolds: Mapping[Name, Manifold | type[Manifold]] | None = None,
     **options: Any,
 ) -> Result:
     """Minimise `loss(*args)` over `parameters`, and write the solution into them.
@@ -52,9 +53,11 @@ def fit(
     `parameters` is a module, or a list or dict of leaf tensors; those that do not require grad stay
     as they are. `loss` reads them as it always does, and does not call `backward`. `manifolds` maps
     names, patterns such as "*.weight", or positions in the list to the manifolds that those
-    parameters must stay on. Other options are the solver's; `equality` and `inequality` are
-    closures as `loss` is. The result's point is a dict by name. A callback finds the current point
-    in the parameters too, and the solve goes on from what it writes to them.
+    parameters must stay on, or to their classes. It adds to what `mo.constrain` and geoopt's
+    `ManifoldParameter` say. Other options are the solver's. `learning_rate` may be a dict as
+    `manifolds` is, and `equality` and `inequality` are closures as `loss` is. The result's point is
+    a dict by name. A callback finds the current point in the parameters too, and the solve goes on
+    from what it writes to them.
     """
     if not callable(loss):
         raise TypeError("loss must be a function, as in lambda: F.mse_loss(model(X), y).")
@@ -68,7 +71,12 @@ def fit(
             )
         if name in _TAKE_POINTS or (name == "hess" and callable(value)):
             raise TypeError(f"fit takes no {name}=. Call the solver itself to pass one.")
-    trained = Parameters(parameters, manifolds or {})
+    rates = options.get("learning_rate")
+    trained = Parameters(parameters, manifolds or {}, rates if isinstance(rates, Mapping) else {})
+    known = inspect.signature(solver).parameters if isinstance(rates, Mapping) else {}
+    if isinstance(rates, Mapping) and "learning_rate" in known:
+        default = known["learning_rate"].default
+        options["learning_rate"] = [default if k is None else rates[k] for k in trained.rate_keys]
     return _Fit(parameters, trained, solver, loss, options).solve()
 
 
@@ -158,12 +166,12 @@ class _Fit:
     def _generators(self) -> Generators:
         options = self._request.options
         own = options.generator, getattr(options.data, "generator", None)
-        return Generators(self._start[0].device, own)
+        return Generators(self._trained.tensors[0].device, own)
 
     def _example_args(self) -> tuple[Any, ...]:
         if self._example is None:
             with self._generators():
-                self._example = example_args(self._request.options, self._start[0].device)
+                self._example = example_args(self._request.options, self._trained.tensors[0].device)
         return self._example
 
     def _example_loss(self) -> Callable[[], Any]:
@@ -211,7 +219,7 @@ class _Fit:
                 "that required grad when it was called. Return True, and call fit again.",
                 RuntimeWarning,
             )
-        has_moved = not all(map(is_same, point, trained.point_of(trained.tensors)))
+        has_moved = not all(map(is_same, leaves(point), leaves(trained.point_of(trained.tensors))))
         changes_data = not all(map(is_same, data, data.values()))
         if self._request.options.group is not None:
             if has_moved:

@@ -2,67 +2,82 @@
 
 import difflib
 import fnmatch
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from ..helpers.diagnostics import warn_user
 from ..helpers.trees import Tree
-from ..manifolds import Euclidean, Manifold, Product
-from ..manifolds.foreign import converted
-from ..manifolds.internal import conform_point
+from ..manifolds import Euclidean, Product
+from ..manifolds.layout import layout_for
+from ..manifolds.real_view import joined, real_view, split
+from ..optim.constraints import manifold_of, on_manifold
 
 Name: TypeAlias = str | int
 Model: TypeAlias = nn.Module | Tensor | Mapping[Any, Tensor] | Iterable[Tensor]
 
 
 class Parameters:
-    """The point is a list: each constrained parameter, then all free ones as one flat vector."""
+    """The point is a list: each constrained parameter, then the free ones as flat real vectors.
 
-    def __init__(self, model: Model, manifolds: Mapping[Name, Manifold]) -> None:
+    There is one such vector for each key of `rates`, and one for the parameters that none matches.
+    """
+
+    def __init__(
+        self, model: Model, manifolds: Mapping[Name, Any], rates: Mapping[Name, Any] = {}
+    ) -> None:
         named = _named_tensors(model)
         self._names: dict[Tensor, Name] = {}  # a tied parameter goes by its first name
         for name, tensor in named.items():
             if tensor.requires_grad and tensor.numel():
                 self._names.setdefault(tensor, name)
         _require_trainable(self._names)
-        self._constrained = _assign(manifolds, named)
-        self._free = [tensor for tensor in self._names if tensor not in self._constrained]
+        given = {x: manifolds[key] for x, key in _matched("manifolds", manifolds, named).items()}
+        given |= {x: M for x in self._names if x not in given and (M := manifold_of(x)) is not None}
+        self._layouts = {x: layout_for(M, x, self._subject(x)) for x, M in given.items()}
+        for layout in self._layouts.values():
+            for tensor in filter(layout.holds, self._names):
+                raise ValueError(
+                    f"{self._subject(tensor)} shapes {layout.manifold}, so fit cannot change it "
+                    "while it keeps another parameter on that manifold. Freeze it, or use mo.optim."
+                )
+        keys, groups = _matched("learning_rate", rates, named), defaultdict(list)
+        for tensor in (tensor for tensor in self._names if tensor not in given):
+            groups[keys.get(tensor)].append(tensor)
         # Read now: a fingerprint would take a later read for data, and never match a recording.
-        self._shapes = [tensor.shape for tensor in self._free]
-        self._sizes = [tensor.numel() for tensor in self._free]
-        flat = [Euclidean(sum(self._sizes))] if self._free else []
-        self.manifold = Product([*self._constrained.values(), *flat])
-        self.tensors = [*self._constrained, *self._free]
+        self._vectors = [[*map(_Entries.of, tensors)] for tensors in groups.values()]
+        flat = [Euclidean(sum(each.size for each in vector)) for vector in self._vectors]
+        self.manifold = Product([*(real_view(x.manifold) for x in self._layouts.values()), *flat])
+        self.tensors = [*given, *(tensor for tensors in groups.values() for tensor in tensors)]
+        self.rate_keys: list[Name | None] = [*map(keys.get, given), *groups]  # of the factors
 
     def name_of(self, tensor: Tensor) -> str:
         return f"the parameter {self._names[tensor]!r}"
 
+    def _subject(self, tensor: Tensor) -> str:
+        return f"The parameter {self._names[tensor]!r}"
+
     def point_of(self, values: Sequence[Tensor]) -> Tree:
         """The inverse of `values`, as a copy."""
-        count = len(self._constrained)
-        point = [value.detach().clone() for value in values[:count]]
-        flat = [value.detach().reshape(-1) for value in values[count:]]
-        return [*point, torch.cat(flat)] if flat else point
+        remaining = (value.detach().as_subclass(Tensor) for value in values)
+        point = [split(x.point(next(remaining)).clone()) for x in self._layouts.values()]
+        flat = [torch.cat([x.flat(next(remaining)) for x in vector]) for vector in self._vectors]
+        return [*point, *flat]
 
     def start(self) -> Tree:
-        point = []
-        for tensor, manifold in self._constrained.items():
-            name = f"The parameter {self._names[tensor]!r}"
-            part = conform_point(manifold, tensor.detach().clone(), name)
-            if part.isfinite().all() and not manifold.contains(part):
-                warn_user(f"{name} is not on {manifold}, and is projected onto it.", UserWarning)
-                part = manifold.project_point(part)
-            point.append(part)
-        return self.point_of([*point, *self._free])
+        layouts = self._layouts.items()
+        placed = [x.weight(on_manifold(x, tensor, self._subject(tensor))) for tensor, x in layouts]
+        return self.point_of([*placed, *self.tensors[len(placed) :]])
 
     def values(self, point: Tree) -> list[Tensor]:
         """Those of `tensors`."""
-        pieces = point[-1].split(self._sizes) if self._free else ()
-        shaped = (piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True))
-        return [*point[: len(self._constrained)], *shaped]
+        layouts = self._layouts.values()
+        values = [x.weight(joined(part)) for x, part in zip(layouts, point, strict=False)]
+        for vector, flat in zip(self._vectors, point[len(values) :], strict=True):
+            values += map(_Entries.shaped, vector, flat.split([each.size for each in vector]))
+        return values
 
     def write(self, point: Tree) -> dict[Name, Tensor]:
         """Put `point` into the model, and give it by name."""
@@ -71,6 +86,26 @@ class Parameters:
             for tensor, value in values.items():
                 tensor.copy_(value)
         return {name: values[tensor] for tensor, name in self._names.items()}
+
+
+class _Entries(NamedTuple):
+    """Those of a free parameter. As in torch.optim, a complex one counts as two real ones."""
+
+    shape: tuple[int, ...]
+    size: int
+    is_complex: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Entries":
+        return cls(tensor.shape, tensor.numel() * (1 + tensor.is_complex()), tensor.is_complex())
+
+    def flat(self, value: Tensor) -> Tensor:
+        return (torch.stack([value.real, value.imag]) if self.is_complex else value).reshape(-1)
+
+    def shaped(self, piece: Tensor) -> Tensor:
+        if self.is_complex:
+            return torch.complex(*piece.view(2, *self.shape))
+        return piece.view(self.shape)
 
 
 def _named_tensors(model: Model) -> dict[Name, Tensor]:
@@ -104,36 +139,31 @@ def _require_trainable(names: dict[Tensor, Name]) -> None:
         raise ValueError("No parameter requires grad. Call .requires_grad_() on those to fit.")
     first = next(iter(names))
     for tensor, name in names.items():
-        if tensor.dtype not in (torch.float64, torch.float32):
+        if tensor.dtype.to_real() not in (torch.float64, torch.float32):
             raise TypeError(
-                f"The parameter {name!r} is {tensor.dtype}, and must be float64 or float32. "
-                "Convert it, or keep real and imaginary parts apart."
+                f"The parameter {name!r} is {tensor.dtype}, and must be float64 or float32, or "
+                "complex with such parts. Convert it, or train it with mo.optim."
             )
-        if tensor.dtype != first.dtype or tensor.device != first.device:
+        if tensor.dtype.to_real() != first.dtype.to_real() or tensor.device != first.device:
             raise TypeError(
                 f"The parameter {name!r} is {tensor.dtype} on {tensor.device}, but "
                 f"{names[first]!r} is {first.dtype} on {first.device}. Convert them with .to()."
             )
 
 
-def _assign(
-    manifolds: Mapping[Name, Manifold], named: dict[Name, Tensor]
-) -> dict[Tensor, Manifold]:
+def _matched(option: str, keys: Iterable[Name], named: dict[Name, Tensor]) -> dict[Tensor, Name]:
     """A name wins over a pattern, and an earlier pattern over a later one."""
-    assigned: dict[Tensor, Manifold] = {}
-    manifolds = {key: converted(manifold) for key, manifold in manifolds.items()}
-    for key in sorted(manifolds, key=lambda key: key not in named):
-        if not isinstance(manifolds[key], Manifold) or isinstance(manifolds[key], Product):
-            raise TypeError(f"manifolds[{key!r}] must be a manifold of single tensors.")
+    matched: dict[Tensor, Name] = {}
+    for key in sorted(keys, key=lambda key: key not in named):
         names = (
             [key] if key in named else [n for n in named if fnmatch.fnmatchcase(str(n), str(key))]
         )
         if not names:
             close = difflib.get_close_matches(str(key), list(map(str, named)), n=3, cutoff=0)
             raise ValueError(
-                f"manifolds names {key!r}, which no parameter matches. Nearest: {close}."
+                f"{option} names {key!r}, which no parameter matches. Nearest: {close}."
             )
         for name in names:
             if named[name].requires_grad:
-                assigned.setdefault(named[name], manifolds[key])
-    return assigned
+                matched.setdefault(named[name], key)
+    return matched

@@ -122,3 +122,8 @@ class Power(Manifold):
     def _constructor_key(self) -> Hashable | None:
         key = manifold_key(self.manifold)
         return None if key is None else (key, self.n)
+
+
+def stacked(manifold: Manifold, counts: tuple[int, ...]) -> Manifold:
+    """Copies of `manifold` along any number of leading axes."""
+    return Power(stacked(manifold, counts[1:]), counts[0]) if counts else manifold

@@ -93,7 +93,7 @@ class RealView(Manifold):
         return map_leaves(lambda v, s: Parts(s, s) if v.is_complex() else s, vector, squares)
 
     def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
-        return split(self.complex._conform(value, name, counts))
+        return split(self.complex._conform(joined(value), name, counts))
 
     def _conform_tangent(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
         return split(self.complex._conform_tangent(value, name, counts))

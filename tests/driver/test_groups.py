@@ -12,7 +12,7 @@ import manifold_opt as mo
 
 from ..support.manifold_examples import assert_near
 from ..support.problems import ROOT
-from ..support.ranks import SOLVES, regression
+from ..support.ranks import SOLVES, regression, trained_by_optimizer
 
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
@@ -48,6 +48,12 @@ def results_of(size, folder, name):
 @pytest.fixture(scope="module", params=[2, 3])
 def ranks(request, tmp_path_factory):
     return results_of(request.param, tmp_path_factory.mktemp("ranks"), "solves")
+
+
+def test_an_optimizer_under_distributed_data_parallel(ranks):
+    first, *others = (results["optimizer"] for results in ranks)
+    assert all(torch.equal(other, first) for other in others)
+    assert_near(first, trained_by_optimizer(None), 1e-12)
 
 
 @pytest.mark.parametrize("name", SOLVES)

@@ -49,9 +49,23 @@ SOLVES = {solver.__name__: partial(regression, solver) for solver in ALL} | {
 }
 
 
+def trained_by_optimizer(group):
+    """Each rank begins with other weights, which DDP replaces by those of the first."""
+    torch.manual_seed(group.rank() if group else 0)
+    layer = mo.constrain(nn.Linear(4, 1).double(), "weight", mo.Sphere)
+    model = nn.parallel.DistributedDataParallel(layer) if group else layer
+    optimizer, (A, b) = mo.optim.Adam(model.parameters(), 0.1, backend="native"), share(group)
+    for _ in range(5):
+        optimizer.zero_grad()
+        ((model(A)[:, 0] - b).square().sum() * (group.size() if group else 1)).backward()
+        optimizer.step()
+    return layer.weight.detach()
+
+
 def solves(group, folder):
     is_last = group.rank() == group.size() - 1
     results = {name: solve(group) for name, solve in SOLVES.items()}
+    results["optimizer"] = trained_by_optimizer(group)
     lbfgs = partial(regression, mo.lbfgs, group)
     results["called off"] = lbfgs(callback=(lambda r: r.iterations == 2) if is_last else None)
     results["timed out"] = lbfgs(max_time=0 if is_last else None)

@@ -1,0 +1,91 @@
+"""`mo.constrain`, and the reading of what it has attached to a parameter.
+
+The optimizers and `mo.fit` ask `manifold_of` a parameter, and put it there by `on_manifold`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..helpers.diagnostics import warn_user
+from ..manifolds.from_geoopt import is_geoopts
+from ..manifolds.internal import conform_point
+from ..manifolds.layout import Layout, layout_for
+
+_ATTRIBUTE = "_manifold_opt_constraint"  # pickled modules hold this name, and that of `_Constraint`
+
+
+def constrain(module: nn.Module, name: str, manifold: Any) -> nn.Module:
+    """Keep the parameter `name` of `module` on `manifold`, under `mo.optim` and `mo.fit`.
+
+    It is projected onto the manifold now. `manifold` may be a class such as `mo.Stiefel`, whose
+    sizes then come from the parameter. The constraint stays through `copy.deepcopy`, `.to()`,
+    `load_state_dict` and `torch.save(module)`, and adds nothing to `state_dict`. Gives `module`.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"constrain takes a module and the name of its parameter, but got a "
+            f"{type(module).__name__}. For a loose tensor, put 'manifold' in its parameter group."
+        )
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    if (parameter := parameters.get(name)) is None:
+        raise ValueError(
+            f"{type(module).__name__} has no parameter {name!r}. It has {list(parameters)[:20]}."
+        )
+    subject = f"The parameter {name!r}"
+    if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+        raise ValueError(f"{subject} has no values yet. Call or load the model first.")
+    layout = layout_for(manifold, parameter, subject)
+    with torch.no_grad():
+        parameter.copy_(layout.weight(on_manifold(layout, parameter, subject, warn=False)))
+    path, _, own_name = name.rpartition(".")
+    hook = _Constraint(own_name, parameter, manifold)
+    module.get_submodule(path).register_load_state_dict_post_hook(hook)
+    return module
+
+
+class _Constraint:
+    """A copy of a parameter loses its attributes. The module's hooks are copied with it."""
+
+    def __init__(self, name: str, parameter: Tensor, manifold: Any) -> None:
+        self.__setstate__({"name": name, "parameter": parameter, "manifold": manifold})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.name, self.parameter, self.manifold = (state[key] for key in _FIELDS)
+        setattr(self.parameter, _ATTRIBUTE, self.manifold)
+
+    def __call__(self, module: nn.Module, incompatible_keys: object) -> None:
+        """After `load_state_dict`, which with `assign=True` makes a new parameter."""
+        parameter = dict(module.named_parameters(recurse=False)).get(self.name, self.parameter)
+        self.__setstate__(vars(self) | {"parameter": parameter})
+
+
+_FIELDS = "name", "parameter", "manifold"
+
+
+def manifold_of(parameter: Tensor) -> Any:
+    """What `constrain` or geoopt has attached to it, or None."""
+    own = vars(parameter)
+    return own.get(_ATTRIBUTE, own.get("manifold") if is_geoopts(own.get("manifold")) else None)
+
+
+def on_manifold(layout: Layout, weight: Tensor, name: str, *, warn: bool = True) -> Tensor:
+    """A copy of `weight` as a point, in float32 at least, and projected if it is off."""
+    M, is_coarse = layout.manifold, is_half(weight)
+    weight = weight.detach().as_subclass(Tensor)
+    if M.has_complex_points and not weight.is_complex():
+        raise TypeError(f"{name} is real, but {M} is complex. Give it a complex dtype.")
+    point = layout.point(weight.float() if is_coarse else weight)
+    point = conform_point(M, point.clone(memory_format=torch.contiguous_format), name)
+    if point.isfinite().all() and not M.contains(point):
+        projected = M.project_point(point)
+        is_rounded = is_coarse and bool((projected - point).norm() <= 0.01 * point.norm())
+        if warn and not is_rounded:
+            warn_user(f"{name} is not on {M}, and is projected onto it.", UserWarning)
+        return projected.contiguous()
+    return point
+
+
+def is_half(weight: Tensor) -> bool:
+    return weight.dtype in (torch.bfloat16, torch.float16)

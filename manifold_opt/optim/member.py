@@ -1,0 +1,69 @@
+"""`Member`: one parameter of an optimizer, with its manifold and its state.
+
+optimizer.py reads the parameter's tensors through it, and hands it the new ones.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..helpers.recent import Key
+from ..manifolds import Euclidean
+from ..manifolds.layout import flat_layout, layout_for
+from .constraints import is_half, on_manifold
+from .update import PRECISE, VECTORS, Moments
+
+State = dict[str, Any]
+
+_MAX_STACKED = 2**15
+
+
+class Member:
+    """It holds while the parameter keeps its manifold, shape, dtype and device."""
+
+    def __init__(self, parameter: Tensor, given: Any) -> None:
+        self.parameter, self.facts = parameter, facts_of(parameter, given)
+        self.is_sparse = False  # as its last gradient was
+        # As in torch, a complex entry with no constraint counts as two real ones.
+        self._is_split = given is None and parameter.is_complex()
+        if given is None:
+            self.layout = flat_layout((*parameter.shape, *[2] * self._is_split))
+        else:
+            name = f"A parameter of shape {tuple(parameter.shape)}"
+            self.layout = layout_for(given, parameter, name, for_optimizer=True)
+            parameter.data.copy_(self.layout.weight(on_manifold(self.layout, parameter, name)))
+        # Those of one kind are stacked, unless the copy would cost more than a kernel's launch.
+        is_shared = parameter.numel() <= _MAX_STACKED and self.layout.key
+        self.kind = Key(is_shared or self.layout, parameter.dtype, parameter.device)
+        is_curved = not isinstance(self.layout.manifold, Euclidean)
+        self._extra = (PRECISE,) * (is_half(parameter) and is_curved)
+
+    def as_real(self, tensor: Tensor) -> Tensor:
+        return torch.view_as_real(tensor.resolve_conj()) if self._is_split else tensor
+
+    def moments(self, state: State, names: tuple[str, ...]) -> Moments:
+        """The state's own tensors, which are made at their first use."""
+        for name in (names := names + self._extra):
+            if state.get(name) is None:
+                state[name] = self._first(name).contiguous()
+        return {name: self.as_real(state[name]) for name in names}
+
+    def _first(self, name: str) -> Tensor:
+        layout, weight = self.layout, self.parameter.detach().as_subclass(Tensor)
+        if name == PRECISE:
+            return layout.weight(on_manifold(layout, weight, "A parameter", warn=False))
+        weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
+        if name in VECTORS or self._is_split:
+            return torch.zeros_like(weight)
+        x = layout.point(weight)
+        return layout.manifold.squared_component_norms(x, torch.zeros_like(x))
+
+
+def facts_of(parameter: Tensor, given: Any) -> tuple[Any, ...]:
+    return given, parameter.shape, parameter.dtype, parameter.device
+
+
+def next_step(state: State) -> int:
+    """The number of the step that is being taken. torch's own SGD does not count them."""
+    return int(state["step"]) + 1 if "step" in state else 1 + ("momentum_buffer" in state)
