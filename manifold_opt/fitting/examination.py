@@ -49,9 +49,9 @@ def examine(
     model: InPlace, closure: Callable[[], Any], start: Tree, *, needs: Needs, compare: bool
 ) -> bool:
     """Whether the closure depends on a buffer that it also changes."""
-    device = model.trained.tensors[0].device
-    with PlainRecurrences() if device.type == "cuda" else contextlib.nullcontext():
-        with Generators(device):
+    like = model.trained.tensors[0]
+    with PlainRecurrences() if like.is_cuda else contextlib.nullcontext():
+        with Generators(like.device):
             reads_buffers = _watch(model, closure, start, needs)
         if Needs.GRADIENT in needs:
             _require_no_hooks(model.trained)
