@@ -68,7 +68,7 @@ class Parameters:
 
     def start(self) -> Tree:
         layouts = self._layouts.items()
-        placed = [x.weight(on_manifold(x, tensor, self._subject(tensor))) for tensor, x in layouts]
+        placed = [on_manifold(x, tensor, self._subject(tensor)) for tensor, x in layouts]
         return self.point_of([*placed, *self.tensors[len(placed) :]])
 
     def values(self, point: Tree) -> list[Tensor]:

@@ -41,8 +41,9 @@ class Adam(Optimizer):
     """`torch.optim.Adam` for parameters on manifolds. On flat ones it takes torch's steps.
 
     A parameter's manifold comes from `mo.constrain`, from geoopt's `ManifoldParameter`, or from the
-    key "manifold" of its group. The arguments are torch's. `foreach` and `fused` change nothing,
-    and `capturable` and `differentiable` are refused. `backend` and `strict` are as for a solver.
+    key "manifold" of its group. The arguments are torch's. `foreach`, `fused` and geoopt's
+    `stabilize` change nothing, and `capturable` and `differentiable` are refused. `backend` and
+    `strict` are as for a solver.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Adam(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        stabilize: int | None = None,
         backend: str = "auto",
         strict: bool = False,
     ) -> None:
@@ -95,6 +97,7 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        stabilize: int | None = None,
         backend: str = "auto",
         strict: bool = False,
     ) -> None:

@@ -36,9 +36,7 @@ def constrain(module: nn.Module, name: str, manifold: Any) -> nn.Module:
     subject = f"The parameter {name!r}"
     if nn.parameter.is_lazy(parameter) or parameter.is_meta:
         raise ValueError(f"{subject} has no values yet. Call or load the model first.")
-    layout = layout_for(manifold, parameter, subject)
-    with torch.no_grad():
-        parameter.copy_(layout.weight(on_manifold(layout, parameter, subject, warn=False)))
+    project_in_place(layout_for(manifold, parameter, subject), parameter, subject, warn=False)
     path, _, own_name = name.rpartition(".")
     hook = _Constraint(own_name, parameter, manifold)
     module.get_submodule(path).register_load_state_dict_post_hook(hook)
@@ -52,16 +50,14 @@ class _Constraint:
         self.__setstate__({"name": name, "parameter": parameter, "manifold": manifold})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.name, self.parameter, self.manifold = (state[key] for key in _FIELDS)
+        self.name, self.parameter = state["name"], state["parameter"]
+        self.manifold = state["manifold"]
         setattr(self.parameter, _ATTRIBUTE, self.manifold)
 
     def __call__(self, module: nn.Module, incompatible_keys: object) -> None:
         """After `load_state_dict`, which with `assign=True` makes a new parameter."""
         parameter = dict(module.named_parameters(recurse=False)).get(self.name, self.parameter)
         self.__setstate__(vars(self) | {"parameter": parameter})
-
-
-_FIELDS = "name", "parameter", "manifold"
 
 
 def manifold_of(parameter: Tensor) -> Any:
@@ -71,20 +67,28 @@ def manifold_of(parameter: Tensor) -> Any:
 
 
 def on_manifold(layout: Layout, weight: Tensor, name: str, *, warn: bool = True) -> Tensor:
-    """A copy of `weight` as a point, in float32 at least, and projected if it is off."""
-    M, is_coarse = layout.manifold, is_half(weight)
-    weight = weight.detach().as_subclass(Tensor)
+    """A copy of `weight` in float32 at least, which is projected if it is off its manifold."""
+    M, weight = layout.manifold, weight.detach().as_subclass(Tensor)
     if M.has_complex_points and not weight.is_complex():
         raise TypeError(f"{name} is real, but {M} is complex. Give it a complex dtype.")
-    point = layout.point(weight.float() if is_coarse else weight)
+    point = layout.point(weight.float() if is_half(weight) else weight)
     point = conform_point(M, point.clone(memory_format=torch.contiguous_format), name)
     if point.isfinite().all() and not M.contains(point):
-        projected = M.project_point(point)
-        is_rounded = is_coarse and bool((projected - point).norm() <= 0.01 * point.norm())
-        if warn and not is_rounded:
+        point = M.project_point(point).detach()
+        if warn and not _is_rounding_of(weight, layout.weight(point)):
             warn_user(f"{name} is not on {M}, and is projected onto it.", UserWarning)
-        return projected.contiguous()
-    return point
+    return layout.weight(point)
+
+
+def project_in_place(layout: Layout, parameter: Tensor, name: str, *, warn: bool = True) -> None:
+    if not _is_rounding_of(parameter, placed := on_manifold(layout, parameter, name, warn=warn)):
+        parameter.data.copy_(placed)
+
+
+def _is_rounding_of(weight: Tensor, precise: Tensor) -> bool:
+    """A weight of half precision can come no nearer to its manifold."""
+    eps = torch.finfo(weight.dtype).eps
+    return is_half(weight) and bool((precise - weight.detach()).norm() <= eps * precise.norm())
 
 
 def is_half(weight: Tensor) -> bool:

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..helpers.recent import Key
 from ..manifolds import Euclidean
 from ..manifolds.layout import flat_layout, layout_for
-from .constraints import is_half, on_manifold
-from .update import PRECISE, VECTORS, Moments
+from .constraints import is_half, on_manifold, project_in_place
+from .update import PRECISE, VECTORS, Rule
 
 State = dict[str, Any]
 
@@ -32,7 +32,7 @@ class Member:
         else:
             name = f"A parameter of shape {tuple(parameter.shape)}"
             self.layout = layout_for(given, parameter, name, for_optimizer=True)
-            parameter.data.copy_(self.layout.weight(on_manifold(self.layout, parameter, name)))
+            project_in_place(self.layout, parameter, name)
         # Those of one kind are stacked, unless the copy would cost more than a kernel's launch.
         is_shared = parameter.numel() <= _MAX_STACKED and self.layout.key
         self.kind = Key(is_shared or self.layout, parameter.dtype, parameter.device)
@@ -42,17 +42,27 @@ class Member:
     def as_real(self, tensor: Tensor) -> Tensor:
         return torch.view_as_real(tensor.resolve_conj()) if self._is_split else tensor
 
-    def moments(self, state: State, names: tuple[str, ...]) -> Moments:
-        """The state's own tensors, which are made at their first use."""
-        for name in (names := names + self._extra):
-            if state.get(name) is None:
-                state[name] = self._first(name).contiguous()
-        return {name: self.as_real(state[name]) for name in names}
+    def gradient(self) -> Tensor:
+        gradient = self.parameter.grad
+        return self.as_real(torch.zeros_like(self.parameter) if gradient is None else gradient)
+
+    def names(self, rule: Rule) -> tuple[str, ...]:
+        """Of the tensors in its state."""
+        return rule.moments + self._extra
+
+    def tensors(self, state: State, names: tuple[str, ...]) -> list[Tensor]:
+        """The parameter, and the state's own tensors, which are made at their first use."""
+        found = [self.parameter]
+        for name in names:
+            if (tensor := state.get(name)) is None:
+                tensor = state[name] = self._first(name).contiguous()
+            found.append(tensor)
+        return list(map(self.as_real, found)) if self._is_split else found
 
     def _first(self, name: str) -> Tensor:
         layout, weight = self.layout, self.parameter.detach().as_subclass(Tensor)
         if name == PRECISE:
-            return layout.weight(on_manifold(layout, weight, "A parameter", warn=False))
+            return on_manifold(layout, weight, "A parameter", warn=False)
         weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
         if name in VECTORS or self._is_split:
             return torch.zeros_like(weight)

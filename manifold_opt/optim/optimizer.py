@@ -17,7 +17,7 @@ from ..helpers.diagnostics import SlowPathWarner
 from ..method.settings import one_of
 from .constraints import is_half, manifold_of
 from .member import Member, facts_of, next_step
-from .update import Moments, Rule, Stack, Update, updated
+from .update import Rule, Stack, Update, updated
 
 Group = dict[str, Any]
 
@@ -82,18 +82,16 @@ class Optimizer(torch.optim.Optimizer):
 
     @isolated
     def _step(self) -> None:
-        on_devices: dict[torch.device, list[tuple[list[Member], Rule]]] = defaultdict(list)
+        on_devices = defaultdict[torch.device, list[tuple[list[Member], Rule]]](list)
         for group in self.param_groups:
             rule, alike = self._checked_rule(group), defaultdict[Hashable, list[Member]](list)
             for parameter in group["params"]:
+                gradient = parameter.grad
                 # One that lacks a gradient for a while keeps its place, so nothing recompiles.
-                if (
-                    parameter.grad is None and not self.state.get(parameter)
-                ) or not parameter.numel():
+                if (gradient is None and not self.state.get(parameter)) or not parameter.numel():
                     continue
                 member = self._member(parameter, group)
-                if (gradient := parameter.grad) is not None:
-                    member.is_sparse = gradient.is_sparse
+                member.is_sparse = member.is_sparse if gradient is None else gradient.is_sparse
                 if not member.is_sparse:
                     alike[member.kind].append(member)
                 elif gradient is not None:
@@ -104,29 +102,27 @@ class Optimizer(torch.optim.Optimizer):
             self._step_whole(work)
 
     def _step_whole(self, work: Sequence[tuple[list[Member], Rule]]) -> None:
+        states = [[self.state[member.parameter] for member in members] for members, _ in work]
         stacks, places = [], []
-        for members, rule in work:
-            states = [self.state[member.parameter] for member in members]
-            steps = list(map(next_step, states))
-            own = [m.moments(state, rule.moments) for m, state in zip(members, states, strict=True)]
-            moments = {name: _stacked([each[name] for each in own]) for name in own[0]}
-            weights = [member.as_real(member.parameter) for member in members]
-            gradients = _stacked(
-                [member.as_real(_gradient(member.parameter)) for member in members]
+        for (members, rule), own in zip(work, states, strict=True):
+            names, steps = members[0].names(rule), [*map(next_step, own)]
+            places.append(
+                tensors := [m.tensors(s, names) for m, s in zip(members, own, strict=True)]
             )
-            stacks.append(
-                Stack(members[0].layout, rule, _stacked(weights), gradients, moments, steps)
-            )
-            places.append(zip(members, weights, own, states, steps, strict=True))
+            weights, *moments = map(_stacked, zip(*tensors, strict=True))
+            gradients = _stacked([member.gradient() for member in members])
+            by_name = dict(zip(names, moments, strict=True))
+            stacks.append(Stack(members[0].layout, rule, weights, gradients, by_name, steps))
         targets, values = list[Tensor](), list[Tensor]()
         with self._updated(stacks) as new:
-            for each, (new_weights, new_moments) in zip(places, new, strict=True):
-                rows = zip(*map(torch.unbind, (new_weights, *new_moments.values())), strict=True)
-                for (member, weight, old_moments, state, step), row in zip(each, rows, strict=True):
-                    if member.parameter.grad is not None:
-                        targets += [weight, *map(old_moments.__getitem__, new_moments)]
+            for (members, _), own, old, stack, stacked in zip(
+                work, states, places, stacks, new, strict=True
+            ):
+                for i, row in enumerate(zip(*map(torch.unbind, stacked), strict=True)):
+                    if members[i].parameter.grad is not None:
+                        targets += old[i]
                         values += row
-                        state["step"] = step
+                        own[i]["step"] = stack.steps[i]
             copy_each(targets, values)
 
     def _step_rows(self, member: Member, gradient: Tensor, group: Group) -> None:
@@ -140,21 +136,23 @@ class Optimizer(torch.optim.Optimizer):
                 f"A parameter on {member.layout.manifold} has a sparse gradient, but its rows "
                 "cannot move one by one. Pass sparse=False, or use a manifold of vectors."
             )
-        rule = self._checked_rule(group, step)
-        whole = member.moments(state, rule.moments)
+        names = member.names(rule := self._checked_rule(group, step))
+        whole = member.tensors(state, names)
         if count:
             padded = torch.arange(size, device=parameter.device).clamp(max=count - 1)
-            rows, weight = gradient.indices()[0][padded], member.as_real(parameter)
-            given = weight.index_select(0, rows), member.as_real(gradient.values())[padded]
-            moments = {name: moment.index_select(0, rows)[None] for name, moment in whole.items()}
-            stack = Stack(layout, rule, given[0][None], given[1][None], moments, [step])
-            with self._updated([stack]) as ((new_weights, moments),):
-                for old, new in ((weight, new_weights), *((whole[n], moments[n]) for n in whole)):
-                    old.index_copy_(0, rows[:count], new[0, :count].to(old.dtype))
+            rows = gradient.indices()[0].index_select(0, padded)
+            weights, *moments = (tensor.index_select(0, rows)[None] for tensor in whole)
+            gradients = member.as_real(gradient.values()).index_select(0, padded)[None]
+            by_name = dict(zip(names, moments, strict=True))
+            with self._updated([Stack(layout, rule, weights, gradients, by_name, [step])]) as (
+                new,
+            ):
+                for target, value in zip(whole, new, strict=True):
+                    target.index_copy_(0, rows[:count], value[0, :count].to(target.dtype))
         state["step"] = step
 
     @contextlib.contextmanager
-    def _updated(self, stacks: list[Stack]) -> Iterator[list[tuple[Tensor, Moments]]]:
+    def _updated(self, stacks: list[Stack]) -> Iterator[list[list[Tensor]]]:
         with updated(stacks, self._choices[0]) as (new, self._latest):
             self._warner.warn(self._latest.diagnostics)
             yield new
@@ -192,9 +190,7 @@ class Optimizer(torch.optim.Optimizer):
             self._forget()
 
 
-def _gradient(parameter: Tensor) -> Tensor:
-    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-
-
-def _stacked(tensors: list[Tensor]) -> Tensor:
-    return (torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]).as_subclass(Tensor)
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    return (torch.stack(tuple(tensors)) if len(tensors) > 1 else tensors[0][None]).as_subclass(
+        Tensor
+    )

@@ -55,6 +55,7 @@ class SGD(Optimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
+        stabilize: int | None = None,
         backend: str = "auto",
         strict: bool = False,
     ) -> None:

@@ -65,8 +65,8 @@ def gradient_at(M: Manifold, x: Tensor, euclidean: Tensor, maximize: bool) -> Te
 
 
 def _stepped(layout: Layout, rule: Rule, stack: Tree, steps: Tensor) -> Tree:
-    weights, gradients, moments = joined(stack)
-    moments, dtype = dict(moments), torch.promote_types(weights.dtype, torch.float32)
+    weights, gradients, old = joined(stack)
+    moments, dtype = dict(old), torch.promote_types(weights.dtype, torch.float32)
     x = weights.to(dtype)
     if (precise := moments.pop(PRECISE, None)) is not None:
         # Where the two differ by more than rounding, the weight has been written to since.
@@ -77,7 +77,7 @@ def _stepped(layout: Layout, rule: Rule, stack: Tree, steps: Tensor) -> Tree:
     moments = {name: layout.weight(m) if name in VECTORS else m for name, m in moments.items()}
     if precise is not None:
         moments[PRECISE] = layout.weight(x)
-    return split([layout.weight(x), moments])
+    return split([layout.weight(x), *(moments[name] for name in old)])
 
 
 class Update(NamedTuple):
@@ -88,7 +88,7 @@ class Update(NamedTuple):
 
 @contextlib.contextmanager
 def updated(stacks: Sequence[Stack], backend: str) -> Iterator[tuple[Tree, Update]]:
-    """For each stack its new weights and moments, to be read inside the block. And what has run."""
+    """For each stack a list of its new weights and moments, good inside the block. And what ran."""
     layouts, rules = [stack.layout for stack in stacks], tuple(stack.rule for stack in stacks)
     like = stacks[0].weights
     # In float64, since 1 − β would lose half the digits of float32.
@@ -104,7 +104,8 @@ def updated(stacks: Sequence[Stack], backend: str) -> Iterator[tuple[Tree, Updat
         return list(map(_stepped, layouts, own, unflatten(outline, tensors), steps))
 
     keys = tuple(layout.key for layout in layouts)
-    kinds = tuple((len(s.steps), s.weights.dtype, s.gradients.dtype, *s.moments) for s in stacks)
+    # A state that was loaded, or made before a call of `to`, may be of any shape and dtype.
+    kinds = *(tuple(s.moments) for s in stacks), *((x.shape, x.dtype, x.device) for x in inputs)
     key: Hashable = keys, kinds, structure(rules), like.device, backend
     if None in keys or any(wrapped_part(layout.manifold) for layout in layouts):
         chosen = _uncached(function, layouts, backend)

@@ -129,7 +129,7 @@ def test_a_script_for_geoopt_changes_only_the_optimizers_name(manifold, shape):
 
     def moved(kind, **options):
         w = geoopt.ManifoldParameter(start.clone(), manifold=manifold)
-        optimizer = kind([w], lr=1e-5, **options)
+        optimizer = kind([w], lr=1e-5, stabilize=10, **options)
         for _ in range(3):
             optimizer.zero_grad()
             (w - normal(*shape, seed=2)).square().sum().backward()

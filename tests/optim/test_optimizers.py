@@ -170,6 +170,40 @@ def test_training_that_is_saved_goes_on_to_the_bit(dtype):
     assert_close(train(*twin, 4), expected, 0)
 
 
+def test_a_new_optimizer_leaves_a_rounded_weight_alone():
+    model = constrained(torch.bfloat16)
+    train(model, mo.optim.Adam(model.parameters(), 0.01), 3)
+    before = copy.deepcopy(model.state_dict())
+    mo.optim.Adam(model.parameters())
+    assert_close(model.state_dict(), before, 0)
+
+
+def test_a_model_may_change_its_dtype_between_steps():
+    ours, theirs = constrained(torch.float32), constrained(torch.float32)
+    optimizers = [
+        mo.optim.SGD(x.parameters(), 0.1, 0.9, backend=b)
+        for x, b in ((ours, "native"), (theirs, "eager"))
+    ]
+    for dtype in (torch.float64, torch.float32, torch.float64):
+        weights = [
+            train(x.to(dtype), each, 1) for x, each in zip((ours, theirs), optimizers, strict=True)
+        ]
+        assert_close(*weights, 1e-5)
+
+
+def test_scalars_and_channels_last():
+    def trained(module):
+        kernel = normal(2, 3, 2, 2).contiguous(memory_format=torch.channels_last)
+        weights = [nn.Parameter(x) for x in (kernel, normal(1)[0], normal(0, 2))]
+        optimizer = module.Adam(weights, 0.1)
+        for _ in range(3):
+            sum(weight.sin().sum() for weight in weights).backward()
+            optimizer.step()
+        return weights
+
+    assert_close(trained(mo.optim), trained(torch.optim))
+
+
 @pytest.mark.parametrize(("name", "options"), [OPTIONS[1], OPTIONS[5]])
 def test_it_goes_on_from_the_state_of_torchs_optimizer(name, options):
     theirs = network()
