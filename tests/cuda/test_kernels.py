@@ -15,6 +15,7 @@ from manifold_opt.compiler.translation import outline
 from manifold_opt.helpers import control, hashing
 from manifold_opt.helpers.derivatives import eigh_any_signs
 
+from ..support import layers
 from ..support.programs import (
     Case,
     Compiled,
@@ -152,6 +153,14 @@ def test_embeddings_and_losses_on_labels(check):
         },
     }
     check(Case(name, with_derivatives(f), [x], closely) for name, f in forms.items())
+
+
+def test_batch_norms_flips_and_labelled_images():
+    cases = layers.batch_norms(DRAW)[:2] + layers.flips(DRAW)
+    cases += [case for case in layers.losses_on_labels(DRAW) if "image" in case.name]
+    for form in ("cuda_graph as usual", "cuda_kernel by a warp"):
+        with running_as(form):
+            assert not check_any(cases).built(form).plan.summary().torch_calls
 
 
 def test_a_long_scatter_is_sorted_by_torch(monkeypatch):

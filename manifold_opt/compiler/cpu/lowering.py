@@ -10,6 +10,7 @@ from ..loops.arrays import Array, Buffer
 from ..loops.fuse import Group
 from ..loops.steps import Work
 from ..windows import Shape
+from .cumulative import lower_cumsum
 from .factorizations import lower_cholesky, lower_eigh, lower_triangular_solve
 from .gathers import lower_gather, lower_scatter
 from .matmul import lower_matmul
@@ -21,6 +22,7 @@ from .strip_kernels import work_of
 
 KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
     "iota": lower_iota,
+    "cumsum": lower_cumsum,
     "matmul": lower_matmul,
     "sparse_matmul": lower_sparse_matmul,
     "linalg_cholesky_ex": lower_cholesky,

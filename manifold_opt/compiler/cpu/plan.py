@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..ir.lookups import rewrite_lookups
 from ..ir.program import Program
 from ..loops.allocation import ALIGNMENT, allocate
 from ..loops.arrays import Array, Buffer, round_up, row_major_array
@@ -47,6 +48,7 @@ class NativePlan:
         self.callbacks: list[Callback] = []
         self.torch_calls: list[CallSite] = []
         self._loops: list[tuple[int, int]] = []
+        rewrite_lookups(program)
         steps, self.state, self.is_remembered = lower(program, CpuSchedule(target, program.dtype))
         self._state_buffers = {array.buffer for array in self.state}
         self._fused = {

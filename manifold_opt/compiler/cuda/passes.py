@@ -10,12 +10,12 @@ from ..ir.copying import Copier, copy_program
 from ..ir.draws import hash_draws
 from ..ir.evaluate import evaluator
 from ..ir.guards import drop_repeated_checks, guard_indices
+from ..ir.lookups import as_indexing
 from ..ir.passes import optimize, rewrite
 from ..ir.program import UNSET, Block, ExternalCall, Node, Operand, Program, Value
 from ..ir.sharing import share_products
 from ..ir.vectorize import Instances, vectorize
 from ..runtime.residency import needs_host
-from .lookups import as_indexing
 
 _MASKED_TRIPS = 8
 

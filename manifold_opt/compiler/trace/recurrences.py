@@ -2,6 +2,7 @@
 
 There torch runs a layer by cuDNN, whose op counts as random, has no second derivative, and has no
 first one in eval mode. It runs a cell by a fused kernel, which is opaque to our compiler.
+They also stand in for a small LSTM on the CPU, as one of substitutes.py.
 """
 
 import functools
@@ -17,6 +18,9 @@ from ..torch_private import is_flattening_weights
 
 State: TypeAlias = Sequence[Tensor]  # h, and for an LSTM c
 Update: TypeAlias = Callable[[Tensor, Tensor, State], State]  # from the gates of x and of h
+
+_MAX_WIDTH = 64  # hidden units, at a batch of as many
+_MAX_UNROLLED = 256  # steps, each of which takes time to record
 
 
 def _lstm(of_input: Tensor, of_hidden: Tensor, state: State) -> State:
@@ -115,6 +119,19 @@ IN_PLAIN_OPS: dict[Any, Callable[..., Any]] = {
     torch.lstm_cell: functools.partial(_cell, _lstm),
     torch.gru_cell: functools.partial(_cell, _gru),
 }
+
+
+def small_lstm(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """On the CPU torch hands a float32 LSTM to oneDNN, whose op pays only for a large layer."""
+    is_padded = not kwargs and input.ndim == 3 and input.numel() > 0
+    if is_padded and input.is_cpu and input.dtype == torch.float32:
+        (_, c), *_, batch_first = args
+        runs, batch, width = c.shape  # one run for each layer and direction
+        is_small = width <= _MAX_WIDTH and batch * width**2 <= _MAX_WIDTH**3
+        is_short = runs * input.shape[1 if batch_first else 0] <= _MAX_UNROLLED
+        if is_small and is_short and not torch.is_autocast_enabled("cpu"):
+            return _layers(_lstm, input, *args)
+    return torch.lstm(input, *args, **kwargs)
 
 
 def plain_recurrence(func: Any, args: Sequence[Any]) -> Callable[..., Any] | None:

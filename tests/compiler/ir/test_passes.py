@@ -151,7 +151,7 @@ def test_a_body_must_keep_the_types_of_its_state():
 
 def test_dead_code_is_removed():
     def function(n, x):
-        x.exp().cumsum(0)
+        x.exp().cumprod(0)
         repeat(n, lambda y: [y.sin()], x)
         return repeat(n, lambda y: [(y.cos(), -y)[1]], x)
 
@@ -161,11 +161,11 @@ def test_dead_code_is_removed():
 
 def test_equal_expressions_are_computed_once():
     def function(x):
-        return x.abs().cumsum(0), x.abs().cumsum(0), x.abs().cumsum(1)
+        return x.abs().cumprod(0), x.abs().cumprod(0), x.abs().cumprod(1)
 
     case = Case("twins", function, [Draw(torch.float64).whole(3, 3)])
-    compiled = check([case], callbacks={"cumsum"})
-    assert (depths(compiled, "abs"), depths(compiled, "cumsum")) == ([0], [0, 0])
+    compiled = check([case], callbacks={"cumprod"})
+    assert (depths(compiled, "abs"), depths(compiled, "cumprod")) == ([0], [0, 0])
 
 
 def test_expressions_that_only_look_equal_are_kept_apart():

@@ -111,6 +111,7 @@ COMPOSITES = [
     lambda x, y: (F.cosine_similarity(x, y), F.pairwise_distance(x, y), torch.dist(x, y)),
     lambda x, y: (F.layer_norm(x, (6,)), F.layer_norm(x, (6,), y[0], y[1], 0.1)),
     lambda x, y: (F.layer_norm(x, (4, 6), y), F.layer_norm(x.detach(), (6,), None, y[0])),
+    lambda x, y: F.batch_norm(x, None, None, y[0], y[1], training=True, eps=0.1),
     lambda x, y: (F.rms_norm(x, (6,), y[0]), F.glu(x), F.glu(y, 0), F.prelu(x, y[0])),
     lambda x, y: (x.lerp(y, 0.3), x.lerp(y, 0.9), x.lerp(y, y), y.abs().add(1) ** x),
     lambda x, y: (F.hardsigmoid(4 * x.detach()), (y + 3).sinc(), aten.trace(x.detach()), y.trace()),
@@ -357,9 +358,9 @@ def test_a_number_that_chooses_a_formula_is_baked():
 
 def test_operators_without_a_rule_are_called():
     x = Draw(torch.float64).normal(4, 6)
-    cases = derivatives_of([lambda x: x.cumsum(1)], x)
+    cases = derivatives_of([lambda x: x.sort(1).values], x)
     cases += values_of([lambda x: x.round(decimals=1), lambda x: x.long() << 2], x)
-    check(cases, callbacks={"cumsum", "flip", "round", "__lshift__"})
+    check(cases, callbacks={"sort", "scatter", "round", "__lshift__"})
 
 
 def test_every_rule_is_tested(monkeypatch):

@@ -1,16 +1,38 @@
-"""Rewrites embeddings and losses on labels as the gathers and scatters that they are."""
+"""Rewrites embeddings, losses on labels and flips as the gathers and scatters that they are.
+
+The back ends that generate code offer each node to `as_indexing`. Replay keeps torch's own ops,
+each of which is one call.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..ir.builder import Builder
-from ..ir.evaluate import call_arguments
-from ..ir.program import PRIMITIVE_DTYPES, ExternalCall, Node, Operand, Value
-from ..ir.term import Term
+from .builder import Builder
+from .evaluate import call_arguments
+from .passes import optimize, rewrite
+from .program import PRIMITIVE_DTYPES, ExternalCall, Node, Operand, Program, Value
+from .term import Term
 
 _NO_REDUCTION, _MEAN = 0, 1
+# Entries. Beyond them torch's kernel on the CPU repays the call, by its vectors or its threads.
+MAX_FLIPPED, MAX_SCORES = 2**14, 2**20
+
+
+def rewrite_lookups(program: Program) -> None:
+    """For the CPU, in place."""
+    if any(node.name in _FORMULAS for node in program.body.walk()):
+        rewrite(program.body, _unless_large)
+        optimize(program)
+
+
+def _unless_large(builder: Builder, node: Node) -> list[Value] | None:
+    if node.name == "flip" or node.name.startswith("nll_loss"):
+        limit = MAX_FLIPPED if node.name == "flip" else MAX_SCORES
+        if any(value.size > limit for value in node.inputs):
+            return None
+    return as_indexing(builder, node)
 
 
 def as_indexing(builder: Builder, node: Node) -> list[Value] | None:
@@ -56,15 +78,16 @@ def _embedding_backward(
 
 
 def _labelled(scores: Term, labels: Term, weights: Term | None, ignored: int) -> tuple[Term, ...]:
-    """Each sample's scores, whether it counts, its label and its weight, as rows."""
-    count = labels.value.size
-    labels = labels.reshape(count, 1)
+    """Each sample's scores, whether it counts, its label and its weight. Classes are axis 1."""
+    if len(scores.shape) == 1:
+        scores = scores.reshape(1, *scores.shape)
+    labels = labels.reshape(scores.shape[0], 1, *scores.shape[2:])
     counts = labels.ne(ignored)
     labels = labels.where(counts, 0)
-    weight = scores.coerce(1).expand((count, 1))
+    weight = scores.coerce(1).expand(labels.shape)
     if weights is not None:
-        weight = _indexed("index_select", (count,), weights, 0, _flat(labels)).reshape(count, 1)
-    return scores.reshape(count, scores.shape[-1]), counts, labels, weight.where(counts, 0)
+        weight = _indexed("index_select", (labels.value.size,), _flat(weights), 0, _flat(labels))
+    return scores, counts, labels, weight.reshape(*labels.shape).where(counts, 0)
 
 
 def _nll_loss(
@@ -90,14 +113,22 @@ def _nll_loss_backward(
     total: Term,
 ) -> list[Term]:
     scores, counts, labels, weight = _labelled(scores, labels, weights, ignored)
-    slope = -weight * gradient.reshape(gradient.value.size, 1)
+    slope = -weight * gradient.reshape(*labels.shape if reduction == _NO_REDUCTION else ())
     slope = slope / total if reduction == _MEAN else slope
     return [slope.expand(scores.shape).where(counts & scores.positions(1).eq(labels), 0)]
+
+
+def _flip(x: Term, dims: Sequence[int]) -> list[Term]:
+    for axis in x.axes(dims) if dims else ():
+        if (length := x.shape[axis]) > 1:
+            x = _indexed("index_select", x.shape, x, axis, (length - 1) - _flat(x.positions(axis)))
+    return [x]
 
 
 _FORMULAS: dict[str, Any] = {
     "embedding": _embedding,
     "embedding_dense_backward": _embedding_backward,
-    "nll_loss_forward": _nll_loss,
-    "nll_loss_backward": _nll_loss_backward,
+    **dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], _nll_loss),
+    **dict.fromkeys(["nll_loss_backward", "nll_loss2d_backward"], _nll_loss_backward),
+    "flip": _flip,
 }
