@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import manifold_opt as mo
 from manifold_opt.compiler.cpu import cumulative
 from manifold_opt.compiler.ir import lookups
+from manifold_opt.compiler.translation import outline
 from manifold_opt.compiler.translation.rules import normalization
 
 from ..support import layers
@@ -95,6 +96,40 @@ def test_a_large_or_long_lstm_stays_with_torch(length, batch, width):
     lstm, x = nn.LSTM(1, width), Draw(torch.float32).normal(length, batch, 1)
     program = Compiled(lambda x: lstm(x)[0], [x]).program
     assert "mkldnn_rnn_layer" in {node.name for node in program.body.walk()}
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("shape", [(9, 2, 5, 7), (1, 1, 1, 35), (3, 2, 8, 4)], ids=str)
+def test_ops_between_convolutions(shape, dtype):
+    def network(x, kernel, rows):
+        y = F.batch_norm(F.conv2d(x, kernel, padding=1), None, None, training=True).relu()
+        # A broadcast or a sum along one axis of pixels, and a transposition, cannot join them.
+        z = y * rows + y.sum(3, keepdim=True) / 8 + y.mT.contiguous().mT * y.mean((2, 3), True)
+        return F.conv2d(z.tanh(), kernel, padding=1), y.amax(1), (y > 1).sum((0, 2, 3))
+
+    draw, channels = Draw(dtype), shape[1]
+    args = draw.normal(*shape), draw.normal(channels, channels, 3, 3) / 3, draw.normal(shape[2], 1)
+    case = Case(shape, with_derivatives(network), args, closely)
+    check([case], callbacks={"convolution", "convolution_backward"})
+
+
+@pytest.mark.parametrize("depth", [1, 12])
+def test_convolutions_get_their_images_as_torch_lays_them_out(depth, monkeypatch):
+    monkeypatch.setattr(outline, "LONG_TAPE", 50)
+
+    def network(x, kernel):
+        for _ in range(depth):
+            x = F.conv2d(x, kernel, padding=1)
+            for _ in range(4):
+                x = (x * x.mean((0, 2, 3), True) + x).tanh()
+        return F.conv2d(x, kernel)
+
+    draw = Draw(torch.float64)
+    case = Case("network", network, [draw.normal(9, 2, 6, 6), draw.normal(2, 2, 3, 3) / 4], closely)
+    compiled = check([case], callbacks={"convolution"})
+    assert any(node.op == "invoke" for node in compiled.program.body.walk()) == (depth > 1)
+    for call in compiled.built("native").plan.callbacks:
+        assert call.reads[0].strides == (72, 36, 6, 1)
 
 
 class Tagger(nn.Module):

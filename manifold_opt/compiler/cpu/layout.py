@@ -1,11 +1,13 @@
 """How arrays are laid out for vectors."""
 
+import math
+
 import torch
 
-from ..ir.program import PRIMITIVE_DTYPES
+from ..ir.program import PRIMITIVE_DTYPES, Block
 from ..loops.arrays import Array, Buffer, round_up, row_major_array
 from ..loops.target import Target
-from ..windows import Shape, Window, memory_order, whole
+from ..windows import Shape, Window, compose, memory_order, whole
 
 _LONG_ENOUGH = 32  # from here on, padding a row to whole vectors wastes little
 
@@ -33,6 +35,22 @@ def new_array(target: Target, shape: Shape, dtype: torch.dtype, axis: int | None
         if other != axis:
             strides[other], size = size, size * shape[other]
     return Array(Buffer(size, dtype), Window(shape, tuple(strides)).canonical())
+
+
+def image_shapes(body: Block) -> set[Shape]:
+    """Of what convolutions read and write, if a channel has enough pixels to fill vectors.
+
+    Such arrays lie row-major, as torch wants them. Otherwise each call would transpose them.
+    """
+    calls = (node for node in body.walk() if node.name == "convolution")
+    shapes = {value.shape for node in calls for value in (node.inputs[0], node.outputs[0])}
+    return {shape for shape in shapes if math.prod(shape[2:]) >= _LONG_ENOUGH}
+
+
+def with_pixels_joined(array: Array) -> Array | None:
+    """With one axis in the place of all after the second. None if strides cannot say that."""
+    window = compose(whole((*array.shape[:2], math.prod(array.shape[2:]))), array.window)
+    return array.seen_as(window) if window else None
 
 
 def row_order(target: Target, array: Array) -> list[int] | None:

@@ -16,6 +16,7 @@ from ..loops.lower import lower
 from ..loops.steps import Bundle, Callback, If, Kernel, Step, While, sequences
 from ..loops.target import Target
 from ..runtime.interface import MAX_STEPS, CallSite
+from .layout import image_shapes
 from .lowering import CpuSchedule
 from .strip_kernels import strip_kernel, work_of
 from .strips import Strip, join_strips
@@ -49,7 +50,8 @@ class NativePlan:
         self.torch_calls: list[CallSite] = []
         self._loops: list[tuple[int, int]] = []
         rewrite_lookups(program)
-        steps, self.state, self.is_remembered = lower(program, CpuSchedule(target, program.dtype))
+        schedule = CpuSchedule(target, program.dtype, image_shapes(program.body))
+        steps, self.state, self.is_remembered = lower(program, schedule)
         self._state_buffers = {array.buffer for array in self.state}
         self._fused = {
             id(part): join_strips(

@@ -1,28 +1,34 @@
 """Lays arrays and statements out for a CPU's vectors."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 import torch
 
+from ..ir.program import Value
 from ..loops.arrays import Array, Buffer, Literal
 from ..loops.schedule import ArrayLayout, Schedule
 from ..loops.steps import Statement, Transposition
 from ..loops.target import Target
 from ..windows import Shape, Window
-from .layout import new_array, row_order, vector_axis
+from .layout import new_array, row_order, vector_axis, with_pixels_joined
 
 _WORTH_A_COPY = range(2**8, 2**20)  # entries
 _BEYOND_THE_CACHE = 2**15
 
 
 class VectorSchedule(Schedule):
-    def __init__(self, target: Target, main_dtype: torch.dtype) -> None:
+    def __init__(self, target: Target, main_dtype: torch.dtype, images: Set[Shape]) -> None:
         super().__init__(target, main_dtype)
+        self._images = images
         self._mask_bytes = max(main_dtype.itemsize, 4)  # so that logic fuses with most arithmetic
         # By their results, with the buffer that holds that in each stretch.
         self._large_gathers: dict[Buffer, tuple[Transposition, dict[object, Buffer]]] = {}
         self._padded: dict[Buffer, int] = {}  # the length of the axis that is padded
+
+    def blank(self) -> Schedule:
+        return type(self)(self.target, self.main_dtype, self._images)
 
     def add_gather(self, step: Transposition) -> None:
         self.add(step)
@@ -40,6 +46,10 @@ class VectorSchedule(Schedule):
         if 1 in array.strides:
             self._padded[array.buffer] = shape[array.strides.index(1)]
         return array
+
+    def allocate_result(self, value: Value) -> Array:
+        is_image = value.shape in self._images
+        return (self.allocate_row_major if is_image else self.allocate)(value.shape, value.dtype)
 
     def contiguous_along(self, array: Array, axis: int) -> Array:
         """A padded copy of `array`, made outside every loop that does not change it."""
@@ -62,6 +72,8 @@ class VectorSchedule(Schedule):
         shape = result.shape if shape is None else shape
         if 0 in shape:
             return
+        if shape in self._images and (joined := _over_pixels(operands, result, shape)):
+            operands, result, shape = joined
         axes = [axis for axis, length in enumerate(shape) if length > 1]
         if axes:
             along = self._loop_axis(shape, result)
@@ -127,3 +139,21 @@ class VectorSchedule(Schedule):
             if shape[stored_along] >= self.target.lanes(result.dtype):
                 return stored_along
         return vector_axis(shape)
+
+
+def _over_pixels(
+    operands: Sequence[Array | Literal], result: Array, shape: Shape
+) -> tuple[list[Array | Literal], Array, Shape] | None:
+    """A statement on images as one whose vectors run along all the pixels of a channel."""
+    pixels, target = math.prod(shape[2:]), with_pixels_joined(result)
+    if len(result.shape) != len(shape) or not target or target.shape[2] not in (1, pixels):
+        return None
+    sources: list[Array | Literal] = []
+    for operand in operands:
+        if isinstance(operand, Literal):
+            sources.append(operand)
+        elif source := with_pixels_joined(operand.seen_as(operand.window.expand(shape))):
+            sources.append(source)
+        else:
+            return None
+    return sources, target, (*shape[:2], pixels)

@@ -83,7 +83,7 @@ class _Lowering:
         if node.op == "assemble":
             return [self._assemble(node)]
         if node.op in POINTWISE or node.op in REDUCTIONS or node.op == "cast":
-            result = self.schedule.allocate(node.outputs[0].shape, node.outputs[0].dtype)
+            result = self.schedule.allocate_result(node.outputs[0])
             shape = node.inputs[0].shape if node.op in REDUCTIONS else None
             self.schedule.compute(node.op, [self._where[v] for v in node.inputs], result, shape)
             return [result]
@@ -105,7 +105,7 @@ class _Lowering:
         outputs: list[Array | Value] = []
         for value in node.outputs:
             if value.layout is torch.strided:
-                outputs.append(self.schedule.allocate(value.shape, value.dtype))
+                outputs.append(self.schedule.allocate_result(value))
             else:
                 self.schedule.home[value] = self.schedule.scope
                 outputs.append(value)

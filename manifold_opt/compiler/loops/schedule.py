@@ -75,6 +75,10 @@ class Schedule(abc.ABC):
     def printed(self, group: Group, needed: Container[Buffer]) -> Sequence[Work]:
         """The group as code, which stores only those of its results that are `needed`."""
 
+    def blank(self) -> "Schedule":
+        """One that lays arrays out as this does, and has no steps yet."""
+        return type(self)(self.target, self.main_dtype)
+
     def check(self, node: Node, failed: Array, inputs: Sequence[Array | Value]) -> None:
         """End the solve with the node's error, if `failed`."""
         self.add(If(failed, [Callback(node, evaluator(node), [failed, *inputs], [])], []))
@@ -97,6 +101,10 @@ class Schedule(abc.ABC):
         array = row_major_array(shape, dtype)
         self.home[array.buffer] = self.scope
         return array
+
+    def allocate_result(self, value: Value) -> Array:
+        """For a statement or a call of torch, either of which can fill any layout."""
+        return self.allocate(value.shape, value.dtype)
 
     def allocate_for(self, value: Value, window: Window) -> Array:
         """As usual, unless strides could then not express `window`."""

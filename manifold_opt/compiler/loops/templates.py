@@ -28,7 +28,7 @@ class Template:
     ) -> None:
         # Copies of the inputs land in the two outer scopes, and are left to the caller, which
         # makes each of them once for all invocations.
-        schedule, varying, body = type(caller)(caller.target, caller.main_dtype), Scope(1), Scope(1)
+        schedule, varying, body = caller.blank(), Scope(1), Scope(1)
         self._inputs: list[Operand] = []
         for operand in inputs:
             if isinstance(operand, Array):
