@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..ir.lookups import rewrite_lookups
 from ..ir.program import Program
 from ..loops.allocation import ALIGNMENT, allocate
 from ..loops.arrays import Array, Buffer, round_up, row_major_array
@@ -15,6 +16,7 @@ from ..loops.lower import lower
 from ..loops.steps import Bundle, Callback, If, Kernel, Step, While, sequences
 from ..loops.target import Target
 from ..runtime.interface import MAX_STEPS, CallSite
+from .layout import image_shapes
 from .lowering import CpuSchedule
 from .strip_kernels import strip_kernel, work_of
 from .strips import Strip, join_strips
@@ -47,7 +49,9 @@ class NativePlan:
         self.callbacks: list[Callback] = []
         self.torch_calls: list[CallSite] = []
         self._loops: list[tuple[int, int]] = []
-        steps, self.state, self.is_remembered = lower(program, CpuSchedule(target, program.dtype))
+        rewrite_lookups(program)
+        schedule = CpuSchedule(target, program.dtype, image_shapes(program.body))
+        steps, self.state, self.is_remembered = lower(program, schedule)
         self._state_buffers = {array.buffer for array in self.state}
         self._fused = {
             id(part): join_strips(
