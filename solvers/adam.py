@@ -1,5 +1,6 @@
 """Adam (Kingma and Ba, 2015) on a manifold (Bécigneul and Ganea, 2019)."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -40,7 +41,8 @@ class Adam(NamedTuple):
         M, x = problem.manifold, state.iterate.point
         gradient = self.decay.gradient(M, x, clipped_gradient(state.iterate, self.max_grad_norm))
         mean, squares = self.averages(M, x, gradient, state.momentum, state.squares)
-        direction = self.direction(M, x, mean, squares, (state.steps + 1).to(self.eps.dtype))
+        k = (state.steps + 1).to(self.eps.dtype)
+        direction = self.direction(M, x, mean, squares, k, problem.sparse_factors)
         return stochastic_step(problem, state, self.learning_rate, direction, mean, squares)
 
     def averages(
@@ -50,15 +52,19 @@ class Adam(NamedTuple):
         newest = M.squared_component_norms(x, gradient)
         return _average(self.beta1, mean, gradient), _average(self.beta2, squares, newest)
 
-    def direction(self, M: Manifold, x: Tree, mean: Tree, squares: Tree, k: Tensor) -> Tree:
-        """In step k."""
-        biases = 1 - self.beta1**k, 1 - self.beta2**k
+    def direction(
+        self, M: Manifold, x: Tree, mean: Tree, squares: Tree, k: Tensor, sparse: Sequence[int] = ()
+    ) -> Tree:
+        """In step k. `sparse` are the factors that are sparse embeddings."""
+        biases, eps = (1 - self.beta1**k, 1 - self.beta2**k), map_leaves(lambda _: self.eps, mean)
+        for factor in sparse:  # torch's SparseAdam adds it before it corrects the bias
+            eps[factor] = self.eps / biases[1].sqrt()
 
-        def normalised(m: Tensor, v: Tensor) -> Tensor:
+        def normalised(m: Tensor, v: Tensor, eps: Tensor) -> Tensor:
             first_bias, second_bias = (bias.to(v.dtype) for bias in biases)
-            return m / (first_bias * ((v / second_bias).sqrt() + self.eps))
+            return m / (first_bias * ((v / second_bias).sqrt() + eps))
 
-        return self.decay.direction(M, x, map_leaves(normalised, mean, squares))
+        return self.decay.direction(M, x, map_leaves(normalised, mean, squares, eps))
 
 
 def _average(beta: Tensor, old: Tree, new: Tree) -> Tree:

@@ -23,6 +23,7 @@ class State(NamedTuple):
     is_accepted: Tensor  # which a step of length 0 may be, once a schedule has ended
     step_size: Tensor
     evaluations: Evaluations
+    model: Tree = ()
 
 
 class Decay(NamedTuple):

@@ -27,6 +27,7 @@ from ..manifolds.real_view import RealView, joined, split
 from ..method import Method
 from ..method.outer_loop import Outcome, Progress, judged_anew, outputs_of, without_own_tests
 from ..method.settings import Fixed
+from ..method.training import with_all_slots
 from ..method.underflow import Underflow, is_lost
 from ..problem import Needs
 from ..staging.plan import Plan
@@ -253,6 +254,8 @@ def _progress(call: Call, saved: Checkpoint, fresh: Progress) -> Progress:
     # Earlier releases kept none of these, which are measured at the first start.
     added = {n: x for n, x in named("progress", fresh).items() if n.startswith(_ADDED_LATER)}
     saved = saved._replace(tensors=added | saved.tensors)
+    if training := call.task.training:
+        saved = saved._replace(tensors=with_all_slots(saved.tensors, training))
     if call.options.group is None or not call.task.minibatches:
         return saved.read_as("progress", fresh)
     # The first rank has saved its place in its own share of the data.

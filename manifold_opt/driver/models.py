@@ -1,7 +1,7 @@
 """The run of `mo.fit`, which keeps a model and the solver's state in step.
 
-solve.py wraps a run in a `ModelRun` if the request has buffers to update, or a callback that may
-write to the model.
+solve.py wraps a run in a `ModelRun` if the request has buffers to update, sparse embeddings, or a
+callback that may write to the model.
 """
 
 import contextlib
@@ -13,7 +13,8 @@ from torch import Tensor
 from ..compiler import Run, Snapshot
 from ..helpers.trees import Tree, map_leaves
 from ..method.outer_loop import BestSoFar, Outcome, Progress, judged_anew
-from ..problem import Needs
+from ..method.training import accepted_point, evaluated_again
+from ..problem import Needs, Problem
 from ..problem.bound import bound_to
 from ..problem.functions import Arguments
 from ..staging.plan import Plan
@@ -32,7 +33,7 @@ class ModelRun:
         stack.callback(self.close)
 
     def advance(self, steps: int) -> Tensor:
-        """With buffers to update, it takes one step at a time."""
+        """If the host must update the buffers, it takes one step at a time."""
         update = self._call.request.update_buffers
         if update is None:
             return self._run.advance(steps)
@@ -59,6 +60,9 @@ class ModelRun:
         progress: Progress = self.snapshot().state
         old: Any = progress.state
         scale = progress.scale
+        if training := self._call.task.training:
+            accepted = accepted_point(training, old.iterate.point, old.model)
+            old = old._replace(iterate=old.iterate._replace(point=accepted))
         point = old.iterate.point if edit.point is None else edit.point
         if self._is_stochastic:
             new: Any = self._moved(old, point)
@@ -81,11 +85,15 @@ class ModelRun:
         """The moments and the place in the data stay, as they do with torch.optim."""
         call = self._call
         instance = call.instance._replace(arguments=Arguments(args_of_last_step(call, state)))
-        return state._replace(
-            iterate=evaluate_in_python(call.task, instance, self._plan, point),
-            momentum=call.task.manifold.transport(state.iterate.point, point, state.momentum),
-            evaluations=state.evaluations.plus(1),
-        )
+        task, plan = call.task, self._plan
+        momentum = task.manifold.transport(state.iterate.point, point, state.momentum)
+        state = state._replace(momentum=momentum, evaluations=state.evaluations.plus(1))
+        if task.training is None:
+            return state._replace(iterate=evaluate_in_python(task, instance, plan, point))
+        oracle = task.oracle(instance, plan.faults)
+        with torch.inference_mode(False), plan.undoing_writes:
+            problem = Problem(task.manifold, oracle, task.hessian, training=task.training)
+            return evaluated_again(problem, state, point)
 
     def _read_data_again(self, progress: Progress) -> None:
         """A program reads its data once, as it starts. A DataLoader's starts on each step."""
@@ -119,7 +127,13 @@ class ModelRun:
         return self._run.running()
 
     def outputs(self) -> Tree:
-        return self._run.outputs()
+        """It also gives the model those buffers that the program has updated."""
+        outputs = self._run.outputs()
+        if (training := self._call.task.training) is None:
+            return outputs
+        for buffer, value in zip(training.buffers, outputs.model.buffers, strict=True):
+            buffer.data.copy_(value)
+        return outputs._replace(point=accepted_point(training, outputs.point, outputs.model))
 
     def snapshot(self) -> Snapshot:
         return self._run.snapshot()

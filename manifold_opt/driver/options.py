@@ -18,6 +18,7 @@ from ..method import Method
 from ..method.settings import count, not_negative, one_of, positive
 from ..method.stop import Criterion
 from ..problem.functions import Functions
+from ..problem.training import Training
 from ..staging.task import Examiner
 from .result import Result
 
@@ -180,8 +181,9 @@ class Request(NamedTuple):
     options: Options
     given: Tree = ()  # tensors for the method itself, as in `Problem`
     # Only `fit` and the pymanopt layer set these.
-    in_python: Diagnostic | None = None  # as in `Task`, and so is the next
+    in_python: Diagnostic | None = None  # as in `Task`, and so are the next two
     examiner: Examiner | None = None
+    training: Training | None = None
     take_edit: Callable[[], Edit | None] | None = None  # what the last callback has written
     # Given the point and the args of a step. True if the program reads what it has changed.
     update_buffers: Callable[[Tree, tuple[Any, ...]], bool] | None = None

@@ -136,7 +136,8 @@ def _task(request: Request, batch: BatchedArgs | None) -> Task:
         *problem, options.backend, options.fuse, options.check, options.is_batch, rows, is_sampled
     )
     if request.in_python or request.examiner:
-        return replace(task, in_python=request.in_python, examiner=request.examiner)
+        task = replace(task, in_python=request.in_python, examiner=request.examiner)
+        return replace(task, training=request.training)
     return task
 
 
@@ -196,9 +197,8 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
     Every such retry is made here. A plan avoids the faults that it is staged with, so this ends.
     """
     # The shortcut past the recording would run a cost on all of its data, or NumPy code on tensors.
-    may_skip = may_skip and not (
-        call.task.is_sampled or call.request.expected or call.task.in_python
-    )
+    task = call.task
+    may_skip &= not (task.is_sampled or call.request.expected or task.in_python or task.training)
     faults = NO_FAULTS
     while True:
         try:
@@ -223,7 +223,7 @@ def _run(call: Call, plan: Plan, is_plain_call: bool) -> Result:
     with contextlib.ExitStack() as stack:
         before = checkpoints.before_resuming(call, plan, saved) if saved else None
         run = call.begin(plan, stack)
-        if call.request.update_buffers or call.request.take_edit:
+        if call.request.update_buffers or call.request.take_edit or call.task.training:
             run = ModelRun(call, plan, run, stack)
             after_callback = run.follow_edit
         saver = functools.partial(checkpoints.saver, call, run)

@@ -23,7 +23,8 @@ from ..compiler import (
     pull_back,
 )
 from ..helpers.frames import user_frame
-from ..helpers.trees import Tree, leaves, scale, variable
+from ..helpers.trees import Tree, leaves, variable
+from ..manifolds.nearby import point_near
 from ..problem import Needs
 from .in_place import Generators, InPlace, tensors_in, weights_for
 from .parameters import Parameters
@@ -70,8 +71,7 @@ def points_around(trained: Parameters, start: Tree) -> Iterator[Tree]:
     M, generator = trained.manifold, torch.Generator().manual_seed(0)
     size = max(M.point_magnitude(start).item(), 0.1)
     for share in _SHARES:
-        direction = M.random_tangent_vector(start, generator=generator)
-        yield M.retraction(start, scale(share * size, direction))
+        yield point_near(M, start, share * size, generator)
 
 
 class _Watcher:
@@ -202,7 +202,10 @@ def _watch(model: InPlace, closure: Callable[[], Any], start: Tree, needs: Needs
             raise model.writes_parameter(tensor)
     if error := watcher.refusal or watcher.fault:
         raise error
+    if any(gradient.is_sparse for gradient in gradients):
+        raise NeedsPlainBackward("has a sparse gradient", "Take it by F.embedding(sparse=True).")
     changed = assigned | {i for i, x in enumerate(copies) if memory_of(x) in watcher.written}
+    model.changed |= {model.buffers[i]: i in watcher.read_in_python for i in sorted(changed)}
     if Needs.NOISE in needs:
         _require_unread(model, [model.buffers[index] for index in changed & watcher.read_in_python])
     return any(changed & watcher.sources.get(memory_of(x), set()) for x in outputs + gradients)

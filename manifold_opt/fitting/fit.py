@@ -26,8 +26,10 @@ from ..problem.functions import Function
 from ..solvers import trust_regions
 from .examination import examine, points_around
 from .in_place import Generators, InPlace, is_same
+from .lookups import TooFewSlots, with_dense_lookups
 from .parameters import Model, Name, Parameters
 from .standing_in import NeedsPlainBackward, call_with, modules_run_by
+from .training import Trainer, UnforeseenWrite, sparse_weights
 
 _TAKE_POINTS = {
     "grad",
@@ -73,10 +75,6 @@ def fit(
             raise TypeError(f"fit takes no {name}=. Call the solver itself to pass one.")
     rates = options.get("learning_rate")
     trained = Parameters(parameters, manifolds or {}, rates if isinstance(rates, Mapping) else {})
-    known = inspect.signature(solver).parameters if isinstance(rates, Mapping) else {}
-    if isinstance(rates, Mapping) and "learning_rate" in known:
-        default = known["learning_rate"].default
-        options["learning_rate"] = [default if k is None else rates[k] for k in trained.rate_keys]
     return _Fit(parameters, trained, solver, loss, options).solve()
 
 
@@ -91,35 +89,57 @@ class _Fit:
         loss: Function,
         options: dict[str, Any],
     ) -> None:
-        self._trained, self._loss, self._callback = trained, loss, options.get("callback")
-        constraints = {n: f for n in ("equality", "inequality") if callable(f := options.get(n))}
-        self._closures = [loss, *constraints.values()]
-        options = options | {name: self._of_point(f) for name, f in constraints.items()}
-        if callable(self._callback):
-            options["callback"] = self._call_back
-        self._request = make_request(solver, trained.manifold, self._of_point(loss), None, options)
-        self._start = trained.start()
+        self._trained, self._solver, self._options = trained, solver, options
+        self._loss = self._users_loss = loss
+        self._constraints = {
+            n: f for n in ("equality", "inequality") if callable(f := options.get(n))
+        }
+        self._callback = options.get("callback")
+        self._request, self._start = self._new_request(), trained.start()
         self._example: tuple[Any, ...] | None = None
         self._edit: Edit | None = None
         self._in_python: Diagnostic | None = None
         self._is_examined = self._reads_buffers = self._is_in_callback = False
+        self._trainer = Trainer(self._request)
         if not isinstance(parameters, nn.Module):
             with self._generators():
                 parameters = modules_run_by(self._example_loss(), trained.tensors)
         self._model = InPlace(trained, parameters)
 
+    def _new_request(self) -> Request:
+        options = self._options | {n: self._of_point(f) for n, f in self._constraints.items()}
+        if callable(self._callback):
+            options["callback"] = self._call_back
+        rates = options.get("learning_rate")
+        known = inspect.signature(self._solver).parameters if isinstance(rates, Mapping) else {}
+        if isinstance(rates, Mapping) and "learning_rate" in known:
+            default, keys = known["learning_rate"].default, self._trained.rate_keys
+            options["learning_rate"] = [default if key is None else rates[key] for key in keys]
+        cost = self._of_point(self._loss)
+        return make_request(self._solver, self._trained.manifold, cost, None, options)
+
     def solve(self) -> Result:
         generators = self._generators()
+        if sparse_weights(self._model.module):
+            self._look_for_tables()
         try:
-            try:
-                return self._written(solve_once(self._completed_request(), self._start))
-            except NeedsPlainBackward as needed:
-                self._in_python = needed.diagnostic
-            generators.restore()  # so that the minibatches come in the same order
-            return self._written(solve_once(self._completed_request(), self._start))
+            while True:
+                try:
+                    result = self._written(solve_once(self._completed_request(), self._start))
+                    diagnostics = *result.diagnostics, *self._trainer.doubts
+                    return dataclasses.replace(result, diagnostics=diagnostics)
+                except NeedsPlainBackward as needed:
+                    if not self._look_for_tables():
+                        self._in_python = needed.diagnostic
+                except (TooFewSlots, UnforeseenWrite) as change:
+                    self._trainer.adapt_to(change)
+                    if so_far := vars(change).get("result"):
+                        self._resume_from(so_far)
+                        continue
+                generators.restore()  # so that the minibatches come in the same order
         except BaseException as error:
-            if isinstance(result := vars(error).get("result"), Result):
-                vars(error)["result"] = self._written(result)
+            if isinstance(so_far := vars(error).get("result"), Result):
+                vars(error)["result"] = self._written(so_far)
             raise
 
     def _completed_request(self) -> Request:
@@ -132,11 +152,31 @@ class _Fit:
                 update_buffers=self._update_buffers, buffers=self._model.buffers
             )
         if self._in_python:
+            self._trainer.make_dense(self._trained, "the loss needs plain backward")
             return request
         # A repeated call skips the recording and the examination, and would not notice these.
         if changes_buffers or any(map(hooks_of, self._trained.tensors)):
             self.examine(self._example_args())
-        return request._replace(examiner=self)
+        request = request._replace(examiner=self)
+        return self._trainer.completed(request, self._model, self._users_loss)
+
+    def _look_for_tables(self) -> bool:
+        """Whether it has now found sparse lookups, which change the point and the loss."""
+        with self._generators():
+            if not self._trainer.finds_lookups(self._model, self._example_loss()):
+                return False
+        self._loss = with_dense_lookups(self._loss)
+        self._constraints = {n: with_dense_lookups(f) for n, f in self._constraints.items()}
+        old, self._trained = self._trained, self._trained.with_tables(self._trainer.slots)
+        values = dict(zip(old.tensors, old.values(self._start), strict=True))
+        self._start = self._trained.point_of([values[x] for x in self._trained.tensors])
+        self._model = InPlace(self._trained, self._model.module)
+        self._request, self._is_examined = self._new_request(), False
+        return True
+
+    def _resume_from(self, result: Result) -> None:
+        options = dataclasses.replace(self._request.options, resume=result)
+        self._request = self._request._replace(options=options)
 
     def may_capture(self, tensors: Sequence[Tensor]) -> bool:
         return set(map(memory_of, self._trained.tensors)).isdisjoint(map(memory_of, tensors))
@@ -145,7 +185,7 @@ class _Fit:
         if self._is_examined:
             return
         needs, check = self._request.method.needs, self._request.options.check
-        for closure in self._closures:
+        for closure in (self._loss, *self._constraints.values()):
             bound = functools.partial(in_users_modes, closure, *args)
             self._reads_buffers |= examine(
                 self._model, bound, self._start, needs=needs, compare=check

@@ -35,6 +35,7 @@ class InPlace:
         # The examination adds to these what it sees of other tensors.
         self.written: dict[Tensor, None] = {}
         self.leaves: dict[Tensor, None] = dict.fromkeys(trained.tensors)
+        self.changed: dict[Tensor, bool] = {}  # buffers, and whether Python reads each
 
     def as_function(self, closure: Callable[[], Any], point: Tree) -> Any:
         """What `closure` gives at `point`, with a derivative that plain backward computes."""

@@ -14,6 +14,7 @@ from ..manifolds import Euclidean, Product
 from ..manifolds.layout import layout_for
 from ..manifolds.real_view import joined, real_view, split
 from ..optim.constraints import manifold_of, on_manifold
+from ..problem.training import Table
 
 Name: TypeAlias = str | int
 Model: TypeAlias = nn.Module | Tensor | Mapping[Any, Tensor] | Iterable[Tensor]
@@ -26,9 +27,15 @@ class Parameters:
     """
 
     def __init__(
-        self, model: Model, manifolds: Mapping[Name, Any], rates: Mapping[Name, Any] = {}
+        self,
+        model: Model,
+        manifolds: Mapping[Name, Any],
+        rates: Mapping[Name, Any] = {},
+        tables: Iterable[Tensor] = (),
     ) -> None:
+        """Each of `tables` is a factor of its own, even if it is free."""
         named = _named_tensors(model)
+        self._given = named, manifolds, rates
         self._names: dict[Tensor, Name] = {}  # a tied parameter goes by its first name
         for name, tensor in named.items():
             if tensor.requires_grad and tensor.numel():
@@ -36,6 +43,7 @@ class Parameters:
         _require_trainable(self._names)
         given = {x: manifolds[key] for x, key in _matched("manifolds", manifolds, named).items()}
         given |= {x: M for x in self._names if x not in given and (M := manifold_of(x)) is not None}
+        given |= {table: Euclidean for table in tables if table not in given}
         self._layouts = {x: layout_for(M, x, self._subject(x)) for x, M in given.items()}
         for layout in self._layouts.values():
             for tensor in filter(layout.holds, self._names):
@@ -52,6 +60,19 @@ class Parameters:
         self.manifold = Product([*(real_view(x.manifold) for x in self._layouts.values()), *flat])
         self.tensors = [*given, *(tensor for tensors in groups.values() for tensor in tensors)]
         self.rate_keys: list[Name | None] = [*map(keys.get, given), *groups]  # of the factors
+
+    def with_tables(self, tables: Iterable[Tensor]) -> "Parameters":
+        return Parameters(*self._given, tables)
+
+    def has_free_rows(self, tensor: Tensor) -> bool:
+        """Whether each can move without the others."""
+        layout = self._layouts.get(tensor)
+        return not tensor.is_complex() and (layout is None or layout.of_rows(2) is not None)
+
+    def table(self, tensor: Tensor, slots: int) -> Table:
+        rows = self._layouts[tensor].of_rows(slots)
+        assert rows is not None
+        return Table([*map(id, self._layouts)].index(id(tensor)), slots, rows.manifold)
 
     def name_of(self, tensor: Tensor) -> str:
         return f"the parameter {self._names[tensor]!r}"

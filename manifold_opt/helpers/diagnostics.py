@@ -42,6 +42,7 @@ Code: TypeAlias = Literal[
     "cost_changed",
     "not_at_minimum",
     "nothing_to_resume",
+    "dense_embedding",
 ]
 """Users' programs compare these, so none is ever renamed. docs/troubleshooting.md lists them."""
 

@@ -43,7 +43,8 @@ FIELDS = {
     # Without `may_converge` a small gradient does not count. The others go into the result.
     Needs.CONSTRAINTS: {"may_converge", "multipliers", "violation", "is_feasible"},
     # `is_accepted` may hold for a step of length 0. `batch` is what `Problem.sample` gave.
-    Needs.NOISE: {"is_accepted", "batch"},
+    # `model` is (), until training.py fills it.
+    Needs.NOISE: {"is_accepted", "batch", "model"},
 }
 """The further fields of a state that the outer loop reads, by the need that declares them."""
 

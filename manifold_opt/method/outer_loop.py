@@ -31,6 +31,7 @@ from .convergence import (
 )
 from .settings import unpack
 from .stop import Criterion, limits_of
+from .training import OnModel, on_rows
 
 PATIENCE = 50
 """Steps in a row without progress that make a stall. They shrink a radius by up to 10³⁰."""
@@ -85,6 +86,7 @@ class Outputs(NamedTuple):
     outcome: Tensor
     constraints: dict[str, Tree]  # empty, or the multipliers, the violation and is_feasible
     scale: tuple[Tensor, ...] = ()  # the default tolerance and the curvature, if they are known
+    model: Tree = ()  # as in the state of a stochastic method
 
 
 class BestSoFar(NamedTuple):
@@ -145,7 +147,7 @@ class OuterLoop:
             is_default = limits.uses_own_test == 1
             is_resolved = ~underflows(problem.tolerance) & ~is_default
             may_probe = ~is_resolved | (first.gradient_norm > limits.min_gradient_norm)
-            scale, probes = first_scale(problem, first, self._needs, may_probe)
+            scale, probes = first_scale(*_as_stepped(problem, state), self._needs, may_probe)
             state = state._replace(evaluations=state.evaluations.plus(probes))
             if Needs.NOISE not in self._needs:
                 is_finite = is_finite & (is_resolved | (scale.unit > 0))
@@ -185,11 +187,12 @@ class OuterLoop:
 
     def _has_scale(self, inputs: Inputs) -> bool:
         """A method that is given a right-hand side solves a linear system, and has no cost."""
-        return has_default_test(self._needs) and not leaves(inputs.given)
+        is_linear = leaves(inputs.given) and self._problem.training is None
+        return has_default_test(self._needs) and not is_linear
 
     def _next_scale(self, problem: Problem, progress: Progress) -> Scale:
-        state, needs, now = progress.state, self._needs, progress.state.iterate
-        first_cost = progress.origin[0]
+        state, needs, first_cost = progress.state, self._needs, progress.origin[0]
+        problem, now = _as_stepped(problem, state)
         latest = Step(now, progress.iterations, state.step_size, progress.cost_change, first_cost)
         if Needs.NOISE in needs:
             return next_noisy_scale(problem, progress.scale, latest, needs)
@@ -211,11 +214,17 @@ class OuterLoop:
         wanted = list(limits_of(limits.stop, "gradient_norm"))
         tightest = functools.reduce(torch.minimum, wanted or [limits.min_gradient_norm])
         known = {"tolerance": tightest, "seed": limits.seed, "given": inputs.given}
+        if training := self._problem.training:
+            method = OnModel(method, training)
         return dataclasses.replace(self._problem, **known), limits, method
 
     def _limits_and_method(self, inputs: Inputs) -> tuple[Limits, Method]:
         limits, method = unpack(self._structure, inputs.settings, self._like)
         return limits, method
+
+
+def _as_stepped(problem: Problem, state: State) -> tuple[Problem, Iterate]:
+    return on_rows(problem, state) if problem.training else (problem, state.iterate)
 
 
 def outputs_of(progress: Progress, needs: Needs) -> Outputs:
@@ -232,6 +241,7 @@ def outputs_of(progress: Progress, needs: Needs) -> Outputs:
         progress.outcome,
         constraints,
         (progress.scale.tolerance, progress.scale.curvature) if has_default_test(needs) else (),
+        state.model if Needs.NOISE in needs else (),
     )
 
 

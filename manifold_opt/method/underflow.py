@@ -80,12 +80,12 @@ class _LoopWithGain(OuterLoop):
 class _AmplifiedOracle:
     def __init__(self, own: Oracle, gain: Tensor, has_residuals: bool) -> None:
         self._own, self._gain = own, gain
-        self._factors = {EVALUATE: gain}
-        if has_residuals:
-            self._factors |= dict.fromkeys((VALUES, PUSH, PULL), gain.sqrt())
+        self._factors = dict.fromkeys((VALUES, PUSH, PULL), gain.sqrt()) if has_residuals else {}
 
     def call(self, name: str, *arguments: Tree) -> Tree:
         result = self._own.call(name, *arguments)
+        if name == EVALUATE:  # which may give more than the cost and its gradient
+            return *scale(self._gain, result[:2]), *result[2:]
         if name == PRECONDITION:
             return scale(1 / self._gain, result)
         return scale(self._factors[name], result) if name in self._factors else result

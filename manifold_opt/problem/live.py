@@ -30,6 +30,7 @@ from .functions import (
 )
 from .minibatches import take_samples
 from .needs import Needs
+from .training import Effects, Pass, Training
 from .vector_functions import Differenced, VectorFunction, WithJacobian
 
 
@@ -41,6 +42,7 @@ class LiveOracle:
     _needs: Needs = Needs.GRADIENT
     differences_gradient: bool = False
     differences_jacobian: bool = False  # of residuals or constraints
+    training: Training | None = None
 
     @property
     def uses_autodiff(self) -> bool:
@@ -98,8 +100,10 @@ class LiveOracle:
         with torch.enable_grad():
             return has_custom_backward(self.cost(variable(point)))
 
-    def evaluate(self, point: Tree, batch: Tensor | None = None) -> tuple[Tensor, Tree]:
-        """The cost, and its gradient if that is needed."""
+    def evaluate(self, point: Tree, batch: Tensor | Pass | None = None) -> Tree:
+        """The cost, and its gradient if that is needed. For a `Pass`, also its `Effects`."""
+        if isinstance(batch, Pass):
+            return self._train(point, batch)
         if batch is not None:
             return self.on_batch(batch).evaluate(point)
         if Needs.GRADIENT not in self._needs:
@@ -110,6 +114,21 @@ class LiveOracle:
         with torch.enable_grad():
             cost, gradient = self._cost_and_gradient(point)
         return cost.detach(), _detach(gradient)
+
+    def _train(self, point: Tree, given: Pass) -> tuple[Tensor, Tree, Effects]:
+        training = self.training
+        assert training is not None
+        live = self.on_batch(given.indices) if leaves(given.indices) else self
+        tables, effects = training.tables_in(point), list[Effects]()
+
+        def cost(x: Tree, *args: Any) -> Tensor:
+            value, found = training.forward(x, tables, given.buffers, *args)
+            effects.append(found)
+            return value
+
+        of_offsets = dataclasses.replace(live, _functions=Functions(cost))
+        value, gradient = of_offsets.evaluate(training.with_offsets(point))
+        return value, gradient, map_leaves(_constant, effects[0])
 
     def _cost_and_gradient(self, point: Tree) -> tuple[Tensor, Tree]:
         if self.differences_gradient:
@@ -242,6 +261,10 @@ def _derivative(gradient: Tree, x: Tree) -> Operator:
 def _copy(tree: Tree) -> Tree:
     """A function may change its argument, or keep it."""
     return map_leaves(torch.clone, tree)
+
+
+def _constant(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def _detach(tree: Tree) -> Tree:

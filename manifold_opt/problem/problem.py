@@ -1,6 +1,6 @@
 """What a solver may ask of a problem."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from .functions import (
     Riemannian,
 )
 from .minibatches import Minibatches
+from .training import Training
 
 
 class Iterate(NamedTuple):
@@ -95,6 +96,8 @@ class Problem:
     unit: Any = 1  # about how much the cost changes over a unit of distance, but at most 1
     seed: Any = None
     given: Tree = ()  # tensors for the method itself, such as a right-hand side
+    training: Training | None = None
+    sampler: Callable[[Tree, Tree], tuple[Iterate, Tree]] | None = None  # in place of `sample`
 
     def cost(self, point: Tree) -> Tensor:
         return self.oracle.call(EVALUATE, point)[0]
@@ -117,10 +120,21 @@ class Problem:
 
     def sample(self, point: Tree, last_batch: Tree = None) -> tuple[Iterate, Tree]:
         """Evaluate on the next minibatch, if the data come in such, and give that too."""
-        if (batches := self.minibatches) is None:
+        if self.sampler:
+            return self.sampler(point, last_batch)
+        if not (batch := self.next_batch(last_batch)):
             return self.evaluate(point), ()
-        batch = batches.first(self.seed) if last_batch is None else batches.after(last_batch)
         return self.iterate(point, *self.oracle.call(EVALUATE, point, batch.indices)), batch
+
+    def next_batch(self, last: Tree) -> Tree:
+        if (batches := self.minibatches) is None:
+            return ()
+        return batches.first(self.seed) if last is None else batches.after(last)
+
+    @property
+    def sparse_factors(self) -> list[int]:
+        """Those of a product that are sparse embeddings."""
+        return [table.factor for table in self.training.tables] if self.training else []
 
     def schedule(self, step: Tensor) -> Tensor | float:
         return self.oracle.call(SCHEDULE, step) if SCHEDULE in self.offers else 1

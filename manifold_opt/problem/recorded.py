@@ -44,10 +44,8 @@ class Recording:
         self.hessian_error: RuntimeError | None = None
         """Why autodiff could not give Hessian products."""
 
-    def record(
-        self, live: LiveOracle, names: Sequence[str], hessian: Hessian, batch: Tensor | None
-    ) -> None:
-        """Runs each of the named functions once. `batch` is an example of a minibatch's indices."""
+    def record(self, live: LiveOracle, names: Sequence[str], hessian: Hessian, batch: Tree) -> None:
+        """Runs each of the named functions once. `batch` is a minibatch's indices, or a `Pass`."""
         x, tangent = self._point, live.examples(self._point)[1]
         v = x  # recording needs only its shape
         self._inputs = "x" if batch is None else "x or on the minibatch"
@@ -139,6 +137,7 @@ class RecordedOracle:
         """`recorder` has made the tapes. The other arguments give the shapes of the results."""
         self.recorder, self.tapes, self._point, self._values = recorder, tapes, point, values
         self._gradient, self._tangent = live.examples(point)
+        self._training = live.training
 
     @property
     def structure(self) -> Hashable:
@@ -159,6 +158,8 @@ class RecordedOracle:
 
     def _example_result(self, name: str) -> Tree:
         scalar = _scalar(self._point)
+        if name == EVALUATE and (training := self._training):
+            return scalar, training.with_offsets(self._point), training.example_effects(scalar)
         if name == EVALUATE:
             return scalar, self._gradient
         if name == PUSH:

@@ -17,6 +17,7 @@ from ..helpers.matmul_precision import in_full_precision, is_reduced
 from ..helpers.precision import cost_noise, same_value
 from ..helpers.trees import Tree, add_scaled, largest_entry, leaves, scale, variable
 from ..manifolds import Manifold
+from ..manifolds.nearby import point_near
 from ..method.convergence import underflows
 from ..problem import Iterate, Problem
 from ..problem.derivative_tests import gradient_is_wrong, hessian_is_wrong
@@ -101,12 +102,17 @@ class Comparisons:
     def gradient_is_wrong(self, at: Iterate, tolerance: float = 0) -> bool:
         return self._confirmed(lambda at: self._gradient_is_wrong(at, tolerance), at)
 
-    def stops_gradient(self, at: Iterate) -> bool:
-        """Whether the cost uses detach or no_grad, and x reaches it by no number in Python."""
+    def stops_gradient(self, at: Iterate, *, by_padding: bool) -> bool:
+        """Whether the cost uses detach or no_grad, and x reaches it by no number in Python.
+
+        An embedding's padding row has no gradient either. With `by_padding` only that counts.
+        """
         nearby = next(self._points_around(at.point, _SHARES[-1:]))
         with torch.enable_grad():
             with (here := HeldReads()):
                 self.live.cost(variable(at.point))
+            if by_padding and not here.pads:
+                return False
             if not (here.stops_gradient and here.reads):
                 return here.stops_gradient
             try:
@@ -180,8 +186,7 @@ class Comparisons:
             1 if M.has_finite_diameter else max(M.point_magnitude(start).item(), 0.1)
         )
         for share in shares:
-            direction = M.random_tangent_vector(start, generator=self._generator)
-            yield M.retraction(start, scale(share * size, direction))
+            yield point_near(M, start, share * size, self._generator)
         yield start
 
 

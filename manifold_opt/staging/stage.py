@@ -101,8 +101,7 @@ def _record(task: Task, instance: Instance, faults: Faults) -> tuple[Recording, 
         elif task.in_python:
             recording.refuse(task.in_python, *task.function_names)
         elif not _is_eager(task):
-            indices = task.first_minibatch(instance)
-            recording.record(live, task.function_names, task.hessian, indices)
+            recording.record(live, task.function_names, task.hessian, task.first_pass(instance))
         elif task.check:
             first = task.first_oracle(instance)
             with recording.recorder.watching_for_cuts():
@@ -289,6 +288,7 @@ def _program(
 
 def _outer_loop(task: Task, instance: Instance, oracle: Oracle, hessian: Hessian) -> OuterLoop:
     oracle = SharedOracle(oracle, task.share) if task.share else oracle
-    problem = Problem(task.manifold, oracle, hessian, task.function_names, task.minibatches)
+    functions, batches = task.function_names, task.minibatches
+    problem = Problem(task.manifold, oracle, hessian, functions, batches, training=task.training)
     loop = AmplifiedLoop if task.may_underflow else OuterLoop
     return loop(problem, instance.limits, task.method, instance.like)

@@ -28,6 +28,7 @@ from ..problem.functions import Arguments, Functions, Hessian
 from ..problem.live import LiveOracle
 from ..problem.minibatches import Minibatches, take_samples
 from ..problem.shared import Share
+from ..problem.training import Pass, Training
 
 Faults: TypeAlias = Mapping[Code, Diagnostic]
 """What verification has refuted: the recording, autograd's gradient, or the exact Hessian."""
@@ -65,6 +66,7 @@ class Task:
     # Only `fit` sets these.
     in_python: Diagnostic | None = None  # why no function may be recorded, or derived twice
     examiner: Examiner | None = None
+    training: Training | None = None
 
     @functools.cached_property
     def needs(self) -> Needs:
@@ -112,7 +114,7 @@ class Task:
             return None
         given = tuple(function is not None for function in vars(self.functions).values())
         algorithm = structure((self.method, self.stop)), given, self.hessian, self.minibatches
-        form = self.is_batch, self.share, self.may_underflow
+        form = self.is_batch, self.share, self.may_underflow, self.training and self.training.key
         return geometry, *algorithm, *form, self.backend, self.fuse, self.check
 
     @functools.cached_property
@@ -133,13 +135,20 @@ class Task:
         """The user's own functions, with this instance's `args`."""
         differences = "gradient_by_differences" in faults
         problem = self.manifold, self.functions, instance.arguments.values, self.needs
-        return LiveOracle(*problem, differences, differences or self.takes_numpy)
+        return LiveOracle(*problem, differences, differences or self.takes_numpy, self.training)
 
     def first_minibatch(self, instance: "Instance") -> Tensor | None:
         if self.minibatches is None:
             return None
         seed = torch.tensor(instance.limits.seed, device=instance.like.device)
         return self.minibatches.first(seed).indices
+
+    def first_pass(self, instance: "Instance") -> Pass | Tensor | None:
+        """What the first evaluation gets besides the point."""
+        indices = self.first_minibatch(instance)
+        if self.training is None:
+            return indices
+        return Pass(() if indices is None else indices, self.training.buffers)
 
     def first_args(self, instance: "Instance") -> tuple[Any, ...]:
         args, indices = instance.arguments.values, self.first_minibatch(instance)

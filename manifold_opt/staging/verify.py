@@ -270,7 +270,9 @@ def _gradient_is_wrong(task: Task, compare: Comparisons, at: Iterate, tolerance:
     if follows_autograd and task.in_python:  # fit's plain backward, with whatever hooks do
         return False
     is_wrong = compare.gradient_is_wrong(at, tolerance)
-    return is_wrong and not (follows_autograd and compare.stops_gradient(at))
+    if not (is_wrong and compare.live.uses_autodiff):
+        return is_wrong
+    return not compare.stops_gradient(at, by_padding=not follows_autograd)
 
 
 def may_evade_autograd(recording: Recording) -> bool:

@@ -14,6 +14,9 @@ from .indices import checked
 from .layout import vector_axis
 from .schedule import VectorSchedule
 from .tables import MAX_WIDTH, Table
+from .transpositions import AHEAD, BEYOND_THE_CACHE
+
+_CACHE_LINE = 64  # bytes
 
 
 def lower_gather(schedule: VectorSchedule, node: Node, *inputs: Array) -> list[Array] | None:
@@ -37,14 +40,15 @@ def lower_scatter(schedule: VectorSchedule, node: Node, *inputs: Array) -> list[
         return None
     (base, indexing, values), filling = found, constant_of(node.inputs[0])
     adds, is_expendable = is_accumulation(node), node.inputs[0] in schedule.expendable
+    is_state = is_expendable and node.inputs[0].node is None  # which keeps its layout
     start = base if filling is None else Literal(filling, base.dtype)
-    if adds and (axis := _table_axis(schedule.target, indexing, base)) is not None:
+    if adds and not is_state and (axis := _table_axis(schedule.target, indexing, base)) is not None:
         table = Table(schedule, base, axis, reuse=is_expendable)
         table.fill(start)
         table.add(*_rows(schedule, indexing, base, values))
         return [table.entries]
     out = base if is_expendable else schedule.allocate(base.shape, base.dtype)
-    if not is_expendable:
+    if not (is_expendable or node in schedule.unfilled):
         schedule.copy(start, out)
     _emit(schedule, indexing, out, values, f"{{large}} {'+' * adds}= {{small}};", out)
     return [out]
@@ -99,6 +103,8 @@ def _emit(
         lines = c.loop(counters[axis], shape[axis], lines)
         if any(large.strides[a] == small.strides[axis] == 1 for a in plain if plain[a] == axis):
             lines.insert(0, "#pragma omp simd")
+    if len(outer) == 1 and list(indices) == [0] and large.window.size > BEYOND_THE_CACHE:
+        lines += _prefetch(large, indices[0], outer[0])
     for axis, index in indices.items():
         lines.insert(0, f"i64 j{axis} = *({c.address(f'index{axis}', counters, index.strides)});")
     for axis in reversed(outer):
@@ -107,3 +113,13 @@ def _emit(
     reads = [large, *[small] * (small is not written), *indices.values()]
     lines = [*c.pointers(**arrays), *lines]
     schedule.add(Kernel(lines, [*arrays.values()], reads, [written], 2 * math.prod(shape)))
+
+
+def _prefetch(large: Array, index: Array, axis: int) -> list[str]:
+    """Asks for both ends of a later row, if rows are short runs of memory."""
+    width, last = large.window.size // large.shape[0], index.shape[axis] - 1
+    if width != large.strides[0] or width * large.dtype.itemsize > 2 * _CACHE_LINE:
+        return []
+    later = f"(i{axis} + {AHEAD} < {last} ? i{axis} + {AHEAD} : {last})"
+    row = f"large + index0[{later} * {index.strides[axis]}] * {width}L"
+    return [f"__builtin_prefetch({row} + {end});" for end in sorted({0, width - 1})]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Container, Sequence
 
 import torch
 
-from ..ir.indexing import GATHERS, SCATTERS
-from ..ir.program import Node, Value
+from ..ir.indexing import GATHERS, SCATTERS, scattered_in_place
+from ..ir.program import Block, Node, Value
 from ..loops.arrays import Array, Buffer
 from ..loops.fuse import Group
 from ..loops.steps import Work
@@ -19,6 +19,8 @@ from .rows import put_row, stacked_axis, take_row
 from .schedule import VectorSchedule
 from .sparse import lower_sparse_matmul
 from .strip_kernels import work_of
+
+_LEAST_TABLE = 2**10  # entries; for fewer, a layout that suits vectors is worth more than the copy
 
 KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
     "iota": lower_iota,
@@ -37,6 +39,9 @@ KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
 class CpuSchedule(VectorSchedule):
     def allocate_stack(self, shape: Shape, dtype: torch.dtype) -> Array:
         return self.allocate(shape, dtype, stacked_axis(shape))
+
+    def tables_of(self, loop: Block) -> set[Value]:
+        return {value for value in scattered_in_place(loop) if value.size >= _LEAST_TABLE}
 
     def take(self, stack: Array, index: Array) -> Array:
         return take_row(self, stack, index)

@@ -7,8 +7,8 @@ from ..windows import Window
 from . import c
 from .arguments import LANE, KernelArguments
 
-_BEYOND_THE_CACHE = 2**17  # entries
-_AHEAD = 16  # indices, which take about as long as a row does to arrive from memory
+BEYOND_THE_CACHE = 2**17  # entries
+AHEAD = 16  # indices, which take about as long as a row does to arrive from memory
 
 
 def transposition_lines(step: Transposition, arguments: KernelArguments) -> list[str]:
@@ -45,9 +45,9 @@ def row_lines(step: Transposition, arguments: KernelArguments) -> list[str]:
     else:
         line = c.store(kind, row(LANE), f"{c.load(kind, row(LANE))} + {c.load(kind, own)}")
     lines = [line]
-    if step.rows.buffer.size > _BEYOND_THE_CACHE:
+    if step.rows.buffer.size > BEYOND_THE_CACHE:
         last = step.columns.shape[-1] - 1
-        ahead = f"({LANE} + {_AHEAD} < {last} ? {LANE} + {_AHEAD} : {last})"
+        ahead = f"({LANE} + {AHEAD} < {last} ? {LANE} + {AHEAD} : {last})"
         lines.append(f"__builtin_prefetch({row(ahead)});")
     return c.loop("w", step.rows.shape[1], lines, lanes, unroll=True)
 

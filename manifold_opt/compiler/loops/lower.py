@@ -8,7 +8,7 @@ import torch
 
 from ..ir.builder import is_unset
 from ..ir.evaluate import evaluator
-from ..ir.indexing import scattered_again
+from ..ir.indexing import read_only_where_written, scattered_again
 from ..ir.program import POINTWISE, PRIMITIVE_DTYPES, REDUCTIONS, Block, Node, Program, Value
 from ..ir.reuse import Reuse, find_reuse
 from ..windows import Window, compose, whole
@@ -32,6 +32,7 @@ def lower(program: Program, schedule: Schedule) -> Lowered:
     }
     lowering = _Lowering(schedule, parameters)
     schedule.expendable = scattered_again(program.body)
+    schedule.unfilled = read_only_where_written(program.body)
     lowering.nodes(program.body.nodes[:-1])
     state, is_remembered = lowering.main_loop(program.main_loop)
     return Lowered(schedule.top.steps, state, is_remembered)
@@ -178,10 +179,13 @@ class _Lowering:
 
     def _loop(self, node: Node, lower_body: Callable[[], None] | None = None) -> list[Array]:
         schedule, body = self.schedule, node.blocks[0]
-        stacks = body.stacks()
+        # A step that is cut for reuse runs parts of itself twice.
+        tables = set() if lower_body else schedule.tables_of(body)
+        schedule.expendable |= tables
+        allocators = dict.fromkeys(body.stacks(), schedule.allocate_stack)
+        allocators |= dict.fromkeys(tables, schedule.allocate_row_major)
         carried = self._new_arrays(node.inputs[:1]) + [
-            (schedule.allocate_stack if v in stacks else schedule.allocate)(v.shape, v.dtype)
-            for v in body.parameters
+            allocators.get(v, schedule.allocate)(v.shape, v.dtype) for v in body.parameters
         ]
         self._assign(carried, node.inputs)
         flag, *state = carried

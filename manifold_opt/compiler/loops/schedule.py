@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..ir.evaluate import evaluator
-from ..ir.program import PRIMITIVE_DTYPES, Node, Value
+from ..ir.program import PRIMITIVE_DTYPES, Block, Node, Value
 from ..windows import Shape, Window, compose
 from .arrays import Array, Buffer, Literal, row_major_array
 from .fuse import Group
@@ -42,6 +42,7 @@ class Schedule(abc.ABC):
         self.top = self.scope = Scope(0)
         self.home: dict[Any, Scope] = {}  # where each buffer or Python object gets its value
         self.expendable: set[Value] = set()  # what its one user may overwrite
+        self.unfilled: set[Node] = set()  # scatters whose base is never read
 
     @abc.abstractmethod
     def allocate(self, shape: Shape, dtype: torch.dtype, axis: int | None = None) -> Array:
@@ -74,6 +75,10 @@ class Schedule(abc.ABC):
     @abc.abstractmethod
     def printed(self, group: Group, needed: Container[Buffer]) -> Sequence[Work]:
         """The group as code, which stores only those of its results that are `needed`."""
+
+    def tables_of(self, loop: Block) -> set[Value]:
+        """The parameters that it updates in place, row by row."""
+        return set()
 
     def blank(self) -> "Schedule":
         """One that lays arrays out as this does, and has no steps yet."""

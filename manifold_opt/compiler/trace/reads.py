@@ -131,7 +131,7 @@ class HeldReads(TorchFunctionMode):
         super().__init__()
         self._earlier: list[tuple[Any, Any]] = earlier.reads[::-1] if earlier else []
         self.reads: list[tuple[Any, Any]] = []
-        self.stops_gradient = False
+        self.stops_gradient = self.pads = False  # the latter by an embedding's padding_idx
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -139,7 +139,10 @@ class HeldReads(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
-        is_stop = _cut_off(func, name, args, kwargs) and not is_in_custom_forward()
+        is_stop = bool(_cut_off(func, name, args, kwargs)) and not is_in_custom_forward()
+        if func is torch.nn.functional.embedding and args[1].requires_grad:
+            self.pads |= kwargs.get("padding_idx") is not None
+            is_stop |= self.pads or bool(kwargs.get("scale_grad_by_freq"))
         result = func(*args, **kwargs)
         if name in _GIVE_NUMBERS or (name in _CONVERT_LISTS and _escaping(name, [*args])):
             self.reads.append((func, copy.deepcopy(result)))

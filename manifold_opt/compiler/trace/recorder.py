@@ -182,10 +182,12 @@ class Recorder:
 
     def if_assumptions_hold(self, result: Tree) -> Tree:
         """NaN where torch would have refused its arguments, so that a solver steps back."""
+
+        def spoilt(holds: Tensor, leaf: Tensor) -> Tensor:
+            return leaf.where(holds, torch.nan) if leaf.is_floating_point() else leaf
+
         for holds in self._assumptions:
-            result = map_leaves(
-                functools.partial(torch.where, holds.reshape(()), other=torch.nan), result
-            )
+            result = map_leaves(functools.partial(spoilt, holds.reshape(())), result)
         return result
 
     def _intercept(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
