@@ -71,7 +71,10 @@ def parse() -> argparse.Namespace:
 
 
 def in_child(entry: str, folder: Path, environment: dict[str, str], **arguments: Any) -> Figures:
-    """Call "module.function" in a new process whose caches are in `folder`."""
+    """Call "module.function" in a new process whose caches are in `folder`.
+
+    The module is in this package, or in a sibling if the name starts as ".sibling.".
+    """
     report = folder / "report.json"
     caches = {"MANIFOLD_OPT_CACHE": folder / "ours", "JAX_COMPILATION_CACHE_DIR": folder / "jax"}
     with subprocess.Popen(
