@@ -31,6 +31,7 @@ from .torch_private import (
     pull_back,
     tensor_tables,
 )
+from .trace.conditions import Condition, Conditions
 from .trace.draws import SameDraws, default_generators, drawing_row_by_row
 from .trace.enclosing import outside_any_recording
 from .trace.fingerprint import Captures, Fingerprint, fingerprint, layout_of
@@ -51,6 +52,8 @@ __all__ = [
     "Captures",
     "Compiled",
     "CompiledFunction",
+    "Condition",
+    "Conditions",
     "Copied",
     "CopyingInference",
     "Eager",

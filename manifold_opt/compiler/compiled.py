@@ -13,6 +13,7 @@ from torch import Tensor
 from ..helpers.diagnostics import Diagnostic
 from ..helpers.trees import Tree, leaves
 from .choose import back_end, batch_back_end, runs_natively
+from .cpu import Native
 from .ir.forgiving import forgive_failures
 from .ir.passes import optimize
 from .ir.program import Program
@@ -22,6 +23,8 @@ from .trace.fingerprint import layout_of
 from .trace.iteration import Iteration, record_iteration
 from .trace.recorder import Recorder
 from .translation.translate import translate
+
+_LARGE_WORKSPACE = 16 * 2**20
 
 
 @dataclass(eq=False)
@@ -58,6 +61,11 @@ class Compiled:
     @property
     def held_bytes(self) -> int:
         return sum(each.held_bytes for each in (self.executable, *self._batches.values()))
+
+    def release_large_workspaces(self) -> None:
+        """Before other work that needs as much memory. The next run allocates one anew."""
+        if isinstance(self.executable, Native) and self.executable.held_bytes > _LARGE_WORKSPACE:
+            self.executable.idle.clear()
 
     @property
     def has_fallen_back(self) -> bool:

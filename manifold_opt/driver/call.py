@@ -100,7 +100,7 @@ class Call:
     def begin(self, plan: Plan, stack: contextlib.ExitStack) -> Run:
         """The run can be used until `stack` is closed."""
         if plan.runs_python:
-            live = self.task.oracle(self.at(0), plan.faults)
+            live = plan.reporting(self.task.oracle(self.at(0), plan.faults), self.note)
             stack.enter_context(bound_to(live, self.instance.inputs.start))
         self.processes.enter(self, plan, stack)
         run = self.start(plan)

@@ -12,18 +12,17 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..compiler import Interceptor, Operator, Run, Snapshot, layout_of, memory_of
-from ..helpers.diagnostics import Diagnostic
+from ..compiler import Copied, Interceptor, Operator, Run, Snapshot, memory_of
 from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree, leaves, map_leaves
 from ..method.convergence import tolerance_on_all_data
-from ..method.outer_loop import ON_RANDOM_COST
+from ..method.outer_loop import ON_RANDOM_COST, outputs_of
 from ..problem import Iterate, Needs, Problem
 from ..problem.bound import bound_to
 from ..problem.functions import Arguments
@@ -35,9 +34,11 @@ from .batches import BatchCall, summary
 from .call import Call, tolerance
 from .checkpoint_format import Checkpoint
 from .checkpoints import random_state, set_random_state
+from .loaded_batches import LoadedBatch
 from .options import Options
 from .report import convergence
 from .result import Result, Status
+from .step_plans import StepPlans
 
 MAX_BYTES_AT_ONCE = 256 * 2**20
 """For the evaluation of all the data after a solve on minibatches."""
@@ -48,15 +49,6 @@ MAX_LOOPED = 100
 """Instances. An evaluation in Python takes about a millisecond, so for more it pays to record."""
 
 _END = object()
-_RECORDED_ANEW = Diagnostic(
-    "recorded_anew",
-    "The cost reads values of the batch in Python, or the batch holds objects besides tensors.",
-    "Keep the values in torch, and have the DataLoader give only tensors.",
-    "each batch is recorded anew",
-)
-
-# For each plan of a first evaluation: the plans that take one step, by the layout of their batch.
-_step_plans: weakref.WeakKeyDictionary[Plan, dict[Hashable, Plan]] = weakref.WeakKeyDictionary()
 _bytes_needed: weakref.WeakKeyDictionary[Plan, float] = weakref.WeakKeyDictionary()
 
 
@@ -121,9 +113,7 @@ class _Stream:
         return self._arguments_of(batch)
 
     def _arguments_of(self, batch: Any) -> Arguments:
-        entries = list(batch) if isinstance(batch, (list, tuple)) else [batch]
-        moved = map_leaves(lambda x: x.to(self._device) if isinstance(x, Tensor) else x, entries)
-        return Arguments([*moved, *self._args])
+        return LoadedBatch(batch, self._args, self._device)
 
     def seek(self, to: _Position) -> None:
         set_random_state(to.epoch, self._device, self._generator)
@@ -138,12 +128,19 @@ class _Stream:
 
 
 class _LoaderRun:
-    """Each step is a run of its own, on the next batch, that resumes the last one's state."""
+    """Takes each step on the next batch.
+
+    A cost in Python is just given that batch. A program reads its data as it starts, so there each
+    step is a run of its own, which resumes the last one's state.
+    """
 
     def __init__(self, call: LoaderCall, plan: Plan, first: Run) -> None:
         self._call, self._stream, self._plan, self._run = call, call.stream, plan, first
-        self._step_plans = _step_plans.setdefault(plan, {})
+        self._steps, self._latest = StepPlans(call, plan), plan
         self._rows = [first.advance(0)]
+        if plan.is_cost_recorded:
+            self._run = _Paused(first, call.task.needs)
+            first.close()
         self._stream.arguments_after_step = call.instance.arguments
         self._stream.position_after_step = self._stream.now
 
@@ -156,35 +153,37 @@ class _LoaderRun:
         return rows
 
     def _step(self) -> None:
-        first = self._call.instance
-        inputs = first.inputs._replace(resumed=self._run.snapshot().state)
-        instance = Instance(inputs, in_users_modes(self._stream.next), first.limits)
-        plan = self._plan_for(instance)
-        with contextlib.ExitStack() as stack:
-            if plan.runs_python:
-                live = self._call.task.oracle(instance, plan.faults)
-                stack.enter_context(bound_to(live, inputs.start))
-            run = plan.start(instance)
-            stack.callback(lambda: run.close())  # by then it is the old one, unless the step fails
-            self._call.note(plan.diagnostics)
-            self._rows.append(run.advance(1)[1:])
-            run, self._run = self._run, run
-            self._stream.arguments_after_step = instance.arguments
-            self._stream.position_after_step = self._stream.now
+        instance = self._call.instance._replace(arguments=in_users_modes(self._stream.next))
+        if self._plan.is_cost_recorded:
+            self._resume_on(instance)
+        else:
+            with self._bound(instance, self._plan):
+                self._rows.append(self._run.advance(1))
+        self._stream.arguments_after_step = instance.arguments
+        self._stream.position_after_step = self._stream.now
 
-    def _plan_for(self, instance: Instance) -> Plan:
-        layouts, device = tuple(map(layout_of, instance.arguments.tensors)), instance.like.device
-        if plan := self._step_plans.get(layouts):
-            if plan.suits(instance.arguments):
-                return plan
-            self._call.note([_RECORDED_ANEW])
-        before = random_state(device)  # a resumed run records at other steps, and must draw alike
-        plan = self._step_plans[layouts] = self._call.stage_for(instance, self._plan)
-        set_random_state(before, device)
-        return plan
+    def _resume_on(self, instance: Instance) -> None:
+        inputs = instance.inputs._replace(resumed=self._run.snapshot().state)
+        instance = instance._replace(inputs=inputs)
+        plan = self._steps.plan_for(instance, self._latest.release_memory)
+        if plan is not self._latest:
+            self._latest.release_memory()
+            self._latest = plan
+        # A program that calls Python reads no batch, but was made with one among its inputs.
+        own = instance if plan.is_cost_recorded else instance._replace(arguments=plan.recorded_for)
+        with self._bound(instance, plan), contextlib.closing(plan.start(own)) as run:
+            self._call.note(plan.diagnostics)
+            rows = run.advance(1)[1:]
+            self._run = _Paused(run, self._call.task.needs)
+            self._rows.append(rows)
+
+    def _bound(self, instance: Instance, plan: Plan) -> contextlib.AbstractContextManager[None]:
+        if not plan.runs_python:
+            return contextlib.nullcontext()
+        return bound_to(self._call.task.oracle(instance, plan.faults), instance.inputs.start)
 
     def undelivered_rows(self) -> list[Tensor]:
-        return self._rows
+        return [*self._rows, *self._run.undelivered_rows()]
 
     def running(self) -> bool:
         return self._run.running()
@@ -200,6 +199,34 @@ class _LoaderRun:
 
     def close(self) -> None:
         self._run.close()
+
+
+class _Paused:
+    """The state that a run has reached, without the memory that the run took."""
+
+    def __init__(self, run: Run, needs: Needs) -> None:
+        self._snapshot, self._is_running, self._needs = run.snapshot(), run.running(), needs
+
+    def advance(self, steps: int) -> Tensor:
+        raise AssertionError("only a new run can take a step")
+
+    def undelivered_rows(self) -> list[Tensor]:
+        return []
+
+    def running(self) -> bool:
+        return self._is_running
+
+    def outputs(self) -> Tree:
+        return map_leaves(torch.clone, outputs_of(self._snapshot.state, self._needs))
+
+    def snapshot(self) -> Snapshot:
+        return self._snapshot
+
+    def load(self, state: Tree, running: Tensor) -> None:
+        self._snapshot, self._is_running = Copied(map_leaves(torch.clone, state)), bool(running)
+
+    def close(self) -> None:
+        pass
 
 
 def example_args(options: Options, device: torch.device) -> tuple[Any, ...]:
@@ -231,6 +258,7 @@ def on_all_data(call: Call, plan: Plan, result: Result) -> Result:
     is_finite = torch.as_tensor(result.status != Status.NONFINITE, device=result.cost.device)
     if call.task.share or not is_finite.any():
         return result
+    plan.release_memory()
     try:
         if (needed := _bytes_for_all_rows(call, plan, result)) >= MAX_BYTES_AT_ONCE:
             return _of_last_minibatch(result, needed)

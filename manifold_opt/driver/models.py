@@ -99,9 +99,8 @@ class ModelRun:
         if not self._plan.suits(instance.arguments):
             self._plan = call.stage_for(instance, self._plan)
             call.note(self._plan.diagnostics)
-            self._stack.enter_context(
-                bound_to(call.task.oracle(instance, self._plan.faults), point)
-            )
+            live = self._plan.reporting(call.task.oracle(instance, self._plan.faults), call.note)
+            self._stack.enter_context(bound_to(live, point))
         with contextlib.ExitStack() as unless_begun:
             run = unless_begun.enter_context(contextlib.closing(self._plan.start(instance)))
             run.advance(0)

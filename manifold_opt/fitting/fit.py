@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..compiler import hooks_of, memory_of
 from ..driver.entry import Solver, make_request, solve_once
+from ..driver.loaded_batches import with_own_containers
 from ..driver.minibatches import example_args
 from ..driver.options import Edit, Request
 from ..driver.result import Result
@@ -77,6 +78,7 @@ def fit(
     if isinstance(rates, Mapping) and "learning_rate" in known:
         default = known["learning_rate"].default
         options["learning_rate"] = [default if k is None else rates[k] for k in trained.rate_keys]
+    loss = loss if options.get("data") is None else with_own_containers(loss)
     return _Fit(parameters, trained, solver, loss, options).solve()
 
 

@@ -33,6 +33,7 @@ Code: TypeAlias = Literal[
     "manifold_in_python",
     "batch_in_sequence",
     "recorded_anew",
+    "varied_batches",
     "backend_unavailable",
     "cache_unusable",
     "needs_host",

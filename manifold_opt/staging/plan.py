@@ -4,7 +4,7 @@ stage.py makes one from a recording, and cache.py from an earlier one.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
@@ -15,7 +15,8 @@ from ..helpers.diagnostics import Diagnostic
 from ..helpers.frames import Line
 from ..helpers.matmul_precision import Mode, users_mode, users_thread_modes
 from ..helpers.trees import leaves
-from ..problem.functions import Arguments, Hessian
+from ..problem.functions import Arguments, Hessian, Oracle
+from .branches import Reporting
 from .task import Faults, Instance
 
 
@@ -31,6 +32,7 @@ class Plan:
     found: tuple[Diagnostic, ...] = ()  # by staging, where `diagnostics` adds the back end's
     in_python: tuple[Diagnostic, ...] = ()  # those of `found` that keep a function in Python
     is_cost_recorded: bool = True
+    unforeseen: Diagnostic | None = None  # for a minibatch that takes a branch with no tape
     may_evade_autograd: bool = False
     is_random: bool = False  # whether the cost may give other values at the same point
     generators: tuple[torch.Generator, ...] = ()  # that the recording draws from
@@ -46,13 +48,17 @@ class Plan:
 
     @property
     def runs_python(self) -> bool:
-        return bool(self.in_python) or self.compiled is None
+        return bool(self.in_python or self.unforeseen) or self.compiled is None
+
+    def reporting(self, live: Oracle, note: Callable[[list[Diagnostic]], None]) -> Oracle:
+        """The oracle to bind for a run. It notes the slow path that only the run can find."""
+        return Reporting(live, lambda: note([why])) if (why := self.unforeseen) else live
 
     @property
     def wrong_gradient(self) -> Diagnostic | None:
         return {each.code: each for each in self.found}.get("wrong_gradient")
 
-    def suits(self, arguments: Arguments) -> bool:
+    def suits(self, arguments: Arguments, *, but_for_branches: bool = False) -> bool:
         """Whether a recording on these would give the same program."""
         if self.compiled is None or self.captures is None:
             return True
@@ -65,7 +71,15 @@ class Plan:
         if self.compiled.program.constants and not self.compiled.has_same_constants:
             return False
         is_alike = arguments.differs_only_in_tensors_from(self.recorded_for)
-        return is_alike and self.captures.still_hold(arguments.tensors)
+        if not (is_alike and self.captures.still_hold(arguments.tensors)):
+            return False
+        is_exempt = but_for_branches or not self.captures.conditions
+        return is_exempt or self.captures.meet_conditions(arguments.tensors)
+
+    def release_memory(self) -> None:
+        """Between runs, so that a large model's activations are never held twice."""
+        if self.compiled:
+            self.compiled.release_large_workspaces()
 
     def start(self, instance: Instance) -> Run:
         data = self.captures.inputs(instance.arguments.tensors) if self.captures else []

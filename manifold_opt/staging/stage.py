@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..compiler import Captures, Compiled, Eager, Recorder, compile_iteration, counters
+from ..compiler import Captures, Compiled, Conditions, Eager, Recorder, compile_iteration, counters
 from ..helpers.collection import without_collection
 from ..helpers.diagnostics import Diagnostic, SlowPathWarner, at, text_of, warn_of_doubt
 from ..helpers.matmul_precision import users_mode
@@ -27,6 +27,7 @@ from ..problem.functions import Hessian, Oracle
 from ..problem.recorded import RecordedOracle, Recording, example_values
 from ..problem.shared import SharedOracle
 from . import cache, verify
+from .branches import BranchingOracle, BranchingRecording
 from .comparisons import missing_hessian
 from .plan import Plan
 from .task import Faults, Instance, Task, require_on_manifold
@@ -86,10 +87,20 @@ def _is_eager(task: Task) -> bool:
     return task.backend == "eager" or wrapped_part(task.manifold) is not None
 
 
+def _new_recording(task: Task, instance: Instance) -> Recording:
+    """A cost may branch on its minibatch, unless instances or ranks must keep in step."""
+    if task.minibatches and not (task.is_batch or task.share):
+        return BranchingRecording(task, instance)
+    recording = Recording(instance.inputs.start, instance.arguments.tensors)
+    if task.is_sampled and not task.minibatches:
+        recording.recorder.expect(Conditions(None, instance.arguments.tensors))
+    return recording
+
+
 def _record(task: Task, instance: Instance, faults: Faults) -> tuple[Recording, Faults]:
     """Adds to `faults` the derivatives that turn out not to exist."""
     start, live = instance.inputs.start, task.oracle(instance)
-    recording = Recording(start, instance.arguments.tensors)
+    recording = _new_recording(task, instance)
     needs_curvature = task.hessian is not Hessian.RIEMANNIAN or task.functions.has_constraints
     needs_curvature &= names.HESSIAN in task.function_names
     if needs_curvature and not converts_hessians(task.manifold):
@@ -219,9 +230,12 @@ def _compile(
     """Compiles nothing if the manifold's methods must run eagerly."""
     faults, in_python = findings.faults, paths.in_python
     found = (*findings.doubts, *paths.diagnostics)
-    compiled = captures = None
+    compiled = captures = unforeseen = None
     if not _is_eager(task):
         oracle = _recorded_oracle(task, instance, recording, faults, paths.taped)
+        if isinstance(recording, BranchingRecording) and names.EVALUATE in paths.taped:
+            oracle = BranchingOracle(oracle, recording) if recording.branches else oracle
+            unforeseen = recording.unforeseen
         captures = Captures.of(oracle.recorder, instance.arguments.tensors, instance.like.device)
         with bound_to(task.oracle(instance, faults), instance.inputs.start):  # for a GPU's trial
             compiled = _program(task, instance, oracle, paths.hessian, captures)
@@ -243,6 +257,7 @@ def _compile(
         found=found,
         in_python=in_python,
         is_cost_recorded=compiled is not None and names.EVALUATE in paths.taped,
+        unforeseen=unforeseen if compiled else None,
         may_evade_autograd=may_evade and task.oracle(instance).uses_autodiff,
         is_random=findings.is_random,
         generators=tuple(recording.recorder.draws.generators),
@@ -279,7 +294,7 @@ def _program(
     choices = task.backend, task.fuse, task.is_batch
     compiled = compile_iteration(loop, instance.inputs, oracle.recorder, data, *choices)
     if isinstance(compiled, Compiled):
-        if compiled.executable.was_compiled:
+        if compiled.executable.was_compiled and not (is_resumed and task.in_python):
             cache.note_compilation(task, oracle, instance.like.dtype)
         if task.cache_key and not compiled.has_fallen_back:
             compiled.key = key

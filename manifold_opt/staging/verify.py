@@ -30,6 +30,7 @@ from ..problem.bound import bound_to
 from ..problem.functions import EVALUATE, PRECONDITION, SCHEDULE, VALUES, Hessian
 from ..problem.live import LiveOracle
 from ..problem.recorded import Recording
+from .branches import BranchingRecording
 from .comparisons import Comparisons
 from .plan import Plan
 from .python_state import Change, PythonState
@@ -126,6 +127,7 @@ class _Examination:
     ) -> None:
         self._task, self._start, self._recording = task, instance.inputs.start, recording
         self._cost = _comparisons(task, instance, recording.recorder.draws.generators)
+        self._whole = task.oracle(instance)
         self.faults = faults
         self.doubts: list[Diagnostic] = []
         self.is_random = recording.recorder.random_draw is not None
@@ -167,6 +169,9 @@ class _Examination:
         # What fails here fails in the solve too, or is a fault that `run` finds.
         with self._cost.draws, abridged_scans(), contextlib.suppress(RuntimeError):
             live.cost(x) if "gradient_by_differences" in self.faults else live.evaluate(x)
+            if isinstance(self._recording, BranchingRecording):
+                for branch in self._recording.branches[1:]:
+                    self._whole.evaluate(x, branch.indices)
             if VALUES in names:
                 live.values(x)
             if SCHEDULE in names:
@@ -298,6 +303,8 @@ def verify_program(
         contextlib.closing(plan.start(there)) as run,
     ):
         cost, gradient_norm, *_ = run.advance(0)[0]
+    if task.is_sampled:
+        plan.release_memory()
     if Needs.GRADIENT in task.needs:
         magnitude = max(magnitude, probe.steepness.item())
     with plan.undoing_writes, drawing_row_by_row() if plan.generators else contextlib.nullcontext():

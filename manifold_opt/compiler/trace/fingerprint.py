@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ...helpers.precision import numbers_device
 from ...helpers.trees import Tree, leaves
 from ..torch_private import AUTOGRAD_PROPERTIES
+from .conditions import Condition
 from .recorder import Recorder
 
 _PLAIN = {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout}
@@ -44,6 +45,8 @@ class Captures:
     is_self_contained: bool = False  # whether the functions neither read data nor wrote to any
     # Those of which the code has read only the shape or the dtype, each with its layout.
     measured: Sequence[tuple[Tensor, Hashable]] = ()
+    # What Python has read of a DataLoader's batch, with the slots and numbers that those tapes use.
+    conditions: tuple[Sequence[Condition], Sequence[int], Sequence[float]] | None = None
 
     @classmethod
     def of(cls, recorder: Recorder, arguments: list[Tensor], device: torch.device) -> "Captures":
@@ -60,6 +63,8 @@ class Captures:
             for index, tensor in enumerate(arguments)
             if tensor.layout is torch.strided and tensor.untyped_storage().data_ptr() in shared
         }
+        found = recorder.conditions.found if recorder.conditions else ()
+        reads = [read for read in found if not read.tape.inputs]  # a program tests the others
         return cls(
             torch.tensor(recorder.numbers, dtype=torch.float64, device=numbers_device(device)),
             others,
@@ -69,9 +74,11 @@ class Captures:
             pinned,
             not (consulted or pinned or recorder.undoing_writes.tensors or recorder.cut),
             [(t, layout_of(t)) for t in recorder.measured.values() if not recorder.memory.find(t)],
+            (reads, [*recorder.memory.captured_by_slot], recorder.numbers) if reads else None,
         )
 
     def still_hold(self, arguments: list[Tensor]) -> bool:
+        """All but the conditions."""
         tensors = arguments + self.tensors
         if list(map(layout_of, tensors)) != self.layouts:
             return False
@@ -85,6 +92,12 @@ class Captures:
             old.layout is torch.strided and torch.equal(tensors[index], old)
             for index, old in self.consulted.items()
         )
+
+    def meet_conditions(self, arguments: list[Tensor]) -> bool:
+        """Of arguments for which all else holds."""
+        reads, slots, numbers = self.conditions or ((), (), ())
+        memory = dict(zip(slots, arguments + self.tensors, strict=False))
+        return all(read.value_on(memory, numbers) == read.value for read in reads)
 
     def inputs(self, arguments: list[Tensor]) -> list[Tensor]:
         return [self.numbers, *arguments, *self.tensors]

@@ -93,6 +93,10 @@ class SlotTable:
         return list(now) != self.captured_places
 
     @property
+    def captured_by_slot(self) -> dict[int, Tensor]:
+        return {at.slot: x for at, x in zip(self.captured_places, self.captured, strict=True)}
+
+    @property
     def next_slot(self) -> int:
         return self._count
 

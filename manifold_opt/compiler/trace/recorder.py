@@ -18,6 +18,7 @@ from ...helpers.hints import Hint, current_hint
 from ...helpers.trees import Tree, leaves, map_leaves
 from .. import torch_private
 from ..torch_private import Operator
+from .conditions import Condition, Conditions, may_be_condition
 from .draws import Draws
 from .memory import VARYING, Slot, SlotTable, UndoingWrites, place_in
 from .progress import OPS_PER_UPDATE, RecordingProgress
@@ -32,6 +33,7 @@ from .reads import (
 )
 from .tape import Entry, Exact, Number, Operation, Scan, Tape, TensorPlace
 
+_ATEN = torch.ops.aten
 _MOVES_MEMORY = {"set_", "resize_", "resize_as_"}
 
 MAX_OPS = 250_000
@@ -70,6 +72,8 @@ class Recorder:
         self._copied: dict[int, int] = {}
         self.undoing_writes = UndoingWrites()
         self._assumptions: list[Tensor] = []
+        self.conditions: Conditions | None = None  # the latest that `expect` was given
+        self._takes_conditions = False
         self._ops_left: float = 0
         self.random_draw: Diagnostic | None = None
         self.draws = Draws()
@@ -111,7 +115,7 @@ class Recorder:
                 yield
             self._check_captured_writes()
         finally:
-            self._active, self._outermost = False, None
+            self._active, self._outermost, self._takes_conditions = False, None, False
             self._progress.close()
             control.recording.reset(token)
             active_recorder.reset(own_token)
@@ -119,6 +123,10 @@ class Recorder:
             while self._originals:
                 tensor, original = self._originals.popitem()[1]
                 tensor.data.copy_(original)
+
+    def expect(self, conditions: Conditions) -> None:
+        """The next function may branch on its minibatch. The caller must see to `conditions`."""
+        self.conditions, self._takes_conditions = conditions, True
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[None]:
@@ -160,7 +168,10 @@ class Recorder:
         self._active, cut = False, self.cut
         copies = [t.detach().clone(memory_format=torch.contiguous_format) for t in examples]
         self._active, self.cut = True, cut
-        return copies, tuple(self.memory.allocate(copy, VARYING) for copy in copies)
+        places = tuple(self.memory.allocate(copy, VARYING) for copy in copies)
+        if self.conditions and self._takes_conditions:
+            self.conditions.note_inputs(examples, places)
+        return copies, places
 
     def places(self, tensors: Sequence[Tensor]) -> tuple[TensorPlace, ...]:
         return tuple(place_in(self._slot(tensor), tensor) for tensor in tensors)
@@ -283,6 +294,8 @@ class Recorder:
             if sources & VARYING and type(result) is bool and torch_private.is_validating():
                 self._assume(args[0], result)
                 return
+            if self._takes_conditions and sources and self._is_condition(operator, args, result):
+                return
             self._consult(sources, "reads_value", "reads a value that depends")
             if not any(isinstance(item, Tensor) for item in items):
                 return
@@ -317,6 +330,20 @@ class Recorder:
                 "Replace long loops by ops on whole tensors, or by mo.scan.",
             )
             raise RecordingTooLong
+
+    def _is_condition(self, operator: Operator, args: Sequence[Any], value: Any) -> bool:
+        """Whether this read is one that can be tested again on each minibatch."""
+        if self.diagnostic or self._writable_from or not self.conditions:
+            return False
+        if operator.name == "equal" and args[0].shape == args[1].shape:
+            eq, every = map(torch_private.operator_of, (_ATEN.eq.Tensor, _ATEN.all.default))
+            tensor = self._intercept(every, [self._intercept(eq, args, {})], {})
+        elif operator.name == "_local_scalar_dense" and may_be_condition(args[0]):
+            tensor = args[0]
+        else:
+            return False
+        read = Condition(Tape((), (), self.places([tensor])), value, text_of(self._line()))
+        return self.conditions.add(read, self.entries, self.memory, self.numbers)
 
     def _assume(self, flag: Tensor, value: bool) -> None:
         expected = torch.ops.aten.eq.Scalar
@@ -430,6 +457,9 @@ class Recorder:
         slot = self._slot(tensor)
         if tensor.dtype == torch.bool and torch_private.is_validating():
             return  # the ATen call that follows becomes an assumption
+        if self._takes_conditions and may_be_condition(tensor) and not shares_memory:
+            tensor.item()  # which `_note` sees
+            return
         self._consult(slot.sources, "reads_value", "reads a value that depends")
         if shares_memory and not slot.sources & VARYING and tensor.layout is torch.strided:
             self.memory.forget(tensor)
