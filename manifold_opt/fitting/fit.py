@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..compiler import hooks_of, memory_of
 from ..driver.entry import Solver, make_request, solve_once
+from ..driver.loaded_batches import with_own_containers
 from ..driver.minibatches import example_args
 from ..driver.options import Edit, Request
 from ..driver.result import Result
@@ -75,6 +76,7 @@ def fit(
             raise TypeError(f"fit takes no {name}=. Call the solver itself to pass one.")
     rates = options.get("learning_rate")
     trained = Parameters(parameters, manifolds or {}, rates if isinstance(rates, Mapping) else {})
+    loss = loss if options.get("data") is None else with_own_containers(loss)
     return _Fit(parameters, trained, solver, loss, options).solve()
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 import manifold_opt as mo
 
+from ..support.manifold_examples import seeded
 from ..support.problems import normal
 
 X, Y = normal(12, 3), normal(12, 2, seed=1)
@@ -24,7 +25,7 @@ class Normed(nn.Module):
 
     def forward(self, x, y):
         loss = (self.layers(x) - y - self.level).square().mean() * self.constant.item()
-        self.level = 0.9 * self.level + 0.1 * loss.detach()
+        self.level = 0.9 * self.level + 0.1 * loss.detach().tanh()
         return loss
 
 
@@ -93,6 +94,18 @@ def test_they_are_resumed(is_older):
         first = copy.copy(first)
         vars(first)["_saved"] = lambda: saved._replace(tensors=tensors)
     by_fit(model := Normed(), 6, args=(X, Y), resume=first)
+    assert_same(model, expected)
+
+
+def test_a_loss_that_branches_on_its_minibatch():
+    class Branching(Normed):
+        def forward(self, x, y):
+            return super().forward(x, y) * (2 if (x[:, 0] > 0).any() else 3)
+
+    options = {"args": (X, Y), "batch_size": 2, "learning_rate": 0.01}
+    by_fit(expected := Branching(), 30, backend="eager", generator=seeded(0), **options)
+    result = by_fit(model := Branching(), 30, strict=True, generator=seeded(0), **options)
+    assert result.backend == "native"
     assert_same(model, expected)
 
 
