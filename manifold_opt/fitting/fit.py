@@ -143,6 +143,8 @@ class _Fit:
             if isinstance(so_far := vars(error).get("result"), Result):
                 vars(error)["result"] = self._written(so_far)
             raise
+        finally:
+            del self._request  # which refers to this, and would keep a copy of the model alive
 
     def _completed_request(self) -> Request:
         request = self._request._replace(in_python=self._in_python)
