@@ -22,6 +22,7 @@ from ..helpers.trees import Tree, leaves
 from ..problem.functions import EVALUATE, Hessian, Operator, Oracle
 from ..problem.live import LiveOracle
 from ..problem.recorded import RecordedOracle, Recording
+from ..problem.training import Pass
 from .task import Instance, Task
 
 MAX_BRANCHES = 4
@@ -41,21 +42,18 @@ class BranchingRecording(Recording):
         self.branches: list[Branch] = []
         """Empty if the cost does not branch on its minibatch, or has no tape."""
 
-    def record(
-        self, live: LiveOracle, names: Sequence[str], hessian: Hessian, batch: Tensor | None
-    ) -> None:
-        assert batch is not None
-        record = super().record
+    def record(self, live: LiveOracle, names: Sequence[str], hessian: Hessian, batch: Tree) -> None:
+        record, is_pass = super().record, isinstance(batch, Pass)
 
         def add_branch(indices: Tensor, names: Sequence[str] = (EVALUATE,)) -> None:
             self.recorder.expect(conditions := Conditions(indices, ()))
-            record(live, names, hessian, indices)
+            record(live, names, hessian, batch._replace(indices=indices) if is_pass else indices)
             if EVALUATE in self.tapes:
                 self.branches.append(Branch(conditions.found, self.tapes[EVALUATE], indices))
 
-        add_branch(batch, names)
+        add_branch(first := batch.indices if is_pass else batch, names)
         if self.branches and self.branches[0].conditions:
-            generators = *default_generators(batch.device), *self.recorder.draws.generators
+            generators = *default_generators(first.device), *self.recorder.draws.generators
             with SameDraws(generators):
                 self._add_other_branches(add_branch)
         if EVALUATE not in self.tapes or not self.branches[0].conditions:
