@@ -117,14 +117,16 @@ def _assemble(base: Tensor, pieces: Sequence[Tensor], placements: Sequence[Place
 
 
 def call_arguments(call: ExternalCall, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-    def fill(arg: Any) -> Any:
-        if type(arg) is Operand:
-            return tensors[arg.position]
-        if type(arg) is Exact:
-            return arg.value
-        return [fill(item) for item in arg] if type(arg) is tuple else arg
+    return _filled(call.args, tensors), dict(_filled(call.kwargs, tensors))
 
-    return fill(call.args), dict(fill(call.kwargs))
+
+def _filled(arg: Any, tensors: Sequence[Any]) -> Any:
+    """No closure: one that calls itself is a cycle, and would keep the tensors alive."""
+    if type(arg) is Operand:
+        return tensors[arg.position]
+    if type(arg) is Exact:
+        return arg.value
+    return [_filled(item, tensors) for item in arg] if type(arg) is tuple else arg
 
 
 def _call(call: ExternalCall, inputs: Sequence[Tensor], outputs: Sequence[Value]) -> list[Tensor]:
