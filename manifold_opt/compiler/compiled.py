@@ -14,6 +14,7 @@ from ..helpers.diagnostics import Diagnostic
 from ..helpers.trees import Tree, leaves
 from .choose import back_end, batch_back_end, runs_natively
 from .cpu import Native
+from .cpu.workspace import LARGE_WORKSPACE
 from .ir.forgiving import forgive_failures
 from .ir.passes import optimize
 from .ir.program import Program
@@ -23,8 +24,6 @@ from .trace.fingerprint import layout_of
 from .trace.iteration import Iteration, record_iteration
 from .trace.recorder import Recorder
 from .translation.translate import translate
-
-_LARGE_WORKSPACE = 16 * 2**20
 
 
 @dataclass(eq=False)
@@ -64,7 +63,7 @@ class Compiled:
 
     def release_large_workspaces(self) -> None:
         """Before other work that needs as much memory. The next run allocates one anew."""
-        if isinstance(self.executable, Native) and self.executable.held_bytes > _LARGE_WORKSPACE:
+        if isinstance(self.executable, Native) and self.executable.held_bytes > LARGE_WORKSPACE:
             self.executable.idle.clear()
 
     @property

@@ -1,6 +1,7 @@
 """The memory of one solve at a time, and the calls of torch that its C asks for."""
 
 import ctypes
+import sys
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -20,10 +21,14 @@ from .states import field_of
 # Positions in `struct machine`.
 NEXT, ROWS_LOGGED, RUNNING, _TABLES, _BASES = 0, 2, 3, 5, 9
 
+LARGE_WORKSPACE = 16 * 2**20
+
 
 class NativeWorkspace:
     def __init__(self, program: Program, plan: NativePlan, tables: Sequence["array[int]"]) -> None:
         self._program, self._plan = program, plan
+        if plan.workspace_bytes > LARGE_WORKSPACE:
+            _return_freed_memory()
         # NumPy, unlike torch, asks for huge pages, and touches none before it is used.
         memory = numpy.zeros(plan.workspace_bytes + ALIGNMENT, numpy.uint8)
         memory = memory[-memory.ctypes.data % ALIGNMENT :][: plan.workspace_bytes]
@@ -90,6 +95,12 @@ class NativeWorkspace:
                 tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
             self._objects[source] = tensor
         return self._objects[source]
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what the checks in eager torch have freed, which is about as much again."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def address(tensor: Tensor) -> int:
