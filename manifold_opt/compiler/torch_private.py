@@ -289,8 +289,10 @@ def pull_back(
     cotangents: Sequence[Tensor],
     inputs: Sequence[Tensor],
     differentiable: bool,
+    *,
+    keep_graph: bool = True,
 ) -> list[Tensor]:
-    """As `torch.autograd.grad`, with zeros for what is unused, and keeping the graph.
+    """As `torch.autograd.grad`, with zeros for what is unused, and by default keeping the graph.
 
     That function imports sympy when it is given cotangents, and hides from a recorder what
     a custom backward does.
@@ -300,7 +302,7 @@ def pull_back(
     if pairs:
         roots, seeds = zip(*pairs, strict=True)
         gradients = torch.autograd.Variable._execution_engine.run_backward(
-            roots, seeds, True, differentiable, tuple(inputs), True, False
+            roots, seeds, keep_graph, differentiable, tuple(inputs), True, False
         )
     return [
         torch.zeros_like(x) if g is None else g.to_dense()

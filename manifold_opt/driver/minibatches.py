@@ -43,6 +43,7 @@ from .step_plans import StepPlans
 MAX_BYTES_AT_ONCE = 256 * 2**20
 """For the evaluation of all the data after a solve on minibatches."""
 
+_LARGE_MODEL = 32 * 2**20  # bytes for one minibatch
 _MANY_ROWS = 1024  # from which a cost on all pairs of rows could outgrow that
 
 MAX_LOOPED = 100
@@ -306,12 +307,13 @@ def _bytes_for_all_rows(call: Call, plan: Plan, result: Result) -> float:
         instance, point = call.at(index), map_leaves(operator.itemgetter(index), point)
     live, device = call.task.oracle(instance, plan.faults), instance.like.device
 
-    def bytes_for(rows: int) -> int:
+    def bytes_for(rows: int) -> float:
         some, before = live.on_batch(torch.arange(rows, device=device)), random_state(device)
         # Differences repeat the cost, but hold one evaluation at a time.
         evaluate = some.cost if live.differences_gradient else some.evaluate
+        enough = max(MAX_BYTES_AT_ONCE * rows / total, _LARGE_MODEL)
         with torch.inference_mode(False), plan.undoing_writes:
-            made = _bytes_made_by(functools.partial(evaluate, point))
+            made = _bytes_made_by(functools.partial(evaluate, point), enough)
         set_random_state(before, device)
         return made
 
@@ -320,31 +322,45 @@ def _bytes_for_all_rows(call: Call, plan: Plan, result: Result) -> float:
         needed = one * count
         if needed < MAX_BYTES_AT_ONCE and total >= max(_MANY_ROWS, 4 * size):
             # A contrastive loss or a kernel grows as the square, which the second difference shows.
-            growth = bytes_for(3 * size) - 2 * bytes_for(2 * size) + one
+            three = bytes_for(3 * size)
+            growth = three - 2 * bytes_for(2 * size) + one if three < math.inf else three
             needed += max(growth, 0) * count * (count - 1) / 2
         _bytes_needed[plan] = needed
     return _bytes_needed[plan]
 
 
-def _bytes_made_by(function: Callable[[], object]) -> int:
-    """Of all the tensors that its ops give, which is what a recording of it holds."""
-    sizes: list[int] = []
+class _Enough(BaseException):
+    """No Exception, which the user's code might catch."""
+
+
+def _bytes_made_by(function: Callable[[], object], enough: float) -> float:
+    """Of all the tensors that its ops give, which is what a recording of it holds.
+
+    Infinite as soon as they exceed `enough`, which spares most of a large model's pass.
+    """
+    made = 0
 
     def note(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        nonlocal made
         result = op.function(*args, **kwargs)
         if not (op.is_view or op.written):
-            sizes.extend(x.untyped_storage().nbytes() for x in leaves(result) if memory_of(x))
+            made += sum(x.untyped_storage().nbytes() for x in leaves(result) if memory_of(x))
+        if made > enough:
+            raise _Enough
         return result
 
-    with Interceptor(note):
+    with contextlib.suppress(_Enough), Interceptor(note):
         function()
-    return sum(sizes)
+    return math.inf if made > enough else made
 
 
 def _of_last_minibatch(result: Result, needed: float) -> Result:
+    amount = (
+        f"about {needed / 2**20:,.0f}" if needed < math.inf else f"over {MAX_BYTES_AT_ONCE >> 20}"
+    )
     note = (
         "The cost and the gradient norm are those of the last minibatch, since all the data at "
-        f"once would take about {needed / 2**20:,.0f} MB."
+        f"once would take {amount} MB."
     )
     if (earlier := result._message_of) is not None:
         result = dataclasses.replace(result, _message_of=functools.partial(_noted, earlier, note))

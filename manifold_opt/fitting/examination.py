@@ -215,12 +215,16 @@ def _gradients(outputs: list[Tensor], variables: list[Tensor]) -> list[Tensor]:
     if any(map(has_reentrant_checkpoint, outputs)):
         raise NeedsPlainBackward("uses reentrant checkpointing", _NO_CHECKPOINTS)
     try:
-        return pull_back(outputs, weights_for(outputs), variables, False)
+        return _pulled_back(outputs, variables)
     except Exception as error:  # if plain backward fails too, the slow path will raise that
         raise NeedsPlainBackward(
             f"has a gradient that only plain backward gives ({error!r})",
             "Look for sparse gradients, or for an autograd.Function that calls backward.",
         ) from None
+
+
+def _pulled_back(outputs: list[Tensor], variables: list[Tensor]) -> list[Tensor]:
+    return pull_back(outputs, weights_for(outputs), variables, False, keep_graph=False)
 
 
 def _require_unread(model: InPlace, buffers: list[Tensor]) -> None:
@@ -267,7 +271,7 @@ def _with_stand_ins(
         outputs = tensors_in(call_with(closure, model.module, originals, stand_ins))
         if not with_backward:
             return outputs, []
-        return outputs, pull_back(outputs, weights_for(outputs), variables, False)
+        return outputs, _pulled_back(outputs, variables)
 
 
 def _distances(these: list[Tensor] | None, those: list[Tensor]) -> Tensor:

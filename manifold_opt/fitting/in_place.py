@@ -50,8 +50,8 @@ class InPlace:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The closure's tensors, and the gradients of a fixed combination of them."""
         evaluation = _Evaluation(self, closure)
-        outputs = evaluation.forward(values)
-        return outputs, evaluation.backward(weights_for(outputs)) if with_backward else []
+        outputs = evaluation.forward(values, lambda _: with_backward)
+        return outputs, evaluation.gradients or []
 
     def buffers_after(
         self, closure: Callable[[], Any], point: Tree, *, with_backward: bool
@@ -63,7 +63,7 @@ class InPlace:
             self.put(self.trained.values(point))
             outputs = tensors_in(closure())
             if with_backward:
-                self.backward(outputs, weights_for(outputs))
+                self.backward(outputs, weights_for(outputs), keep_graph=False)
             # A module may assign a new tensor, as in `self.mean = 0.9 * self.mean + ...`.
             now = [table[name] for table, name in map(places.__getitem__, self.buffers)]
             for buffer, new in zip(self.buffers, now, strict=True):
@@ -97,7 +97,9 @@ class InPlace:
             tensor.data.copy_(value.detach())
         torch.clear_autocast_cache()  # which holds casts of the old values
 
-    def backward(self, outputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+    def backward(
+        self, outputs: Sequence[Tensor], weights: Sequence[Tensor], *, keep_graph: bool
+    ) -> list[Tensor]:
         """The gradients of the fitted parameters. Call it inside `kept`."""
         tensors = self.trained.tensors
         pairs = zip(outputs, weights, strict=True)
@@ -106,12 +108,12 @@ class InPlace:
         if terms:
             # A training loop calls backward outside autocast.
             with torch.autocast(tensors[0].device.type, enabled=False):
-                self._accumulate(sum(terms[1:], terms[0]))
+                self._accumulate(sum(terms[1:], terms[0]), keep_graph)
         return [torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in tensors]
 
-    def _accumulate(self, loss: Any) -> None:
+    def _accumulate(self, loss: Any, keep_graph: bool) -> None:
         if not has_custom_backward(loss):
-            loss.backward(retain_graph=True, inputs=self.trained.tensors)
+            loss.backward(retain_graph=keep_graph, inputs=self.trained.tensors)
             return
         # Reentrant checkpointing refuses `inputs`, so other leaves get gradients too.
         others = {leaf: leaf.grad for leaf in graph_leaves(loss) if leaf not in self.leaves}
@@ -154,19 +156,30 @@ class _Evaluation:
     def __init__(self, model: InPlace, closure: Callable[[], Any]) -> None:
         self._model, self._closure = model, closure
         self.result: Any = None
+        self.gradients: list[Tensor] | None = None
 
-    def forward(self, values: Sequence[Tensor]) -> list[Tensor]:
+    def forward(
+        self, values: Sequence[Tensor], goes_back: Callable[[list[Tensor]], bool]
+    ) -> list[Tensor]:
+        """If `goes_back` holds of the outputs, the only backward pass follows at once."""
         with self._model.kept():
             self._model.put(values)
             self._values, self.result = values, self._closure()
             self._require_unwritten()
-            self._saved = _Saved(self._model)
-            return [output.detach().clone() for output in tensors_in(self.result)]
+            outputs = tensors_in(self.result)
+            copies = [output.detach().clone() for output in outputs]
+            if goes_back(outputs):
+                weights = weights_for(outputs)
+                self.gradients = self._model.backward(outputs, weights, keep_graph=False)
+                self._require_unwritten()
+            else:
+                self._saved = _Saved(self._model)
+            return copies
 
     def backward(self, weights: Sequence[Tensor]) -> list[Tensor]:
         with self._model.kept():
             self._saved.restore()
-            gradients = self._model.backward(tensors_in(self.result), weights)
+            gradients = self._model.backward(tensors_in(self.result), weights, keep_graph=True)
             self._require_unwritten()
             return gradients
 
@@ -179,12 +192,12 @@ class _Evaluation:
 class _PlainBackward(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, evaluation: _Evaluation, *values: Tensor) -> tuple[Tensor, ...]:
-        outputs = evaluation.forward(values)
-        context.evaluation, context.gradients = evaluation, None
         # A loss gets its gradient at once, so that hooks see just what they see in a training loop.
-        is_loss = [(y.numel(), y.is_floating_point()) for y in outputs] == [(1, True)]
-        if is_loss and any(context.needs_input_grad):
-            context.evaluation, context.gradients = None, evaluation.backward(weights_for(outputs))
+        outputs = evaluation.forward(
+            values, lambda y: _is_loss(y) and any(context.needs_input_grad)
+        )
+        context.gradients = evaluation.gradients
+        context.evaluation = evaluation if evaluation.gradients is None else None
         return tuple(outputs)
 
     @staticmethod
@@ -239,6 +252,10 @@ def is_same(a: Tensor, b: Tensor) -> bool:
 
 def _is_expanded(tensor: Tensor) -> bool:
     return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _is_loss(outputs: list[Tensor]) -> bool:
+    return [(y.numel(), y.is_floating_point()) for y in outputs] == [(1, True)]
 
 
 def _is_tensor(leaf: object) -> bool:

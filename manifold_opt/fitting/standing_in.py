@@ -42,8 +42,14 @@ class _StandIns(TorchFunctionMode):
         is_of_grad = func in (_GRAD.__get__, _GRAD.__set__)
         if is_of_grad and (id(args[0]) in self._values or not args[0].is_leaf):
             return None  # closures for torch.optim begin with zero_grad
-        args, kwargs = map_leaves(lambda arg: self._values.get(id(arg), arg), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        args = [*map(self._replaced, args)]
+        return func(*args, **map_leaves(self._replaced, kwargs)) if kwargs else func(*args)
+
+    def _replaced(self, arg: Any) -> Any:
+        """This runs for each argument of each call of torch, and few of them are containers."""
+        if isinstance(arg, (list, tuple, dict)):
+            return map_leaves(self._replaced, arg)
+        return self._values.get(id(arg), arg)
 
 
 def modules_run_by(closure: Callable[[], Any], parameters: Sequence[Tensor]) -> nn.Module:

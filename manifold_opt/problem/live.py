@@ -201,7 +201,7 @@ class LiveOracle:
     def _differentiate(self, x: Tree, *, twice: bool) -> tuple[Tensor, Tree]:
         cost = self.cost(x)
         seed = [torch.ones_like(cost)]
-        return cost, unflatten(x, pull_back([cost], seed, leaves(x), twice))
+        return cost, unflatten(x, pull_back([cost], seed, leaves(x), twice, keep_graph=twice))
 
     def _call(self, name: str, point: Tree, *vectors: Tree) -> Tree:
         with torch.enable_grad():

@@ -6,7 +6,7 @@ others raise `Refuted`, and the driver then stages the solve again on a slower p
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -104,11 +104,19 @@ def verify_functions(
     with recording.recorder.undoing_writes:
         if state:
             examination.look_at(state)
-        probe = examination.run()
+        generators = recording.recorder.draws.generators if Needs.NOISE in task.needs else ()
+        with _drawing_as_a_program(generators):
+            probe = examination.run()
     if state:
         state.rewind()
     is_random = examination.is_random and Needs.NOISE in task.needs
     return Findings(examination.faults, examination.doubts, probe, is_random)
+
+
+def _drawing_as_a_program(
+    generators: Collection[torch.Generator],
+) -> contextlib.AbstractContextManager[None]:
+    return drawing_row_by_row() if generators else contextlib.nullcontext()
 
 
 def _comparisons(
@@ -194,6 +202,8 @@ class _Examination:
             return None
         self.is_random |= cost.draws.has_drawn
         is_noisy = cost.draws.has_drawn or bool(recorder.random_draw and Needs.NOISE in task.needs)
+        if is_noisy and EVALUATE in self._recording.in_python:
+            return probe  # it has no tape to be unfaithful, and differences would be mere noise
         if is_noisy or not (has_long_scan and self._is_sound_when_abridged(probe)):
             if cost.is_random(probe):
                 if Needs.NOISE not in task.needs:
@@ -291,7 +301,8 @@ def verify_program(
 ) -> None:
     """The program must give the cost and the gradient's norm that eager torch does at `probe`.
 
-    `magnitude` is that of the cost's terms, for a probe where they may have cancelled.
+    `probe` has drawn as a program does. `magnitude` is that of the cost's terms, for a probe where
+    they may have cancelled.
     """
     if plan.generators and plan.executable.name not in _DRAW_AS_TORCH:
         return
@@ -306,11 +317,11 @@ def verify_program(
     ):
         cost, gradient_norm, *_ = run.advance(0)[0]
     if task.is_sampled:
+        del run  # which holds its workspace
         plan.release_memory()
     if Needs.GRADIENT in task.needs:
         magnitude = max(magnitude, probe.steepness.item())
-    with plan.undoing_writes, drawing_row_by_row() if plan.generators else contextlib.nullcontext():
-        probe = compare.evaluate(probe.point) if plan.generators else probe
+    with plan.undoing_writes, _drawing_as_a_program(plan.generators):
         if not compare.agrees(probe, magnitude, cost, gradient_norm):
             raise Refuted(plan, UNFAITHFUL)
 
@@ -319,7 +330,7 @@ def verify_again(task: Task, instance: Instance, plan: Plan, point: Tree) -> Non
     """As `verify_program`, at a point that a run has reached."""
     compare = _comparisons(task, instance, plan.generators)
     with torch.inference_mode(False):
-        with plan.undoing_writes:
+        with plan.undoing_writes, _drawing_as_a_program(plan.generators):
             there = compare.evaluate(point)
         if there.is_finite:
             verify_program(task, instance, plan, there, plan.magnitude)

@@ -5,6 +5,7 @@ The tape of the whole function is right for every minibatch on which they give t
 Staging tests that: on the host for a DataLoader's batch, and in the program for `batch_size=`.
 """
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,14 +28,7 @@ class Condition(NamedTuple):
     def value_on(self, memory: Mapping[int, Tensor], numbers: Sequence[float]) -> bool | int:
         """`memory` has a tensor for each captured slot, and for the indices, in the old layout."""
         slots = dict(memory)
-
-        def decode(arg: Any) -> Any:
-            if isinstance(arg, TensorPlace):
-                return _tensor_at(arg, slots[arg.slot])
-            if isinstance(arg, (Number, Exact)):
-                return _number(arg, numbers)
-            return list(map(decode, arg)) if type(arg) is tuple else arg
-
+        decode = functools.partial(_decoded, slots, numbers)
         for entry in self.tape.entries:
             assert isinstance(entry, Operation)
             kwargs = {name: decode(arg) for name, arg in entry.kwargs}
@@ -129,6 +123,14 @@ def _key(
         return tuple(map(renamed, arg)) if type(arg) is tuple else arg
 
     return renamed((*((op.operator, op.args, op.kwargs, op.outputs) for op in ops), place))
+
+
+def _decoded(slots: Mapping[int, Tensor], numbers: Sequence[float], arg: Any) -> Any:
+    if isinstance(arg, TensorPlace):
+        return _tensor_at(arg, slots[arg.slot])
+    if isinstance(arg, (Number, Exact)):
+        return _number(arg, numbers)
+    return [_decoded(slots, numbers, item) for item in arg] if type(arg) is tuple else arg
 
 
 def _number(arg: Number | Exact, numbers: Sequence[float]) -> Any:
