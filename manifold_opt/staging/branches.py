@@ -43,16 +43,15 @@ class BranchingRecording(Recording):
         """Empty if the cost does not branch on its minibatch, or has no tape."""
 
     def record(self, live: LiveOracle, names: Sequence[str], hessian: Hessian, batch: Tree) -> None:
-        record, first = super().record, leaves(batch)[0]
+        record, is_pass = super().record, isinstance(batch, Pass)
 
         def add_branch(indices: Tensor, names: Sequence[str] = (EVALUATE,)) -> None:
             self.recorder.expect(conditions := Conditions(indices, ()))
-            given = batch._replace(indices=indices) if isinstance(batch, Pass) else indices
-            record(live, names, hessian, given)
+            record(live, names, hessian, batch._replace(indices=indices) if is_pass else indices)
             if EVALUATE in self.tapes:
                 self.branches.append(Branch(conditions.found, self.tapes[EVALUATE], indices))
 
-        add_branch(first, names)
+        add_branch(first := batch.indices if is_pass else batch, names)
         if self.branches and self.branches[0].conditions:
             generators = *default_generators(first.device), *self.recorder.draws.generators
             with SameDraws(generators):
