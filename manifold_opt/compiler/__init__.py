@@ -11,7 +11,7 @@ from .cache import cache_info, counters
 from .choose import BACKENDS, plan_for_cuda
 from .compiled import Compiled, compile_iteration
 from .cpu.target import this_cpu
-from .function import CompiledFunction, NotCompiled
+from .function import CompiledFunction, NotCompiled, overwrite
 from .runtime.eager import Eager
 from .runtime.interface import MAX_STEPS, Copied, Executable, Instances, Run, Snapshot
 from .runtime.residency import audit
@@ -30,6 +30,7 @@ from .torch_private import (
     newest_autograd_node,
     pull_back,
     tensor_tables,
+    uncoalesced,
 )
 from .trace.draws import SameDraws, default_generators, drawing_row_by_row
 from .trace.enclosing import outside_any_recording
@@ -41,6 +42,7 @@ from .trace.recorder import Recorder, RecordingTooLong, active_recorder, as_when
 from .trace.recurrences import PlainRecurrences
 from .trace.scan import ABRIDGED_LENGTH, abridged_scans, scan
 from .trace.tape import COLLECTIVE, PYTHON, PythonCode, Tape
+from .windows import Window, memory_order
 
 __all__ = [
     "ABRIDGED_LENGTH",
@@ -71,6 +73,7 @@ __all__ = [
     "SameDraws",
     "Snapshot",
     "Tape",
+    "Window",
     "abridged_scans",
     "active_recorder",
     "as_when_recorded",
@@ -93,11 +96,14 @@ __all__ = [
     "layout_of",
     "leaves_used_before",
     "memory_of",
+    "memory_order",
     "newest_autograd_node",
     "outside_any_recording",
+    "overwrite",
     "plan_for_cuda",
     "pull_back",
     "scan",
     "tensor_tables",
     "this_cpu",
+    "uncoalesced",
 ]

@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ..helpers.diagnostics import Diagnostic
 from ..helpers.precision import numbers_device
 from ..helpers.trees import Tree, leaves
-from .choose import back_end
+from .choose import back_end, runs_natively
 from .cpu import Native
 from .ir.passes import optimize
 from .runtime.interface import Executable
+from .torch_private import copy_each
 from .trace.iteration import RecordedFunction, record_iteration
 from .trace.recorder import Recorder
 from .translation.translate import translate
@@ -36,14 +38,17 @@ class CompiledFunction:
         backend: str = "auto",
         device: torch.device | None = None,
         inline: bool = False,
+        overwrites: Sequence[int] = (),
     ) -> None:
         """`function` is recorded as a cost is, so that its Python numbers stay inputs.
 
         With `inline` it is recorded as a solver is: it may loop and branch through
         helpers/control.py, and its numbers are fixed. It runs on `device`, or where its inputs are.
+        `overwrites` serves `update`: its first results replace the inputs at those positions,
+        whose dtypes and numbers of entries they have.
         """
         self._recorder = recorder = Recorder()
-        self._backend = backend
+        self._backend, self._overwrites = backend, tuple(overwrites)
         self._executable: Executable | None = None
         device = device or next((x.device for x in examples), torch.device("cpu"))
         callee: Any = function
@@ -58,18 +63,26 @@ class CompiledFunction:
         self.numbers = recorder.numbers
         self.program = optimize(translate(iteration, recorder))
         self.program.is_function = True
+        for position, value in zip(overwrites, self.program.main_loop.outputs, strict=False):
+            target = examples[position]
+            if (value.size, value.dtype) != (target.numel(), target.dtype):
+                raise TypeError(f"Input {position} cannot hold the result that is to overwrite it.")
         self._own_numbers = self._vector(self.numbers)  # once, since a copy to a GPU waits for it
 
     def __call__(self, *inputs: Tensor, numbers: Sequence[float] | None = None) -> Tree:
         return self.run(self.executable(inputs), inputs, numbers)
 
     @contextlib.contextmanager
-    def results(self, *inputs: Tensor) -> Iterator[Tree]:
-        """As a call, for results that are read only inside the block. That may spare a copy."""
-        executable = self.executable(inputs)
+    def update(self, *inputs: Tensor) -> Iterator[list[Tensor]]:
+        """Overwrites inputs. Gives the other results, which hold only inside the block.
+
+        The native back end reads only the address of an input, so there its axes may be permuted.
+        """
+        executable, targets = self.executable(inputs), [inputs[i] for i in self._overwrites]
         if not isinstance(executable, Native):
-            yield self(*inputs)
+            yield overwrite(targets, leaves(self(*inputs)))
             return
+        increment_version(targets)  # so that autograd notices, as it does for torch's own writes
         with contextlib.closing(executable.start(self._parameters(inputs, None))) as run:
             run.advance(0)
             yield run.views()
@@ -78,6 +91,8 @@ class CompiledFunction:
         """It is built at the first call, whose inputs a GPU's code is checked on."""
         if self._executable is None:
             parameters = self._parameters(inputs, None)
+            if runs_natively(self._backend, self.program.device):
+                self.program.overwritten = self._overwrites
             self._executable = back_end(self._backend, self.program, parameters, fuse=False)
         return self._executable
 
@@ -101,6 +116,12 @@ class CompiledFunction:
         return torch.tensor(
             numbers, dtype=torch.float64, device=numbers_device(self.program.device)
         )
+
+
+def overwrite(targets: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+    """Copies the first results into the targets, and gives the others."""
+    copy_each(targets, [x.reshape(t.shape) for t, x in zip(targets, results, strict=False)])
+    return results[len(targets) :]
 
 
 class _Once:

@@ -313,6 +313,11 @@ def count_of_writes(tensor: Tensor) -> int:
     return int(tensor._version)
 
 
+def uncoalesced(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """Its indices and values as they are stored, with any repeats."""
+    return sparse._indices(), sparse._values()
+
+
 def copy_each(targets: list[Tensor], values: list[Tensor]) -> None:
     """`copy_` for each pair, in a few launches on a GPU."""
     if targets:

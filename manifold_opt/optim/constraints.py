@@ -63,7 +63,9 @@ class _Constraint:
 def manifold_of(parameter: Tensor) -> Any:
     """What `constrain` or geoopt has attached to it, or None."""
     own = vars(parameter)
-    return own.get(_ATTRIBUTE, own.get("manifold") if is_geoopts(own.get("manifold")) else None)
+    if _ATTRIBUTE in own or "manifold" not in own:
+        return own.get(_ATTRIBUTE)
+    return own["manifold"] if is_geoopts(own["manifold"]) else None
 
 
 def on_manifold(layout: Layout, weight: Tensor, name: str, *, warn: bool = True) -> Tensor:

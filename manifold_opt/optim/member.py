@@ -1,18 +1,19 @@
 """`Member`: one parameter of an optimizer, with its manifold and its state.
 
-optimizer.py reads the parameter's tensors through it, and hands it the new ones.
+optimizer.py reads the parameter's tensors through it.
 """
 
+import functools
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..helpers.recent import Key
 from ..manifolds import Euclidean
 from ..manifolds.layout import flat_layout, layout_for
 from .constraints import is_half, on_manifold, project_in_place
-from .update import PRECISE, VECTORS, Rule
+from .update import PRECISE, VECTORS, Rule, Stack
 
 State = dict[str, Any]
 
@@ -22,7 +23,8 @@ _MAX_STACKED = 2**15
 class Member:
     """It holds while the parameter keeps its manifold, shape, dtype and device."""
 
-    def __init__(self, parameter: Tensor, given: Any) -> None:
+    def __init__(self, parameter: Tensor, given: Any, kinds: dict[Hashable, int]) -> None:
+        """`kinds` numbers the kinds of parameters that an optimizer has met."""
         self.parameter, self.facts = parameter, facts_of(parameter, given)
         self.is_sparse = False  # as its last gradient was
         # As in torch, a complex entry with no constraint counts as two real ones.
@@ -35,16 +37,14 @@ class Member:
             project_in_place(self.layout, parameter, name)
         # Those of one kind are stacked, unless the copy would cost more than a kernel's launch.
         is_shared = parameter.numel() <= _MAX_STACKED and self.layout.key
-        self.kind = Key(is_shared or self.layout, parameter.dtype, parameter.device)
+        kind = is_shared or self.layout, parameter.dtype, parameter.device
+        self.kind = kinds.setdefault(kind, len(kinds))
+        self.layout_of_rows = functools.cache(self.layout.of_rows)
         is_curved = not isinstance(self.layout.manifold, Euclidean)
         self._extra = (PRECISE,) * (is_half(parameter) and is_curved)
 
     def as_real(self, tensor: Tensor) -> Tensor:
         return torch.view_as_real(tensor.resolve_conj()) if self._is_split else tensor
-
-    def gradient(self) -> Tensor:
-        gradient = self.parameter.grad
-        return self.as_real(torch.zeros_like(self.parameter) if gradient is None else gradient)
 
     def names(self, rule: Rule) -> tuple[str, ...]:
         """Of the tensors in its state."""
@@ -55,7 +55,7 @@ class Member:
         found = [self.parameter]
         for name in names:
             if (tensor := state.get(name)) is None:
-                tensor = state[name] = self._first(name).contiguous()
+                tensor = state[name] = self._first(name)
             found.append(tensor)
         return list(map(self.as_real, found)) if self._is_split else found
 
@@ -64,10 +64,27 @@ class Member:
         if name == PRECISE:
             return on_manifold(layout, weight, "A parameter", warn=False)
         weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
-        if name in VECTORS or self._is_split:
+        if name in VECTORS or type(layout.manifold) is Euclidean:
             return torch.zeros_like(weight)
         x = layout.point(weight)
         return layout.manifold.squared_component_norms(x, torch.zeros_like(x))
+
+
+Entry = tuple[Member, Tensor | None, State]  # with its dense gradient
+
+
+def stack_of(entries: Sequence[Entry], rule: Rule) -> Stack:
+    """Of members of one kind. The step of one that has no gradient falls on copies."""
+    first = entries[0][0]
+    names, gradients, rows, steps = first.names(rule), [], [], []
+    for member, gradient, state in entries:
+        steps.append(next_step(state))
+        tensors = member.tensors(state, names)
+        if gradient is None:
+            gradient, tensors = torch.zeros_like(member.parameter), [*map(torch.clone, tensors)]
+        gradients.append(member.as_real(gradient))
+        rows.append(tensors)
+    return Stack(first.layout, rule, names, gradients, [*zip(*rows, strict=True)], steps)
 
 
 def facts_of(parameter: Tensor, given: Any) -> tuple[Any, ...]:

@@ -3,26 +3,25 @@
 A subclass says only how a parameter group becomes a `Rule`.
 """
 
-import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..compiler import BACKENDS, copy_each
+from ..compiler import BACKENDS, uncoalesced
 from ..driver.solve import isolated
 from ..helpers.diagnostics import SlowPathWarner
 from ..method.settings import one_of
 from .constraints import is_half, manifold_of
-from .member import Member, facts_of, next_step
-from .update import Rule, Stack, Update, updated
+from .member import Entry, Member, State, facts_of, next_step, stack_of
+from .rows import Rows
+from .update import Rule, Stack, Update, update
 
 Group = dict[str, Any]
 
 _LACKING = "capturable", "differentiable"
-_FEWEST_ROWS = 64
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -32,7 +31,8 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def _forget(self) -> None:
-        self._members: dict[Tensor, Member] = {}
+        self._members: dict[int, Member] = {}
+        self._kinds: dict[Hashable, int] = {}
         self._warner = SlowPathWarner(strict=self._choices[1])
         self._latest: Update | None = None
 
@@ -65,9 +65,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _member(self, parameter: Tensor, group: Group) -> Member:
         given = manifold_of(parameter) if group.get("manifold") is None else group["manifold"]
-        member = self._members.get(parameter)
+        member = self._members.get(id(parameter))  # It holds the parameter, so the id is unique.
         if member is None or member.facts != facts_of(parameter, given):
-            member = self._members[parameter] = Member(parameter, given)
+            member = self._members[id(parameter)] = Member(parameter, given, self._kinds)
         return member
 
     # Steps.
@@ -82,9 +82,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @isolated
     def _step(self) -> None:
-        on_devices = defaultdict[torch.device, list[tuple[list[Member], Rule]]](list)
+        on_devices = defaultdict[torch.device, list[Stack]](list)
+        moved = list[tuple[State, int]]()
         for group in self.param_groups:
-            rule, alike = self._checked_rule(group), defaultdict[Hashable, list[Member]](list)
+            rule, alike = self._checked_rule(group), defaultdict[int, list[Entry]](list)
             for parameter in group["params"]:
                 gradient = parameter.grad
                 # One that lacks a gradient for a while keeps its place, so nothing recompiles.
@@ -93,69 +94,43 @@ class Optimizer(torch.optim.Optimizer):
                 member = self._member(parameter, group)
                 member.is_sparse = member.is_sparse if gradient is None else gradient.is_sparse
                 if not member.is_sparse:
-                    alike[member.kind].append(member)
+                    alike[member.kind].append((member, gradient, self.state[parameter]))
                 elif gradient is not None:
-                    self._step_rows(member, gradient.coalesce(), group)
-            for members in alike.values():
-                on_devices[members[0].parameter.device].append((members, rule))
-        for work in on_devices.values():
-            self._step_whole(work)
-
-    def _step_whole(self, work: Sequence[tuple[list[Member], Rule]]) -> None:
-        states = [[self.state[member.parameter] for member in members] for members, _ in work]
-        stacks, places = [], []
-        for (members, rule), own in zip(work, states, strict=True):
-            names, steps = members[0].names(rule), [*map(next_step, own)]
-            places.append(
-                tensors := [m.tensors(s, names) for m, s in zip(members, own, strict=True)]
-            )
-            weights, *moments = map(_stacked, zip(*tensors, strict=True))
-            gradients = _stacked([member.gradient() for member in members])
-            by_name = dict(zip(names, moments, strict=True))
-            stacks.append(Stack(members[0].layout, rule, weights, gradients, by_name, steps))
-        targets, values = list[Tensor](), list[Tensor]()
-        with self._updated(stacks) as new:
-            for (members, _), own, old, stack, stacked in zip(
-                work, states, places, stacks, new, strict=True
-            ):
-                for i, row in enumerate(zip(*map(torch.unbind, stacked), strict=True)):
-                    if members[i].parameter.grad is not None:
-                        targets += old[i]
-                        values += row
-                        own[i]["step"] = stack.steps[i]
-            copy_each(targets, values)
+                    self._step_rows(member, gradient, group)
+            for entries in alike.values():
+                stack = stack_of(entries, rule)
+                on_devices[stack.gradients[0].device].append(stack)
+                pairs = zip(entries, stack.steps, strict=True)
+                moved += [(state, step) for (_, grad, state), step in pairs if grad is not None]
+        for stacks in on_devices.values():
+            update(stacks, self._choices[0], self._report)
+        for state, step in moved:
+            state["step"] = step
 
     def _step_rows(self, member: Member, gradient: Tensor, group: Group) -> None:
         """Only those that have a gradient, as `torch.optim.SparseAdam` does."""
-        parameter, state = member.parameter, self.state[member.parameter]
-        count, step = len(gradient.values()), next_step(state)
-        # The last row is repeated up to a power of two, so that few sizes are compiled.
-        size = max(_FEWEST_ROWS, 1 << (count - 1).bit_length())
-        if (layout := member.layout.of_rows(size)) is None or gradient.sparse_dim() != 1:
+        if member.layout_of_rows(1) is None or gradient.sparse_dim() != 1:
             raise ValueError(
                 f"A parameter on {member.layout.manifold} has a sparse gradient, but its rows "
                 "cannot move one by one. Pass sparse=False, or use a manifold of vectors."
             )
+        step = next_step(state := self.state[member.parameter])
         names = member.names(rule := self._checked_rule(group, step))
-        whole = member.tensors(state, names)
-        if count:
-            padded = torch.arange(size, device=parameter.device).clamp(max=count - 1)
-            rows = gradient.indices()[0].index_select(0, padded)
-            weights, *moments = (tensor.index_select(0, rows)[None] for tensor in whole)
-            gradients = member.as_real(gradient.values()).index_select(0, padded)[None]
-            by_name = dict(zip(names, moments, strict=True))
-            with self._updated([Stack(layout, rule, weights, gradients, by_name, [step])]) as (
-                new,
-            ):
-                for target, value in zip(whole, new, strict=True):
-                    target.index_copy_(0, rows[:count], value[0, :count].to(target.dtype))
+        tables, (indices, values) = member.tensors(state, names), uncoalesced(gradient)
+        if len(values):
+            rows = Rows(indices[0], member.as_real(values))
+            layout = member.layout_of_rows(len(rows.gradients))
+            assert layout is not None
+            columns: list[Sequence[Tensor]] = [[rows.read(table)] for table in tables]
+            stack = Stack(layout, rule, names, [rows.gradients], columns, [step])
+            update([stack], self._choices[0], self._report)
+            for table, (new,) in zip(tables, columns, strict=True):
+                rows.write(table, new)
         state["step"] = step
 
-    @contextlib.contextmanager
-    def _updated(self, stacks: list[Stack]) -> Iterator[list[list[Tensor]]]:
-        with updated(stacks, self._choices[0]) as (new, self._latest):
-            self._warner.warn(self._latest.diagnostics)
-            yield new
+    def _report(self, chosen: Update) -> None:
+        self._latest = chosen
+        self._warner.warn(chosen.diagnostics)
 
     # Saving.
 
@@ -188,9 +163,3 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if "_choices" in state:  # `load_state_dict` comes here too
             self._forget()
-
-
-def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    return (torch.stack(tuple(tensors)) if len(tensors) > 1 else tensors[0][None]).as_subclass(
-        Tensor
-    )

@@ -40,3 +40,26 @@ def test_steps_agree_with_the_cpu_and_never_sync(backend, kind, options):
         trained(kind, "cpu", "native", **options),
     )
     torch.testing.assert_close(ours, expected, rtol=1e-10, atol=1e-10)
+
+
+def embedded(manifold, device, backend):
+    table = nn.Embedding.from_pretrained(normal(9, 3).to(device) / 8, freeze=False, sparse=True)
+    mo.constrain(table, "weight", manifold)
+    optimizer = mo.optim.Adam(table.parameters(), 0.1, backend=backend, strict=True)
+    for step, rows in enumerate([[4, 1, 4], [7, 0, 7, 7, 1], [2, 4]]):
+        optimizer.zero_grad()
+        looked_up = table(torch.tensor(rows, device=device))
+        looked_up.backward(normal(len(rows), 3, seed=step).to(device))
+        torch.cuda.set_sync_debug_mode("error" if step else "default")
+        try:
+            optimizer.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert optimizer.backend == backend
+    return table.weight.detach().cpu()
+
+
+@pytest.mark.parametrize("manifold", [mo.Euclidean, mo.PoincareBall])
+def test_sparse_steps_agree_with_the_cpu_and_never_sync(backend, manifold):
+    ours, expected = embedded(manifold, "cuda", backend), embedded(manifold, "cpu", "native")
+    torch.testing.assert_close(ours, expected, rtol=1e-10, atol=1e-10)

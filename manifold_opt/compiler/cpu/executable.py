@@ -82,11 +82,10 @@ class _NativeRun:
         copies = map(torch.from_numpy, map(numpy.ndarray.copy, self._workspace.outputs))
         return unflatten(self._native.program.outputs, copies)
 
-    def views(self) -> Tree:
-        """The outputs themselves, which hold only until the run is closed."""
-        return unflatten(
-            self._native.program.outputs, map(torch.from_numpy, self._workspace.outputs)
-        )
+    def views(self) -> list[Tensor]:
+        """The outputs that lie in the workspace. They hold only until the run is closed."""
+        first = len(self._native.program.overwritten)
+        return list(map(torch.from_numpy, self._workspace.outputs[first:]))
 
     def snapshot(self) -> PackedState:
         return PackedState(self._native.layout, self._workspace.state.copy())

@@ -11,13 +11,15 @@ from .expressions import expression, type_name
 from .schedule import VectorSchedule
 
 _SMALL = 64
+_WORTH_LANES = 4  # matrices. Alone, each is factorised without vectors.
 
 
 def lower_cholesky(schedule: VectorSchedule, node: Node, a: Array) -> list[Array] | None:
     options, n = dict(node.attribute.kwargs), a.shape[-1]
     if n > _SMALL or not a.window.size or options.get("check_errors"):
         return None
-    factor = schedule.allocate(a.shape, a.dtype)
+    is_stack = len(a.shape) == 3 and a.shape[0] >= _WORTH_LANES
+    factor = schedule.allocate(a.shape, a.dtype, 0 if is_stack else None)
     info = schedule.allocate(a.shape[:-2], torch.int32)
     schedule.copy(Literal(0, a.dtype), factor)
     a, low = (a.transposed(), factor.transposed()) if options.get("upper") else (a, factor)

@@ -53,6 +53,8 @@ class NativePlan:
         schedule = CpuSchedule(target, program.dtype, image_shapes(program.body))
         steps, self.state, self.is_remembered = lower(program, schedule)
         self._state_buffers = {array.buffer for array in self.state}
+        # Results that go into parameters take no room here: the log's row fills their places.
+        self.state[: len(program.overwritten)] = self.state[-1:] * len(program.overwritten)
         self._fused = {
             id(part): join_strips(
                 target, fuse(part, self._state_buffers), with_sums=not target.fixes_rounding

@@ -19,6 +19,7 @@ _LEAST_LENGTH = 32
 MAX_ROWS = 64  # each is a stream through memory, and a processor follows only so many
 _MAX_GROUPS = 32  # in one C function
 _MAX_STRETCH = 200  # a longer one is an unrolled loop, whose kernels repeat only if they are small
+_MANY_PIECES = 4
 _LARGE = 2**16  # bytes, which overflow the first cache
 
 
@@ -87,11 +88,24 @@ def _axis(group: Group, with_sums: bool) -> _VectorAxis | None:
         return None
     if not group.reads:  # a filling, as of the table that a strip will add into
         return None
+    if _moves_a_piece(group) or (
+        len(shape) == 1 and any(b.parameter is not None for b in group.writes)
+    ):
+        return None
     # A sum along the axis is carried from one vector to the next, in a single register.
     is_total = with_sums and len(group.reduced_axes) == len(shape)
     if len(shape) - 1 in group.reduced_axes and not is_total:
         return None
     return _VectorAxis(shape[-1], lane_bytes)
+
+
+def _moves_a_piece(group: Group) -> bool:
+    """Between a parameter and a part of a stack. Alone, all such copies share one C function."""
+    if len(group.reads) != 1 or len(group.writes) != 1 or len(group.statements) > 1:
+        return False
+    small, large = sorted((*group.reads, *group.writes), key=lambda buffer: buffer.size)
+    is_piece = small.parameter is not None and large.size >= _MANY_PIECES * small.size
+    return is_piece and small.size == math.prod(shape_of(group))
 
 
 def _gains(group: Group, axis: _VectorAxis) -> bool:

@@ -50,6 +50,8 @@ class NativeWorkspace:
             ctypes.addressof(self._addresses),
             self._memory.data_ptr(),
         ]
+        are_dense = all(value.layout is torch.strided for value in program.body.parameters)
+        self._address = Tensor.data_ptr if are_dense else address
         self._parameters: Sequence[Tensor] = ()
         self._objects: dict[Array | Value, Any] = {}
 
@@ -60,7 +62,7 @@ class NativeWorkspace:
 
     def begin(self, parameters: Sequence[Tensor]) -> None:
         self.machine[NEXT] = self.machine[ROWS_LOGGED] = 0
-        self.machine[_BASES + 1 : _BASES + 1 + len(parameters)] = list(map(address, parameters))
+        self.machine[_BASES + 1 : _BASES + 1 + len(parameters)] = [*map(self._address, parameters)]
         self.hold(parameters)
 
     def forget_last_step(self) -> None:

@@ -196,6 +196,8 @@ class Program:
     baked_numbers: dict[int, str]  # the user's numbers that are not inputs, in hexadecimal
     is_function: bool = False  # then it takes no step, and its first state is its result
     shares_products: bool = False  # whether that pass has run
+    # Positions of parameters, into which a function's first results go instead of into its state.
+    overwritten: tuple[int, ...] = ()
 
     @property
     def device(self) -> torch.device:

@@ -146,6 +146,9 @@ def _join_earlier_groups(groups: list[Group], state: Set[Buffer]) -> list[Group]
 
 
 def _related(earlier: Group, later: Group) -> bool:
+    if any(buffer.parameter is not None for buffer in later.writes):
+        # Alike results of a function keep loops of their own, which then share their code.
+        return not earlier.writes.keys().isdisjoint(later.reads)
     is_scalar = later.loop is not None and not later.loop[0]
     return is_scalar or any(b in earlier.reads or b in earlier.writes for b in later.reads)
 

@@ -33,6 +33,8 @@ def lower(program: Program, schedule: Schedule) -> Lowered:
     lowering = _Lowering(schedule, parameters)
     schedule.expendable = scattered_again(program.body)
     lowering.nodes(program.body.nodes[:-1])
+    if program.overwritten:
+        return Lowered(schedule.top.steps, lowering.overwrite(program), None)
     state, is_remembered = lowering.main_loop(program.main_loop)
     return Lowered(schedule.top.steps, state, is_remembered)
 
@@ -140,6 +142,22 @@ class _Lowering:
             else:
                 schedule.copy(piece, target)
         return result
+
+    def overwrite(self, program: Program) -> list[Array]:
+        """The main loop of a function, whose state begins with arrays of its parameters."""
+        node, declared = program.main_loop, program.body.parameters
+        targets = [
+            Array(self.array(declared[position]).buffer, whole(value.shape))
+            for position, value in zip(program.overwritten, node.outputs, strict=False)
+        ]
+        flag, *state = carried = [
+            *self._new_arrays(node.inputs[:1]),
+            *targets,
+            *self._new_arrays(node.outputs[len(targets) :]),
+        ]
+        self._assign(carried, node.inputs)
+        self.schedule.add(While(flag, []))
+        return state
 
     def main_loop(self, node: Node) -> tuple[list[Array], Array | None]:
         if (reuse := find_reuse(node.blocks[0])) is None:
