@@ -89,7 +89,9 @@ def test_a_small_lstm_compiles(options):
     check([Case("lstm", with_derivatives(layer), args, closely)])
 
 
-@pytest.mark.parametrize(("length", "batch", "width"), [(2, 1, 65), (2, 65, 64), (257, 1, 2)])
+@pytest.mark.parametrize(
+    ("length", "batch", "width"), [(2, 1, 65), (2, 129, 64), (2, 64, 129), (257, 1, 2)]
+)
 def test_a_large_or_long_lstm_stays_with_torch(length, batch, width):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("Without oneDNN, torch itself runs an LSTM as plain ops.")

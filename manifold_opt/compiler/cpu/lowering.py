@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Sequence
 import torch
 
 from ..ir.indexing import GATHERS, SCATTERS
-from ..ir.program import Node, Value
+from ..ir.program import Block, Node, Value
 from ..loops.arrays import Array, Buffer
 from ..loops.fuse import Group
 from ..loops.steps import Work
@@ -15,6 +15,7 @@ from .factorizations import lower_cholesky, lower_eigh, lower_triangular_solve
 from .gathers import lower_gather, lower_scatter
 from .matmul import lower_matmul
 from .nests import lower_iota
+from .pooling import lower_max_pool, lower_max_pool_backward
 from .rows import put_row, stacked_axis, take_row
 from .schedule import VectorSchedule
 from .sparse import lower_sparse_matmul
@@ -23,6 +24,8 @@ from .strip_kernels import work_of
 KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
     "iota": lower_iota,
     "cumsum": lower_cumsum,
+    "max_pool2d_with_indices": lower_max_pool,
+    "max_pool2d_with_indices_backward": lower_max_pool_backward,
     "matmul": lower_matmul,
     "sparse_matmul": lower_sparse_matmul,
     "linalg_cholesky_ex": lower_cholesky,
@@ -34,7 +37,23 @@ KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
 """`lower(schedule, node, *inputs)` gives a node's outputs, or None to leave the node to torch."""
 
 
+_WORTH_HOLDING = 2**12  # entries
+
+
 class CpuSchedule(VectorSchedule):
+    def hold_between_calls(self, body: Block) -> None:
+        """What passes only from one call of torch to another stays torch's, and is not copied."""
+
+        def is_torchs(node: Node) -> bool:
+            # An op of the user's own may return its input, whose memory is then used again.
+            return node.op == "call" and node.name not in KERNELS and not node.attribute.is_custom
+
+        for block in body.blocks():
+            calls = [node for node in block.nodes if is_torchs(node)]
+            made = {v for node in calls for v in node.outputs if v.size >= _WORTH_HOLDING}
+            others = (node.uses() for node in block.nodes if made and not is_torchs(node))
+            self.held |= made.difference(block.results, *others)
+
     def allocate_stack(self, shape: Shape, dtype: torch.dtype) -> Array:
         return self.allocate(shape, dtype, stacked_axis(shape))
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..ir.program import SYMMETRIC, Node, Value
+from ..ir.evaluate import evaluator
+from ..ir.program import SYMMETRIC, Node
 from ..loops.arrays import Array, round_up
 from ..loops.steps import Callback, Kernel
 from ..loops.target import Target
@@ -37,12 +38,14 @@ class _Tile(NamedTuple):
 def lower_matmul(schedule: VectorSchedule, node: Node, a: Array, b: Array) -> list[Array] | None:
     shape, inner = node.outputs[0].shape, a.shape[-1]
     along, is_large = vector_axis(shape) - len(shape), _is_large(*shape[-2:], inner)
-    if not a.dtype.is_floating_point or (is_large and (along != -2 or shape[-1] == 1)):
+    if not a.dtype.is_floating_point:
         return None
     out = schedule.allocate(shape, a.dtype)
-    if is_large:  # BLAS, too, is quicker with its result contiguous along the long axis.
-        factors: list[Array | Value] = [b.transposed(), a.transposed()]
-        schedule.add(Callback(node, lambda x, y: [x @ y], factors, [out.transposed()]))
+    if is_large:
+        # BLAS, too, is quicker with its result contiguous along the long axis.
+        is_turned = along == -2 and shape[-1] > 1
+        arrays = [x.transposed() for x in (b, a, out)] if is_turned else [a, b, out]
+        schedule.add(_by_blas(node, *arrays))
     elif node.attribute == SYMMETRIC and shape[1] == 1:
         symmetric_product(schedule, a, b, out)
     elif along < -2 and math.prod(shape[-2:]) * inner <= _TINY:
@@ -54,6 +57,14 @@ def lower_matmul(schedule: VectorSchedule, node: Node, a: Array, b: Array) -> li
     else:
         _product(schedule, b.transposed(), a.transposed(), out.transposed())
     return [out]
+
+
+def _by_blas(node: Node, a: Array, b: Array, out: Array) -> Callback:
+    """A single product goes straight into its array, since BLAS takes rows with any padding."""
+    multiply = evaluator(node)
+    if len(out.shape) > 2:
+        return Callback(node, lambda x, y: [multiply(x, y)], [a, b], [out])
+    return Callback(node, lambda x, y, z: multiply(x, y, out=z), [a, b], [out], takes_outputs=True)
 
 
 def _is_large(*sizes: int) -> bool:

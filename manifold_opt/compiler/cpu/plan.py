@@ -51,6 +51,7 @@ class NativePlan:
         self._loops: list[tuple[int, int]] = []
         rewrite_lookups(program)
         schedule = CpuSchedule(target, program.dtype, image_shapes(program.body))
+        schedule.hold_between_calls(program.body)
         steps, self.state, self.is_remembered = lower(program, schedule)
         self._state_buffers = {array.buffer for array in self.state}
         # Results that go into parameters take no room here: the log's row fills their places.

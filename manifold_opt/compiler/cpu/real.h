@@ -23,8 +23,9 @@
 #define UNARY(f) BY_LANES(NAME(f), LIBM(f))
 #define BINARY(f) BY_LANES_2(NAME(f), LIBM(f))
 UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(asinh) UNARY(acosh)
-UNARY(atanh) UNARY(erf) UNARY(erfc) UNARY(exp2) UNARY(log2) UNARY(log10)
+UNARY(atanh) UNARY(erfc) UNARY(exp2) UNARY(log2) UNARY(log10)
 UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(trunc) BINARY(atan2) BINARY(hypot) BINARY(fmod)
+BY_LANES(NAME(slow_erf), LIBM(erf))
 BY_LANES(NAME(slow_sin), LIBM(sin))
 BY_LANES(NAME(slow_cos), LIBM(cos))
 BY_LANES_2(NAME(slow_pow), LIBM(pow))
@@ -84,6 +85,18 @@ SHARED V NAME(expm1)(V x) {
 SHARED V NAME(tanh)(V x) {
   V t = NAME(expm1)(-2 * NAME(fabs)(x));
   return NAME(copysign)(t / (t + 2), x);
+}
+
+/* For GELU in float32. The polynomials are fits of erf(x) / x below 1, and of log erfc(x) up to 4. */
+SHARED V NAME(erf)(V x) {
+  if (BITS == 64) return NAME(slow_erf)(x);
+  V a = NAME(fabs)(x), z = a * a;
+  a = IF(a > 4, ALL(4), a);
+  V p = (S)-0.026854212 + z * ((S)0.00518908743 + z * ((S)-0.00080168643 + z * (S)7.87587511e-5));
+  p = (S)1.12837917 + z * ((S)-0.376126267 + z * ((S)0.112835947 + z * p));
+  V q = (S)0.024724492 + a * ((S)-0.00403984144 + a * ((S)4.10908344e-4 + a * (S)-1.93347334e-5));
+  q = (S)8.21179202e-5 + a * ((S)-1.12911771 + a * ((S)-0.634060254 + a * ((S)-0.107585899 + a * q)));
+  return NAME(copysign)(IF(a < 1, a * p, 1 - NAME(exp)(q)), x);
 }
 
 /* x = 2^e (1 + f) with 1 + f near 1, and log(1 + f) = 2 atanh(f / (2 + f)). */

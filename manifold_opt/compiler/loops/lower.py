@@ -57,9 +57,12 @@ class _Lowering:
 
     def nodes(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            # A sparse output has no place here: Python holds it.
-            dense = [value for value in node.outputs if value.layout is torch.strided]
-            self._where.update(zip(dense, self._node(node), strict=True))
+            placed = filter(self._is_array, node.outputs)
+            self._where.update(zip(placed, self._node(node), strict=True))
+
+    def _is_array(self, value: Value) -> bool:
+        """Otherwise it has no place here: Python holds it."""
+        return value.layout is torch.strided and value not in self.schedule.held
 
     def _node(self, node: Node) -> Sequence[Array | Literal]:
         if node.op == "constant":
@@ -98,7 +101,7 @@ class _Lowering:
         return self._templates[key].invoke(self.schedule, inputs)
 
     def _operands(self, node: Node) -> list[Array | Value]:
-        return [self.array(v) if v.layout is torch.strided else v for v in node.inputs]
+        return [self.array(v) if self._is_array(v) else v for v in node.inputs]
 
     def _view(self, base: Array | Literal, window: Window) -> Array | Literal:
         return base if isinstance(base, Literal) else self.schedule.view(base, window)
@@ -106,7 +109,7 @@ class _Lowering:
     def _callback(self, node: Node) -> list[Array]:
         outputs: list[Array | Value] = []
         for value in node.outputs:
-            if value.layout is torch.strided:
+            if self._is_array(value):
                 outputs.append(self.schedule.allocate_result(value))
             else:
                 self.schedule.home[value] = self.schedule.scope
@@ -170,6 +173,7 @@ class _Lowering:
         """The evaluation is lowered first, since the proposal reads what it leaves."""
         schedule, bases = self.schedule, [part.candidate for part in reuse.parts]
         schedule.expendable -= {*reuse.twins, *reuse.twins.values()}
+        schedule.held -= {*reuse.twins, *reuse.twins.values()}
         evaluation, proposal, restart = (Scope(schedule.scope.loop_depth) for _ in range(3))
         again = schedule.allocate((), torch.bool)
         with schedule.inside(evaluation):

@@ -42,6 +42,7 @@ class Schedule(abc.ABC):
         self.top = self.scope = Scope(0)
         self.home: dict[Any, Scope] = {}  # where each buffer or Python object gets its value
         self.expendable: set[Value] = set()  # what its one user may overwrite
+        self.held: set[Value] = set()  # dense values that Python holds, as it does sparse ones
 
     @abc.abstractmethod
     def allocate(self, shape: Shape, dtype: torch.dtype, axis: int | None = None) -> Array:

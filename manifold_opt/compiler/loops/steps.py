@@ -105,6 +105,8 @@ class Callback:
         if self.takes_outputs:
             self.function(*map(tensor_of, self.inputs + self.outputs))
             return
+        for output in self.outputs if objects else ():
+            objects.pop(output, None)  # so that the old and the new are never both in memory
         results = self.function(*map(tensor_of, self.inputs))
         for output, result in zip(self.outputs, results, strict=True):
             if isinstance(output, Array):

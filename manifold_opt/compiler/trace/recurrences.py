@@ -6,7 +6,7 @@ They also stand in for a small LSTM on the CPU, as one of substitutes.py.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -19,7 +19,9 @@ from ..torch_private import is_flattening_weights
 State: TypeAlias = Sequence[Tensor]  # h, and for an LSTM c
 Update: TypeAlias = Callable[[Tensor, Tensor, State], State]  # from the gates of x and of h
 
-_MAX_WIDTH = 64  # hidden units, at a batch of as many
+_NARROW, _MAX_WIDTH = 64, 128  # hidden units
+_MAX_GATES = 2**15  # entries in one step, beyond which oneDNN's threads pay
+_IN_CACHE = 2**14  # entries
 _MAX_UNROLLED = 256  # steps, each of which takes time to record
 
 
@@ -92,10 +94,12 @@ def _packed_layers(
             index = layer * directions + direction
             w_ih, w_hh, *rest = parameters[index * count : (index + 1) * count]
             b_ih, b_hh, *projection = rest if has_biases else [None, None, *rest]
+            if has_biases and update is not _gru:  # whose reset gate scales b_hh alone
+                b_ih, b_hh = b_ih + b_hh, None
             order = -1 if direction else 1
             state: State = [part[index] for part in ([hx] if isinstance(hx, Tensor) else hx)]
             steps = []
-            for gates in F.linear(rows, w_ih, b_ih).split_with_sizes(batch_sizes)[::order]:
+            for gates in _gates_of_inputs(rows, batch_sizes, w_ih, b_ih, order):
                 # Packed sequences are sorted by length, so those that have this time come first.
                 active = [part[: len(gates)] for part in state]
                 h, *others = update(gates, F.linear(active[0], w_hh, b_hh), active)
@@ -105,6 +109,17 @@ def _packed_layers(
             finals.append(state)
         rows = torch.cat(outputs, -1)
     return rows, *map(torch.stack, zip(*finals, strict=True))
+
+
+def _gates_of_inputs(
+    rows: Tensor, batch_sizes: list[int], weight: Tensor, bias: Tensor | None, order: int
+) -> Iterator[Tensor]:
+    """Of one time after another. A CPU takes only as many at once as stay in its cache."""
+    span = max(1, _IN_CACHE // (batch_sizes[0] * len(weight))) if rows.is_cpu else len(batch_sizes)
+    blocks = [batch_sizes[start : start + span] for start in range(0, len(batch_sizes), span)]
+    pairs = zip(rows.split_with_sizes([*map(sum, blocks)]), blocks, strict=True)
+    for block, sizes in [*pairs][::order]:
+        yield from F.linear(block, weight, bias).split_with_sizes(sizes)[::order]
 
 
 def _with_first_rows(old: Tensor, rows: Tensor) -> Tensor:
@@ -127,7 +142,9 @@ def small_lstm(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     if is_padded and input.is_cpu and input.dtype == torch.float32:
         (_, c), *_, batch_first = args
         runs, batch, width = c.shape  # one run for each layer and direction
-        is_small = width <= _MAX_WIDTH and batch * width**2 <= _MAX_WIDTH**3
+        # Each step adds to the weights' whole gradient, which a wide layer must spread over rows.
+        is_small = width <= max(_NARROW, min(_MAX_WIDTH, 4 * batch))
+        is_small &= 4 * batch * width <= _MAX_GATES or batch * width**2 <= _NARROW**3
         is_short = runs * input.shape[1 if batch_first else 0] <= _MAX_UNROLLED
         if is_small and is_short and not torch.is_autocast_enabled("cpu"):
             return _layers(_lstm, input, *args)

@@ -155,6 +155,14 @@ def softmax(x: Term, dim: int, _half_to_float: bool) -> Term:
     return weights / weights.reduce("sum", dim)
 
 
+@formula("_safe_softmax")
+def safe_softmax(x: Term, dim: int, dtype: torch.dtype | None = None) -> Term | None:
+    """That of attention, which gives zeros where a mask has left nothing."""
+    if dtype not in (None, x.value.dtype):
+        return None
+    return softmax(x, dim, False).where(x.reduce("amax", dim).ne(-math.inf), 0)
+
+
 @formula("_log_softmax")
 def log_softmax(x: Term, dim: int, _half_to_float: bool) -> Term:
     shifted = x - x.reduce("amax", dim)
