@@ -34,6 +34,8 @@ def lower(program: Program, schedule: Schedule) -> Lowered:
     schedule.expendable = scattered_again(program.body)
     schedule.unfilled = read_only_where_written(program.body)
     lowering.nodes(program.body.nodes[:-1])
+    if program.overwritten:
+        return Lowered(schedule.top.steps, lowering.overwrite(program), None)
     state, is_remembered = lowering.main_loop(program.main_loop)
     return Lowered(schedule.top.steps, state, is_remembered)
 
@@ -56,9 +58,12 @@ class _Lowering:
 
     def nodes(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            # A sparse output has no place here: Python holds it.
-            dense = [value for value in node.outputs if value.layout is torch.strided]
-            self._where.update(zip(dense, self._node(node), strict=True))
+            placed = filter(self._is_array, node.outputs)
+            self._where.update(zip(placed, self._node(node), strict=True))
+
+    def _is_array(self, value: Value) -> bool:
+        """Otherwise it has no place here: Python holds it."""
+        return value.layout is torch.strided and value not in self.schedule.held
 
     def _node(self, node: Node) -> Sequence[Array | Literal]:
         if node.op == "constant":
@@ -97,7 +102,7 @@ class _Lowering:
         return self._templates[key].invoke(self.schedule, inputs)
 
     def _operands(self, node: Node) -> list[Array | Value]:
-        return [self.array(v) if v.layout is torch.strided else v for v in node.inputs]
+        return [self.array(v) if self._is_array(v) else v for v in node.inputs]
 
     def _view(self, base: Array | Literal, window: Window) -> Array | Literal:
         return base if isinstance(base, Literal) else self.schedule.view(base, window)
@@ -105,7 +110,7 @@ class _Lowering:
     def _callback(self, node: Node) -> list[Array]:
         outputs: list[Array | Value] = []
         for value in node.outputs:
-            if value.layout is torch.strided:
+            if self._is_array(value):
                 outputs.append(self.schedule.allocate_result(value))
             else:
                 self.schedule.home[value] = self.schedule.scope
@@ -142,6 +147,22 @@ class _Lowering:
                 schedule.copy(piece, target)
         return result
 
+    def overwrite(self, program: Program) -> list[Array]:
+        """The main loop of a function, whose state begins with arrays of its parameters."""
+        node, declared = program.main_loop, program.body.parameters
+        targets = [
+            Array(self.array(declared[position]).buffer, whole(value.shape))
+            for position, value in zip(program.overwritten, node.outputs, strict=False)
+        ]
+        flag, *state = carried = [
+            *self._new_arrays(node.inputs[:1]),
+            *targets,
+            *self._new_arrays(node.outputs[len(targets) :]),
+        ]
+        self._assign(carried, node.inputs)
+        self.schedule.add(While(flag, []))
+        return state
+
     def main_loop(self, node: Node) -> tuple[list[Array], Array | None]:
         if (reuse := find_reuse(node.blocks[0])) is None:
             return self._loop(node), None
@@ -153,6 +174,7 @@ class _Lowering:
         """The evaluation is lowered first, since the proposal reads what it leaves."""
         schedule, bases = self.schedule, [part.candidate for part in reuse.parts]
         schedule.expendable -= {*reuse.twins, *reuse.twins.values()}
+        schedule.held -= {*reuse.twins, *reuse.twins.values()}
         evaluation, proposal, restart = (Scope(schedule.scope.loop_depth) for _ in range(3))
         again = schedule.allocate((), torch.bool)
         with schedule.inside(evaluation):

@@ -43,6 +43,7 @@ class Schedule(abc.ABC):
         self.home: dict[Any, Scope] = {}  # where each buffer or Python object gets its value
         self.expendable: set[Value] = set()  # what its one user may overwrite
         self.unfilled: set[Node] = set()  # scatters whose base is never read
+        self.held: set[Value] = set()  # dense values that Python holds, as it does sparse ones
 
     @abc.abstractmethod
     def allocate(self, shape: Shape, dtype: torch.dtype, axis: int | None = None) -> Array:
