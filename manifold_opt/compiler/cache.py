@@ -58,12 +58,13 @@ def fetch(program: str, compiler: str | None) -> bytes | None:
     """The library of `program`, as built by `compiler`, or by any if that is None."""
     try:
         folder = _private_folder()
-        pattern = f"{_key(program, 32)}-{_key(compiler, 16) if compiler else '*'}.library"
-        if (path := next(folder.glob(pattern), None)) is None:
+        name = f"{_key(program, 32)}-{_key(compiler, 16) if compiler else '*'}.library"
+        # A search would read the whole folder, which may hold thousands of libraries.
+        if (path := folder / name if compiler else next(folder.glob(name), None)) is None:
             return None
         _require_private(path)
         content = path.read_bytes()
-    except FileNotFoundError:  # another process has just pruned it
+    except FileNotFoundError:  # it was never built, or another process has just pruned it
         return None
     except OSError as error:
         raise _unusable(error) from error
@@ -95,15 +96,21 @@ def store(program: str, compiler: str, library: bytes) -> None:
 def prune(max_bytes: int) -> None:
     """Delete the libraries that were used longest ago, until the rest fit."""
     files = []
-    for path in cache_folder().glob("*"):
-        if _OUR_NAMES.fullmatch(path.name):
-            with contextlib.suppress(FileNotFoundError):
-                status = path.stat()
-                files.append((status.st_mtime_ns, max(status.st_size, 1), path))
+    try:  # each compilation comes here, and `glob` takes several times as long
+        entries = list(os.scandir(cache_folder()))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return
+    for entry in entries:
+        if _OUR_NAMES.fullmatch(entry.name):
+            try:
+                status = entry.stat()
+            except FileNotFoundError:
+                continue
+            files.append((status.st_mtime_ns, max(status.st_size, 1), entry.path))
     total = 0
     for _, size, path in sorted(files, reverse=True):
         if (total := total + size) > max_bytes:
-            path.unlink(missing_ok=True)
+            Path(path).unlink(missing_ok=True)
 
 
 def _private_folder() -> Path:
