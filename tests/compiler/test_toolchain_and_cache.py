@@ -1,9 +1,9 @@
 """The C compiler and the cache on disk survive faults. Each is caused for real."""
 
+import contextlib
 import os
 import shutil
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,11 +11,8 @@ import torch
 import manifold_opt as mo
 from manifold_opt.compiler import cache
 
-from ..support.problems import (
-    run_python,
-    script_in,
-    unit,
-)
+from ..support.forks import Fork, run_in_fork
+from ..support.problems import run_python, script_in, unit
 
 SOLVE = """
     import os, resource, signal, warnings, manifold_opt as mo
@@ -27,8 +24,8 @@ SOLVE = """
 """
 
 
-def solve_in_new_process(folder, before="", **environment):
-    return run_python(SOLVE.format(before=before), MANIFOLD_OPT_CACHE=folder, **environment)
+def solve_in_new_process(folder, before="", run=run_in_fork, **environment):
+    return run(SOLVE.format(before=before), MANIFOLD_OPT_CACHE=folder, **environment)
 
 
 @pytest.mark.parametrize(
@@ -98,12 +95,15 @@ def test_another_compiler_or_cpu_gets_its_own_library(tmp_path):
     assert solve_in_new_process(folder) == "native 0 0"
     assert solve_in_new_process(folder, CC=wrapper) == "native 0 0"
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        assert solve_in_new_process(folder, ATEN_CPU_CAPABILITY="default") == "native 0 0"
+        printed = solve_in_new_process(folder, run=run_python, ATEN_CPU_CAPABILITY="default")
+        assert printed == "native 0 0"
 
 
 def test_processes_share_a_cache(tmp_path):
-    with ThreadPoolExecutor(3) as pool:
-        printed = list(pool.map(solve_in_new_process, [tmp_path] * 3))
+    script = SOLVE.format(before="")
+    with contextlib.ExitStack() as stack:
+        forks = [stack.enter_context(Fork(script, MANIFOLD_OPT_CACHE=tmp_path)) for _ in range(3)]
+        printed = [fork.output() for fork in forks]
     assert set(printed) <= {"native 0 0", "native 1 0"}
     assert len(list(tmp_path.iterdir())) == 1
 

@@ -16,8 +16,9 @@ import manifold_opt as mo
 from manifold_opt.driver import checkpoint_format as files
 from manifold_opt.driver.run import HostLoop
 
+from ..support.forks import run_in_fork
 from ..support.manifold_examples import assert_near, seeded
-from ..support.problems import ROOT, normal, quadratic_form, run_python, symmetric, tensor, unit
+from ..support.problems import ROOT, normal, quadratic_form, symmetric, tensor, unit
 from ..support.solver_examples import ALL, DIRECT, STOCHASTIC, cost_for, name_of
 
 SPHERE, A, X0 = mo.Sphere(6), symmetric(6), unit(6)
@@ -342,4 +343,4 @@ def test_it_opens_after_kills_at_random_moments(path):
         whole = solve(max_iterations=int(last.iterations))
         print(int(last.iterations) > 1, torch.equal(whole.point, last.point))
     """
-    assert run_python(script) == "True True"
+    assert run_in_fork(script) == "True True"

@@ -1,5 +1,6 @@
 """Data-parallel solves, by real processes that talk over the loopback interface."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -10,33 +11,23 @@ import torch
 
 import manifold_opt as mo
 
+from ..support.forks import Fork
 from ..support.manifold_examples import assert_near
 from ..support.problems import ROOT
 from ..support.ranks import SOLVES, regression, trained_by_optimizer
 
-ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+ENVIRONMENT = os.environ | LOOPBACK
 
 
 def launch(size, folder, *arguments):
     """Gives each rank's exit status and errors."""
-    with tempfile.TemporaryDirectory() as scratch:
-        shared = [str(size), f"{scratch}/store", str(folder), *arguments]
-        processes = [
-            subprocess.Popen(
-                [sys.executable, "-m", "tests.support.ranks", str(rank), *shared],
-                cwd=ROOT,
-                env=ENVIRONMENT,
-                stderr=subprocess.PIPE,
-                text=True,
-            )
-            for rank in range(size)
-        ]
-        try:
-            errors = [process.communicate(timeout=300)[1] for process in processes]
-        finally:
-            for process in processes:
-                process.kill()
-    return [process.returncode for process in processes], errors
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        shared = size, f"{scratch}/store", str(folder), *arguments
+        scripts = [f"from tests.support.ranks import main; main{r, *shared}" for r in range(size)]
+        processes = [stack.enter_context(Fork(script, **LOOPBACK)) for script in scripts]
+        codes, _, errors = zip(*(process.wait() for process in processes), strict=True)
+    return codes, errors
 
 
 def results_of(size, folder, name):

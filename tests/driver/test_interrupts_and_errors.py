@@ -14,12 +14,12 @@ import torch
 
 import manifold_opt as mo
 
+from ..support.forks import run_in_fork
 from ..support.problems import (
     ROOT,
     lowest_eigenvalue,
     python_command,
     quadratic_form,
-    run_python,
     script_in,
     symmetric,
     tensor,
@@ -170,7 +170,7 @@ def test_fork_while_another_thread_solves():
         done.set()
         thread.join()
     """
-    assert run_python(script) == "0 0 0"
+    assert run_in_fork(script) == "0 0 0"
 
 
 class OwnError(Exception):

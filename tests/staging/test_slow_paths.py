@@ -11,7 +11,8 @@ from manifold_opt.compiler import Recorder
 from manifold_opt.helpers.control import while_loop
 from manifold_opt.helpers.derivatives import frozen
 
-from ..support.problems import assert_solved, run_python, tensor
+from ..support.forks import run_in_fork
+from ..support.problems import assert_solved, tensor
 
 R2, START, TARGET = mo.Euclidean(2), tensor(2, 1), tensor(-1, -3)
 
@@ -98,7 +99,7 @@ def test_without_a_working_compiler_it_replays(compiler, words, tmp_path):
             result = mo.trust_regions(mo.Sphere(3), lambda x: x[0])
         print(result.backend, result.converged, len(caught), caught[0].message)
     """
-    printed = run_python(script, CC=compiler, MANIFOLD_OPT_CACHE=tmp_path)
+    printed = run_in_fork(script, CC=compiler, MANIFOLD_OPT_CACHE=tmp_path)
     assert printed.startswith("replay True 1 ")
     assert words in printed
 

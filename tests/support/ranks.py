@@ -3,7 +3,6 @@
 import datetime
 import os
 import signal
-import sys
 from functools import partial
 
 import torch
@@ -102,11 +101,10 @@ def failure(group, folder, how=None):
     return regression(mo.lbfgs, group, **options), regression(mo.lbfgs, group)
 
 
-if __name__ == "__main__":
-    rank, size, store, folder, name, *arguments = sys.argv[1:]
+def main(rank, size, store, folder, name, *arguments):
     torch.set_num_threads(1)
     distributed.init_process_group(
-        "gloo", f"file://{store}", datetime.timedelta(seconds=120), int(size), int(rank)
+        "gloo", f"file://{store}", datetime.timedelta(seconds=120), size, rank
     )
     torch.save(globals()[name](distributed.group.WORLD, folder, *arguments), f"{folder}/{rank}.pt")
     distributed.destroy_process_group()
