@@ -1,9 +1,20 @@
+import gc
 import os
+import sys
 import tempfile
 
 import torch
+
+from manifold_opt.compiler.cpu import toolchain
+
+from .support.problems import EXHAUSTIVE
+from .support.shared_kernels import SharedKernels
 
 # Tests count compiler runs, so they must not find the libraries of an earlier run.
 _cache = tempfile.TemporaryDirectory(prefix="manifold_opt_tests_")
 os.environ["MANIFOLD_OPT_CACHE"] = _cache.name
 torch.set_num_threads(1)
+# Recording makes many objects that live long, and the default would walk them again and again.
+gc.set_threshold(50_000)
+if sys.platform == "linux" and not EXHAUSTIVE:
+    toolchain._compile = SharedKernels()
