@@ -13,7 +13,7 @@ from .compiled import Compiled, compile_iteration
 from .cpu.target import this_cpu
 from .function import CompiledFunction, NotCompiled, overwrite
 from .runtime.eager import Eager
-from .runtime.interface import MAX_STEPS, Copied, Executable, Instances, Run, Snapshot
+from .runtime.interface import MAX_STEPS, Copied, Executable, Instances, Restartable, Run, Snapshot
 from .runtime.residency import audit
 from .torch_private import (
     Interceptor,
@@ -72,6 +72,7 @@ __all__ = [
     "RecordedFunction",
     "Recorder",
     "RecordingTooLong",
+    "Restartable",
     "Run",
     "SameDraws",
     "Snapshot",

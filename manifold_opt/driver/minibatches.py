@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compiler import Copied, Interceptor, Operator, Run, Snapshot, memory_of
+from ..compiler import Copied, Interceptor, Operator, Restartable, Run, Snapshot, memory_of
 from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree, leaves, map_leaves
 from ..method.convergence import tolerance_on_all_data
@@ -140,8 +140,7 @@ class _LoaderRun:
         self._steps, self._latest = StepPlans(call, plan), plan
         self._rows = [first.advance(0)]
         if plan.is_cost_recorded:
-            self._run = _Paused(first, call.task.needs)
-            first.close()
+            self._pause()
         self._stream.arguments_after_step = call.instance.arguments
         self._stream.position_after_step = self._stream.now
 
@@ -164,19 +163,35 @@ class _LoaderRun:
         self._stream.position_after_step = self._stream.now
 
     def _resume_on(self, instance: Instance) -> None:
-        inputs = instance.inputs._replace(resumed=self._run.snapshot().state)
-        instance = instance._replace(inputs=inputs)
+        def resuming(state: Tree) -> Instance:
+            return instance._replace(inputs=instance.inputs._replace(resumed=state))
+
+        plan, run = self._latest, self._run
+        if isinstance(run, Restartable) and self._steps.known_plan(instance.arguments) is plan:
+            run.restart(lambda state: plan.inputs(resuming(state)))
+            with self._bound(instance, plan):
+                run.advance(0)
+                self._rows.append(run.advance(1))
+            return
+        self._pause()
+        instance = resuming(self._run.snapshot().state)
         plan = self._steps.plan_for(instance, self._latest.release_memory)
         if plan is not self._latest:
             self._latest.release_memory()
             self._latest = plan
         # A program that calls Python reads no batch, but was made with one among its inputs.
         own = instance if plan.is_cost_recorded else instance._replace(arguments=plan.recorded_for)
-        with self._bound(instance, plan), contextlib.closing(plan.start(own)) as run:
+        with self._bound(instance, plan), contextlib.ExitStack() as unless_done:
+            run = unless_done.enter_context(contextlib.closing(plan.start(own)))
             self._call.note(plan.diagnostics)
-            rows = run.advance(1)[1:]
+            self._rows.append(run.advance(1)[1:])
+            self._run = run
+            unless_done.pop_all()
+
+    def _pause(self) -> None:
+        if not isinstance(run := self._run, _Paused):
             self._run = _Paused(run, self._call.task.needs)
-            self._rows.append(rows)
+            run.close()
 
     def _bound(self, instance: Instance, plan: Plan) -> contextlib.AbstractContextManager[None]:
         if not plan.runs_python:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable
 
 from ..compiler import layout_of
 from ..helpers.diagnostics import Diagnostic
+from ..problem.functions import Arguments
 from ..staging.plan import Plan
 from ..staging.stage import stage
 from ..staging.task import Instance
@@ -58,13 +59,16 @@ class StepPlans:
         self._call, self._first, self._known = call, first, _known.setdefault(first, _Known())
         self._uses: collections.Counter[Hashable] = collections.Counter()  # in Python
 
+    def known_plan(self, arguments: Arguments) -> Plan | None:
+        plans = self._known.by_layout.get(tuple(map(layout_of, arguments.tensors)), [])
+        return next((plan for plan in plans if plan.suits(arguments)), None)
+
     def plan_for(self, instance: Instance, before_staging: Callable[[], None]) -> Plan:
         arguments, known = instance.arguments, self._known
+        if plan := self.known_plan(arguments):
+            return plan
         layouts = tuple(map(layout_of, arguments.tensors))
         plans = known.by_layout.get(layouts, [])
-        for plan in plans:
-            if plan.suits(arguments):
-                return plan
         if not self._is_worth_compiling(layouts):
             known.in_python = known.in_python or self._staged(instance, _VARIED)
             return known.in_python

@@ -82,5 +82,8 @@ class Plan:
             self.compiled.release_large_workspaces()
 
     def start(self, instance: Instance) -> Run:
+        return self.executable.start(self.inputs(instance))
+
+    def inputs(self, instance: Instance) -> list[torch.Tensor]:
         data = self.captures.inputs(instance.arguments.tensors) if self.captures else []
-        return self.executable.start([*leaves(instance.inputs), *data])
+        return [*leaves(instance.inputs), *data]

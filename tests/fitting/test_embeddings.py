@@ -195,6 +195,18 @@ def test_a_native_step_touches_no_whole_table(monkeypatch):
     assert large and all(step.code is Opcode.KERNEL and step.work < ROWS / 4 for step in large)
 
 
+def test_a_table_stays_in_place_between_the_batches_of_a_loader(monkeypatch):
+    def starts(steps):
+        runs.clear()
+        by_fit(Tagger(), batches(), max_iterations=steps)
+        return len(runs)
+
+    runs, start = [], Native.start
+    monkeypatch.setattr(Native, "start", lambda x, y: runs.append(x) or start(x, y))
+    assert starts(9) == starts(2)
+    assert sum(runs[-1].plan.is_table) == 3  # the table and its two moments
+
+
 def dense(model):
     model = copy.deepcopy(model)
     model.table.sparse = False

@@ -1,6 +1,6 @@
 """A program as a library, and one solve by it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy
 import torch
@@ -58,6 +58,11 @@ class _NativeRun:
         self._native, self._workspace = native, native.borrow()
         self._workspace.begin([*inputs, *native.program.constants])
         self._machine = self._workspace.machine
+
+    def restart(self, inputs_for: Callable[[Tree], Sequence[Tensor]]) -> None:
+        native, memory = self._native, self._workspace.state
+        state = native.layout.read(memory, native.layout.positions, native.plan.is_table)
+        self._workspace.begin([*inputs_for(state), *native.program.constants])
 
     def advance(self, steps: int) -> Tensor:
         advance, machine = self._native.library.advance, self._machine

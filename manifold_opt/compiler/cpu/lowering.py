@@ -1,15 +1,17 @@
 """Which of a program's ops have a kernel in C."""
 
+import functools
 from collections.abc import Callable, Container, Sequence
 
 import torch
 
 from ..ir.indexing import GATHERS, SCATTERS, scattered_in_place
 from ..ir.program import Block, Node, Value
-from ..loops.arrays import Array, Buffer
+from ..loops.arrays import Array, Buffer, Literal
 from ..loops.fuse import Group
-from ..loops.steps import Work
+from ..loops.steps import Kernel, Work
 from ..windows import Shape
+from . import c
 from .cumulative import lower_cumsum
 from .factorizations import lower_cholesky, lower_eigh, lower_triangular_solve
 from .gathers import lower_gather, lower_scatter
@@ -61,6 +63,22 @@ class CpuSchedule(VectorSchedule):
 
     def tables_of(self, loop: Block) -> set[Value]:
         return {value for value in scattered_in_place(loop) if value.size >= _LEAST_TABLE}
+
+    def copy_table(self, source: Array | Literal, table: Array) -> None:
+        """A parameter may be the table itself, if a run is restarted."""
+        is_given = isinstance(source, Array) and source.buffer.parameter is not None
+        if not (isinstance(source, Array) and is_given and source.window == table.window):
+            return self.copy(source, table)
+        size = table.window.size
+        copy = f"if (old != new) __builtin_memcpy(new, old, {size * table.dtype.itemsize}L);"
+        lines = [*c.pointers(old=source, new=table), copy]
+        self.add(Kernel(lines, [source, table], [source], [table], size))
+        self.tables.add(table)
+        return None
+
+    @functools.cached_property
+    def tables(self) -> set[Array]:
+        return set()
 
     def take(self, stack: Array, index: Array) -> Array:
         return take_row(self, stack, index)

@@ -53,6 +53,7 @@ class NativePlan:
         schedule = CpuSchedule(target, program.dtype, image_shapes(program.body))
         schedule.hold_between_calls(program.body)
         steps, self.state, self.is_remembered = lower(program, schedule)
+        self.is_table = [array in schedule.tables for array in self.state]
         self._state_buffers = {array.buffer for array in self.state}
         # Results that go into parameters take no room here: the log's row fills their places.
         self.state[: len(program.overwritten)] = self.state[-1:] * len(program.overwritten)

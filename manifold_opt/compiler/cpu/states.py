@@ -1,5 +1,6 @@
 """The state of a main loop as the bytes that it takes at the start of a workspace."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy
@@ -42,8 +43,10 @@ class StateLayout(NamedTuple):
     def of(cls, plan: NativePlan, positions: Tree) -> "StateLayout":
         return cls(field_of(plan, plan.flag), [field_of(plan, a) for a in plan.state], positions)
 
-    def read(self, memory: Bytes, positions: Tree) -> Tree:
-        arrays = [self.fields[position].within(memory).copy() for position in leaves(positions)]
+    def read(self, memory: Bytes, positions: Tree, is_shared: Sequence[bool] = ()) -> Tree:
+        """Copies, but for the fields that `is_shared` marks."""
+        views = ((at, self.fields[at].within(memory)) for at in leaves(positions))
+        arrays = [view if is_shared and is_shared[at] else view.copy() for at, view in views]
         return unflatten(positions, map(torch.from_numpy, arrays))
 
     def write(self, memory: Bytes, state: Tree, running: Tensor) -> None:

@@ -209,8 +209,12 @@ class _Lowering:
         carried = self._new_arrays(node.inputs[:1]) + [
             allocators.get(v, schedule.allocate)(v.shape, v.dtype) for v in body.parameters
         ]
-        self._assign(carried, node.inputs)
         flag, *state = carried
+        firsts = dict(zip(carried, node.inputs, strict=True))
+        for value, array in zip(body.parameters, state, strict=True):
+            if value in tables:
+                schedule.copy_table(self._where[firsts.pop(array)], array)
+        self._assign([*firsts], [*firsts.values()])
         self._where.update(zip(body.parameters, state, strict=True))
         scope = Scope(schedule.scope.loop_depth + 1)
         with schedule.inside(scope) as steps:

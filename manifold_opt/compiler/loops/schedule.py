@@ -81,6 +81,10 @@ class Schedule(abc.ABC):
         """The parameters that it updates in place, row by row."""
         return set()
 
+    def copy_table(self, source: Array | Literal, table: Array) -> None:
+        """Give one of those its first value."""
+        self.copy(source, table)
+
     def blank(self) -> "Schedule":
         """One that lays arrays out as this does, and has no steps yet."""
         return type(self)(self.target, self.main_dtype)

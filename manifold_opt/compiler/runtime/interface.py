@@ -1,7 +1,7 @@
 """What the driver needs of a back end."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -45,6 +45,14 @@ class Run(Protocol):
         """After an advance: go on from another state."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Restartable(Protocol):
+    """A run that can begin again in its own memory, which spares a copy of each large table."""
+
+    def restart(self, inputs_for: Callable[[Tree], Sequence[Tensor]]) -> None:
+        """`inputs_for` takes the state, which the program must take on as it begins."""
 
 
 class CallSite(NamedTuple):
