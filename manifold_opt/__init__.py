@@ -51,6 +51,7 @@ from .manifolds import (
     Symmetric,
     SymmetricPositiveDefinite,
     UnitaryGroup,
+    UnitQuaternions,
 )
 from .method import stop
 from .optim.constraints import constrain
@@ -113,6 +114,7 @@ __all__ = [
     "Stiefel",
     "Symmetric",
     "SymmetricPositiveDefinite",
+    "UnitQuaternions",
     "UnitaryGroup",
     "adam",
     "adaptive_cubic",

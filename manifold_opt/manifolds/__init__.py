@@ -2,8 +2,9 @@
 
 manifold.py holds that interface, and internal.py what the rest of the package derives from it.
 tensors.py and embedded.py hold the other base classes. arcs.py, jacobi.py, matrices.py,
-orthonormal.py, rotation_angles.py and spectral.py hold shared numerics. foreign.py and wrapped.py
-take in pymanopt's manifolds, and subclasses.py looks at users' own. The other files hold manifolds.
+motions.py, orthonormal.py, rotation_angles.py and spectral.py hold shared numerics. foreign.py and
+wrapped.py take in pymanopt's manifolds, and subclasses.py looks at users' own. layout.py fits a
+manifold to a weight, and nearby.py gives the checks their points. The other files hold manifolds.
 """
 
 from .cut_spheres import SphereSubspaceComplementIntersection, SphereSubspaceIntersection
@@ -25,6 +26,7 @@ from .power import Power
 from .probabilities import DoublyStochastic, Simplex
 from .product import Product
 from .psd import Elliptope, PSDFixedRank, PSDFixedRankComplex
+from .quaternions import UnitQuaternions
 from .spd_metrics import BuresWasserstein, LogEuclidean
 from .spheres import ComplexCircle, ComplexSphere, Oblique, Sphere
 from .stiefel import ComplexStiefel, Stiefel
@@ -66,5 +68,6 @@ __all__ = [
     "Stiefel",
     "Symmetric",
     "SymmetricPositiveDefinite",
+    "UnitQuaternions",
     "UnitaryGroup",
 ]

@@ -1,17 +1,23 @@
 """The matrix groups: `SpecialOrthogonalGroup`, `UnitaryGroup` and `SpecialEuclideanGroup`."""
 
 import math
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from . import motions
 from .euclidean import Euclidean
 from .matrices import alike, identity_like, matrix_exp, skew_part, symmetric_part
+from .motions import require_last_axes
 from .orthonormal import polar_factor, q_factor
 from .product import Product
 from .rotation_angles import rotation_log, squared_log_norm
 from .stiefel import is_polar
 from .tensors import TensorManifold, copies, positive_sizes, unless
+
+Motion: TypeAlias = tuple[Tensor, Tensor]
 
 
 class _Group(TensorManifold):
@@ -90,6 +96,49 @@ class SpecialOrthogonalGroup(_Group):
         last = u[..., -1:] * torch.linalg.det(u @ vt).sign()[..., None, None]
         return torch.cat([u[..., :-1], last], -1) @ vt
 
+    def compose(self, a: Tensor, b: Tensor) -> Tensor:
+        """The rotation that does `b`, and then `a`."""
+        return self.to_matrix(a) @ self.to_matrix(b)
+
+    def inverse(self, a: Tensor) -> Tensor:
+        """The rotation that undoes `a`."""
+        return self.to_matrix(a).mT
+
+    def act(self, a: Tensor, points: Tensor) -> Tensor:
+        """Rotate `points`, whose last axis holds the coordinates."""
+        require_last_axes(self, "The points", points, self.shape[-1])
+        return (self.to_matrix(a) * points[..., None, :]).sum(-1)
+
+    def to_matrix(self, a: Tensor) -> Tensor:
+        """A rotation is its own matrix."""
+        require_last_axes(self, "A rotation", a, *self.shape[-2:])
+        return a
+
+    def from_matrix(self, matrix: Tensor) -> Tensor:
+        """A rotation is its own matrix."""
+        return self.to_matrix(matrix)
+
+    def group_exp(self, coordinates: Tensor) -> Tensor:
+        """The rotation about a vector, by its length. In the plane, the vector is just an angle."""
+        require_last_axes(self, "The coordinates", coordinates, count := self._angles())
+        if count == 1:
+            return motions.matrix_of_angle(coordinates)
+        return motions.matrix_of_quaternion(motions.quaternion_of_vector(coordinates))
+
+    def group_log(self, a: Tensor) -> Tensor:
+        """The inverse of `group_exp`, of length up to π."""
+        if self._angles() == 1:
+            return motions.angle_of_matrix(self.to_matrix(a))
+        return motions.vector_of_quaternion(motions.multiple_of_quaternion(self.to_matrix(a)))
+
+    def _angles(self) -> int:
+        if (n := self.shape[-1]) not in (2, 3):
+            raise NotImplementedError(
+                f"group_exp and group_log need two or three dimensions, and not {n}. For skew "
+                "matrices, use exp and log at the identity."
+            )
+        return n * (n - 1) // 2
+
     def _violation(self, point: Tensor) -> Tensor:
         return super()._violation(point) + unless(_determinant(point) > 0)[..., None, None]
 
@@ -122,7 +171,8 @@ class UnitaryGroup(_Group):
 class SpecialEuclideanGroup(Product):
     """Rigid motions of Rⁿ, as pairs (rotation, translation); for k > 1, each is a stack of k.
 
-    It has the metric of that product, which is invariant under motions from the left.
+    It has the metric of that product, which is invariant under motions from the left. So `exp`
+    turns and moves in a straight line, where `group_exp` follows a screw.
     """
 
     def __init__(self, n: int, *, k: int = 1, retraction: str = "qr") -> None:
@@ -132,3 +182,57 @@ class SpecialEuclideanGroup(Product):
 
     def __repr__(self) -> str:
         return f"SpecialEuclideanGroup({self._rotations._arguments})"
+
+    def compose(self, a: Motion, b: Motion) -> Motion:
+        """The motion that does `b`, and then `a`."""
+        rotation, translation = self._parts(b)
+        return self._rotations.compose(self._parts(a)[0], rotation), self.act(a, translation)
+
+    def inverse(self, a: Motion) -> Motion:
+        """The motion that undoes `a`."""
+        rotation, translation = self._parts(a)
+        return rotation.mT, -self._rotations.act(rotation.mT, translation)
+
+    def act(self, a: Motion, points: Tensor) -> Tensor:
+        """Rotate `points`, whose last axis holds the coordinates, and then move them."""
+        rotation, translation = self._parts(a)
+        return self._rotations.act(rotation, points) + translation
+
+    def to_matrix(self, a: Motion) -> Tensor:
+        """The homogeneous matrix, which has one more row and column than the rotation."""
+        rotation, translation = self._parts(a)
+        rotation, columns = torch.broadcast_tensors(rotation, translation[..., None])
+        top = torch.cat([rotation, columns[..., :1]], -1)
+        zeros = torch.zeros_like(rotation[..., :1, :])
+        return torch.cat([top, torch.cat([zeros, zeros[..., :1] + 1], -1)], -2)
+
+    def from_matrix(self, matrix: Tensor) -> Motion:
+        """The inverse of `to_matrix`."""
+        n = self._rotations.shape[-1]
+        require_last_axes(self, "A matrix", matrix, n + 1, n + 1)
+        return matrix[..., :n, :n], matrix[..., :n, n]
+
+    def group_exp(self, coordinates: Tensor) -> Motion:
+        """The screw motion. `coordinates` are a rotation vector, and then the velocity."""
+        count, n = self._rotations._angles(), self._rotations.shape[-1]
+        require_last_axes(self, "The coordinates", coordinates, count + n)
+        vector, twist = coordinates.split([count, n], -1)
+        moved = motions.translation_in_plane if n == 2 else motions.translation_in_space
+        return self._rotations.group_exp(vector), moved(vector, twist)
+
+    def group_log(self, a: Motion) -> Tensor:
+        """The inverse of `group_exp`, with an angle of up to π."""
+        rotation, translation = self._parts(a)
+        vector = self._rotations.group_log(rotation)
+        twist_of = motions.twist_in_plane if vector.shape[-1] == 1 else motions.twist_in_space
+        twist = twist_of(vector, translation)
+        return torch.cat([vector.expand(*twist.shape[:-1], -1), twist], -1)
+
+    def _parts(self, a: Motion) -> Motion:
+        if not (isinstance(a, Sequence) and len(a) == 2):
+            raise TypeError(
+                f"A motion of {self} must be a pair (rotation, translation), but is of type "
+                f"{type(a).__name__}. For a homogeneous matrix, call from_matrix first."
+            )
+        require_last_axes(self, "A translation", a[1], self._rotations.shape[-1])
+        return self._rotations.to_matrix(a[0]), a[1]

@@ -22,6 +22,7 @@ from .positive import Positive
 from .positive_definite import PositiveDefinite
 from .power import Power, stacked
 from .probabilities import DoublyStochastic, Simplex
+from .quaternions import UnitQuaternions
 from .spheres import Oblique, Spheres
 from .stiefel import OrthonormalColumns
 from .tensors import TensorManifold
@@ -128,6 +129,8 @@ def _of_class(kind: Any, shape: tuple[int, ...], matrix: tuple[int, int], name: 
     if issubclass(kind, OrthonormalColumns):
         n, p = sorted(matrix, reverse=True)
         return Layout(kind(n, p), shape, (n, p), is_transposed=matrix[0] < matrix[1])
+    if issubclass(kind, UnitQuaternions):
+        return of_rows(lambda _: kind())
     if issubclass(kind, Lorentz):
         return of_rows(lambda size: kind(size - 1))
     if issubclass(kind, (PoincareBall, Simplex, Spheres)):

@@ -30,6 +30,7 @@ _ON_POINTS = {
     *("euclidean_to_riemannian_gradient", "euclidean_to_riemannian_hessian", "weingarten"),
     *("retraction", "inverse_retraction", "transport", "exp", "log", "squared_dist", "dist"),
     *("contains", "project_point", "random_tangent_vector"),
+    *("compose", "inverse", "act", "to_matrix", "from_matrix", "group_exp", "group_log"),
 }
 
 

@@ -105,11 +105,13 @@ KINDS = [
     mo.Power(mo.Product([mo.Sphere(3), mo.ComplexCircle()]), 2),
     mo.ComplexSphere(3),
     mo.ComplexStiefel(3, 2),
+    mo.UnitQuaternions(k=3),
 ]
 VARIANTS = [
     *(mo.SpecialOrthogonalGroup(n) for n in (1, 2, 3, 4, 5)),
     mo.SpecialOrthogonalGroup(4, k=2, retraction="polar"),
     mo.UnitaryGroup(1),
+    mo.UnitQuaternions(),
     mo.UnitaryGroup(3, k=2, retraction="polar"),
     mo.SpecialEuclideanGroup(3),
     mo.ComplexEuclidean(),
