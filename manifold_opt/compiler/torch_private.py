@@ -23,6 +23,8 @@ _UNDECLARED_WRITES = dict.fromkeys(
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 
+_NEVER_DRAW = {"_scaled_dot_product_flash_attention_for_cpu"}  # it refuses dropout
+
 _SHAPED_BY_SHAPES = {torch.Tag.pointwise, torch.Tag.core, torch.Tag.view_copy, torch.Tag.generated}
 
 METADATA_QUERIES = frozenset(
@@ -97,7 +99,7 @@ def _describe(overload: Any) -> Operator:
         written=tuple(written),
         out_names=tuple(argument.name for argument in schema.arguments if argument.is_out),
         is_view=overload.is_view or torch.Tag.inplace_view in tags or name in _UNDECLARED_VIEWS,
-        is_random=torch.Tag.nondeterministic_seeded in tags,
+        is_random=torch.Tag.nondeterministic_seeded in tags and name not in _NEVER_DRAW,
         is_pointwise=torch.Tag.pointwise in tags,
         has_dynamic_shape=torch.Tag.dynamic_output_shape in tags,
         has_shape_rule=_has_shape_rule(overload),

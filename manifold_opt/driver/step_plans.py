@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable
 
 from ..compiler import layout_of
 from ..helpers.diagnostics import Diagnostic
+from ..problem.functions import Arguments
 from ..staging.plan import Plan
 from ..staging.stage import stage
 from ..staging.task import Instance
@@ -60,7 +61,7 @@ class StepPlans:
 
     def plan_for(self, instance: Instance, before_staging: Callable[[], None]) -> Plan:
         arguments, known = instance.arguments, self._known
-        layouts = tuple(map(layout_of, arguments.tensors))
+        layouts = _layouts(arguments)
         plans = known.by_layout.get(layouts, [])
         for plan in plans:
             if plan.suits(arguments):
@@ -76,10 +77,12 @@ class StepPlans:
         return plan
 
     def _is_worth_compiling(self, layouts: Hashable) -> bool:
-        shapes = self._known.by_layout
-        kinds = sum(map(len, shapes.values()))
-        if len(self._first.lines) >= MANY_OPS:
-            return kinds < KINDS_AT_ONCE and (layouts in shapes or len(shapes) < 2)
+        known, first = self._known.by_layout, self._first
+        kinds = sum(map(len, known.values()))
+        if len(first.lines) >= MANY_OPS:
+            return (
+                kinds < KINDS_AT_ONCE and len({_layouts(first.recorded_for), layouts, *known}) <= 2
+            )
         if kinds < KINDS_AT_ONCE:
             return True
         self._uses[layouts] += 1
@@ -94,3 +97,7 @@ class StepPlans:
         set_random_state(before, device)
         call.compile_time += time.perf_counter() - began
         return plan
+
+
+def _layouts(arguments: Arguments) -> Hashable:
+    return tuple(map(layout_of, arguments.tensors))

@@ -27,6 +27,11 @@ from .task import Instance, Task
 
 MAX_BRANCHES = 4
 _LEAST_SEEN, _MOST_SEEN = 64, 1024  # minibatches; a compiled solve will go on to others
+_SOMETIMES = Diagnostic(
+    "unfaithful_recording",
+    "tests its minibatch in some calls and not in others",
+    "Look for state that it keeps between calls.",
+)
 
 
 class Branch(NamedTuple):
@@ -56,6 +61,8 @@ class BranchingRecording(Recording):
             generators = *default_generators(first.device), *self.recorder.draws.generators
             with SameDraws(generators):
                 self._add_other_branches(add_branch)
+            if EVALUATE in self.tapes and not all(each.conditions for each in self.branches):
+                self.refuse(_SOMETIMES, EVALUATE)
         if EVALUATE not in self.tapes or not self.branches[0].conditions:
             self.branches = []
 

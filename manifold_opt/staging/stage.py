@@ -19,7 +19,7 @@ from ..manifolds.foreign import wrapped_part
 from ..manifolds.internal import converts_hessians
 from ..method.outer_loop import OuterLoop
 from ..method.underflow import AmplifiedLoop
-from ..problem import Problem
+from ..problem import Needs, Problem
 from ..problem import functions as names
 from ..problem.bound import BoundOracle, bound_to
 from ..problem.differences import MAX_DIFFERENCED_ENTRIES
@@ -101,6 +101,7 @@ def _record(task: Task, instance: Instance, faults: Faults) -> tuple[Recording, 
     """Adds to `faults` the derivatives that turn out not to exist."""
     start, live = instance.inputs.start, task.oracle(instance)
     recording = _new_recording(task, instance)
+    recording.recorder.is_first_order = Needs.NOISE in task.needs
     needs_curvature = task.hessian is not Hessian.RIEMANNIAN or task.functions.has_constraints
     needs_curvature &= names.HESSIAN in task.function_names
     if needs_curvature and not converts_hessians(task.manifold):

@@ -1,7 +1,7 @@
 """The ways in which a tensor's value reaches Python without an ATen call that shows it."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -70,8 +70,10 @@ class ReadWatcher(TorchFunctionMode):
         cut: Callable[[Tensor], None] = lambda tensor: None,
         moved: Callable[[], None] = lambda: None,
         run: Callable[[str, Callable[[], Any], list[Tensor]], Any] = lambda name, call, _: call(),
+        substitutes: Mapping[Any, Callable[..., Any]] = SUBSTITUTES,
     ) -> None:
         super().__init__()
+        self._substitutes = substitutes
         self._escape, self._cut, self._moved, self._run = escape, cut, moved, run
 
     def note_unseen_calls(self) -> None:
@@ -95,7 +97,7 @@ class ReadWatcher(TorchFunctionMode):
                 self._escape(tensor, name in _SHARE_MEMORY)
         for tensor in _cut_off(func, name, args, kwargs):
             self._cut(tensor)
-        func = SUBSTITUTES.get(func, func)
+        func = self._substitutes.get(func, func)
         return self._run(name, lambda: func(*args, **kwargs), _tensors_in(args, kwargs))
 
 

@@ -31,6 +31,7 @@ from .reads import (
     may_read_unseen,
     tensors_that_decide_shapes,
 )
+from .substitutes import FOR_FIRST_ORDER, SUBSTITUTES
 from .tape import Entry, Exact, Number, Operation, Scan, Tape, TensorPlace
 
 _ATEN = torch.ops.aten
@@ -57,6 +58,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.memory = SlotTable()
+        self.is_first_order = False  # whether it is known that nothing will be derived twice
         self.numbers: list[float] = []
         self.lines: list[Line | None] = []
         self.diagnostic: Diagnostic | None = None  # why a tape would not compute what its code does
@@ -103,12 +105,13 @@ class Recorder:
         self._ops_left = math.inf if flow else MAX_OPS  # the limit is for the user's code
         self._outermost, _ = user_frame()
         self.draws.begin()
+        substitutes = FOR_FIRST_ORDER if self.is_first_order else SUBSTITUTES
         token = control.recording.set(flow)
         own_token = active_recorder.set(self)
         try:
             with (
                 torch.autograd.set_multithreading_enabled(False),
-                ReadWatcher(self._escape, self._cut, self._moved, self._run),
+                ReadWatcher(self._escape, self._cut, self._moved, self._run, substitutes),
                 torch_private.Interceptor(self._intercept),
             ):
                 self._active = True

@@ -11,6 +11,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...helpers.hints import Hint, hinted
 from .recurrences import small_lstm
 
+_LONG_SEQUENCE = 64
+_ATTENTIONS = F.scaled_dot_product_attention, F.multi_head_attention_forward
+
 
 def _trace(input: Tensor) -> Tensor:
     # The derivative of trace scatters by an index, where that of a diagonal is a view.
@@ -75,6 +78,18 @@ def _unfused(attention: Callable[..., Any]) -> Callable[..., Any]:
     return substitute
 
 
+def _fused_if_large(attention: Callable[..., Any]) -> Callable[..., Any]:
+    """On the CPU. The fused kernel never holds all scores, and those grow as the length squared."""
+
+    def substitute(*args: Any, **kwargs: Any) -> Any:
+        query, key = (*args, *(kwargs[name] for name in ("query", "key") if name in kwargs))[:2]
+        length = key.shape[-2 if attention is F.scaled_dot_product_attention else 0]
+        is_large = query.is_cpu and length >= _LONG_SEQUENCE
+        return (attention if is_large else _unfused(attention))(*args, **kwargs)
+
+    return substitute
+
+
 def _without_cudnn(function: Callable[..., Any]) -> Callable[..., Any]:
     """cuDNN's ops give scratch space as a result, and its size follows their inputs' strides."""
 
@@ -119,7 +134,10 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.prod, Tensor.prod], _prod),
     **{f: _with_second_derivative(f) for f in (torch.det, Tensor.det, torch.linalg.det)},
     **{f: _with_masked_derivative(f) for f in (torch.max, Tensor.max, torch.min, Tensor.min)},
-    **{f: _unfused(f) for f in (F.scaled_dot_product_attention, F.multi_head_attention_forward)},
+    **{f: _unfused(f) for f in _ATTENTIONS},
     **{f: _without_cudnn(f) for f in (F.batch_norm, F.instance_norm, F.ctc_loss)},
     **{f: _without_cudnn(f) for f in (torch.batch_norm, torch.instance_norm, torch.ctc_loss)},
 }
+
+FOR_FIRST_ORDER = SUBSTITUTES | {f: _fused_if_large(f) for f in _ATTENTIONS}
+"""Where no second derivative will be taken."""
