@@ -27,6 +27,13 @@ from .task import Instance, Task
 
 MAX_BRANCHES = 4
 _LEAST_SEEN, _MOST_SEEN = 64, 1024  # minibatches; a compiled solve will go on to others
+MAY_NEED_PYTHON = Diagnostic(
+    "needs_host",
+    "has an outcome that no row of the data leads to, and that would have to run in Python",
+    "Use torch.where in its place, or leave out a mask that hides nothing.",
+    "the CPU drives the loop",
+    subject="The test of the minibatch",
+)
 _SOMETIMES = Diagnostic(
     "unfaithful_recording",
     "tests its minibatch in some calls and not in others",

@@ -4,6 +4,7 @@ stage.py makes one from a recording, and cache.py from an earlier one.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -52,7 +53,9 @@ class Plan:
 
     def reporting(self, live: Oracle, note: Callable[[list[Diagnostic]], None]) -> Oracle:
         """The oracle to bind for a run. It notes the slow path that only the run can find."""
-        return Reporting(live, lambda: note([why])) if (why := self.unforeseen) else live
+        if (why := self.unforeseen) is None:
+            return live
+        return Reporting(live, functools.partial(note, [why]))
 
     @property
     def wrong_gradient(self) -> Diagnostic | None:

@@ -27,7 +27,7 @@ from ..problem.functions import Hessian, Oracle
 from ..problem.recorded import RecordedOracle, Recording, example_values
 from ..problem.shared import SharedOracle
 from . import cache, verify
-from .branches import BranchingOracle, BranchingRecording
+from .branches import MAY_NEED_PYTHON, BranchingOracle, BranchingRecording
 from .comparisons import missing_hessian
 from .plan import Plan
 from .task import Faults, Instance, Task, require_on_manifold
@@ -243,6 +243,8 @@ def _compile(
         subject = f"A method of {task.manifold}"
         why = replace(compiled, code="manifold_in_python", subject=subject, consequence=_EAGERLY)
         compiled, captures, found, in_python = None, None, (*found, why), (why,)
+    if unforeseen and compiled and instance.like.is_cuda and task.backend != "replay":
+        found = *found, replace(MAY_NEED_PYTHON, line=unforeseen.line)
     eager_loop = _outer_loop(task, instance, BoundOracle(), paths.hessian)
     structure = map_leaves(lambda _: None, instance.inputs)
     may_evade = verify.may_evade_autograd(recording) or "unfaithful_recording" in faults

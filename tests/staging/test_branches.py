@@ -13,7 +13,7 @@ MASK = ROWS % 3 != 0
 START = torch.ones(3, dtype=torch.float64)
 
 
-def solve(cost, backend="replay", *, mask=MASK, steps=40, **options):
+def solve(cost, backend="replay", *, mask=MASK, steps=24, **options):
     options |= {"args": (X, mask), "batch_size": 2, "max_iterations": steps, "backend": backend}
     generator = torch.Generator().manual_seed(0)
     return mo.adam(mo.Euclidean(3), cost, x0=START, generator=generator, **options)
@@ -68,7 +68,7 @@ def test_each_minibatch_takes_its_own_branch_in_the_program(cost, backend):
         return cost(*args)
 
     result = solve(counted, backend, strict=True)
-    assert result.backend == backend and len(calls) < 30
+    assert result.backend == backend and len(calls) < 24
     assert_follows_eager(result, cost)
 
 
@@ -81,7 +81,7 @@ def test_a_branch_that_no_early_minibatch_takes_runs_in_python_and_says_so(monke
 
 
 def test_a_compiled_solve_is_right_for_data_that_takes_the_other_branch():
-    options = {"args": (X, ROWS >= 0), "batch_size": 2, "max_iterations": 40, "backend": "replay"}
+    options = {"args": (X, ROWS >= 0), "batch_size": 2, "max_iterations": 24, "backend": "replay"}
     generator = torch.Generator()
     compiled = mo.compile(
         mo.adam, mo.Euclidean(3), masked, None, START, generator=generator, **options

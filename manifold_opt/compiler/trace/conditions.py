@@ -143,4 +143,4 @@ def _tensor_at(place: TensorPlace, first: Tensor) -> Tensor:
     """`first` begins where the slot does."""
     offset = int(first.storage_offset()) * first.itemsize // place.dtype.itemsize + place.offset
     empty = torch.empty(0, dtype=place.dtype, device=place.device)
-    return empty.set_(first.untyped_storage(), offset, place.shape, place.strides)  # type: ignore[call-overload, no-any-return]
+    return empty.set_(first.untyped_storage(), offset, place.shape, place.strides)
