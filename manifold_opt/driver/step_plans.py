@@ -60,14 +60,14 @@ class StepPlans:
         self._uses: collections.Counter[Hashable] = collections.Counter()  # in Python
 
     def known_plan(self, arguments: Arguments) -> Plan | None:
-        plans = self._known.by_layout.get(tuple(map(layout_of, arguments.tensors)), [])
+        plans = self._known.by_layout.get(_layouts(arguments), [])
         return next((plan for plan in plans if plan.suits(arguments)), None)
 
     def plan_for(self, instance: Instance, before_staging: Callable[[], None]) -> Plan:
         arguments, known = instance.arguments, self._known
         if plan := self.known_plan(arguments):
             return plan
-        layouts = tuple(map(layout_of, arguments.tensors))
+        layouts = _layouts(arguments)
         plans = known.by_layout.get(layouts, [])
         if not self._is_worth_compiling(layouts):
             known.in_python = known.in_python or self._staged(instance, _VARIED)
@@ -80,10 +80,12 @@ class StepPlans:
         return plan
 
     def _is_worth_compiling(self, layouts: Hashable) -> bool:
-        shapes = self._known.by_layout
-        kinds = sum(map(len, shapes.values()))
-        if len(self._first.lines) >= MANY_OPS:
-            return kinds < KINDS_AT_ONCE and (layouts in shapes or len(shapes) < 2)
+        known, first = self._known.by_layout, self._first
+        kinds = sum(map(len, known.values()))
+        if len(first.lines) >= MANY_OPS:
+            return (
+                kinds < KINDS_AT_ONCE and len({_layouts(first.recorded_for), layouts, *known}) <= 2
+            )
         if kinds < KINDS_AT_ONCE:
             return True
         self._uses[layouts] += 1
@@ -98,3 +100,7 @@ class StepPlans:
         set_random_state(before, device)
         call.compile_time += time.perf_counter() - began
         return plan
+
+
+def _layouts(arguments: Arguments) -> Hashable:
+    return tuple(map(layout_of, arguments.tensors))
