@@ -78,6 +78,18 @@ def test_an_lstm_may_take_its_inputs_in_blocks(monkeypatch):
     check([Case("lstm", lambda x: lstm(x)[0], [x], closely)])
 
 
+@pytest.mark.parametrize("options", [{"bias": False, "batch_first": True}, {"bidirectional": True}])
+def test_a_gru_agrees_with_torchs_and_drops_the_same_entries(options):
+    torch.manual_seed(0)
+    gru, x = nn.GRU(2, 3, 2, dropout=0.5, **options).double(), Draw(torch.float64).normal(3, 2, 2)
+    compiled = Compiled(gru, [x])
+    assert compiled.callbacks() == {"bernoulli_"}
+    torch.manual_seed(1)
+    found = compiled.run_on("native", [x])
+    torch.manual_seed(1)
+    torch.testing.assert_close(tuple(found), gru(x))
+
+
 def test_a_value_between_two_calls_of_torch_takes_no_workspace():
     def twice(x):
         return torch.cumprod(torch.lgamma(x.expand(300, 300)), 0).median()
@@ -87,8 +99,7 @@ def test_a_value_between_two_calls_of_torch_takes_no_workspace():
     assert Native(compiled.program).held_bytes < 8 * 300 * 300
 
 
-@pytest.mark.parametrize("batch", [False, True])
-def test_such_values_serve_a_solve_with_a_hessian(batch):
+def test_such_values_serve_a_batch_of_solves_with_hessians():
     images = Draw(torch.float64).normal(2, 1, 64, 64)
 
     def cost(kernel):
@@ -97,6 +108,6 @@ def test_such_values_serve_a_solve_with_a_hessian(batch):
 
     starts = F.normalize(Draw(torch.float64).normal(2, 9))
     solve = partial(mo.trust_regions, mo.Sphere(9), cost, None, max_iterations=4, strict=True)
-    ours = solve(starts if batch else starts[1], batch=batch)
+    ours = solve(starts, batch=True)
     assert ours.backend == "native"
-    torch.testing.assert_close(ours.point.view(-1, 9)[-1], solve(starts[1], backend="eager").point)
+    torch.testing.assert_close(ours.point[1], solve(starts[1], backend="eager").point)

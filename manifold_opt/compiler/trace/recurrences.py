@@ -2,7 +2,7 @@
 
 There torch runs a layer by cuDNN, whose op counts as random, has no second derivative, and has no
 first one in eval mode. It runs a cell by a fused kernel, which is opaque to our compiler.
-They also stand in for a small LSTM on the CPU, as one of substitutes.py.
+They also stand in for a GRU and a small LSTM on the CPU, as entries of substitutes.py.
 """
 
 import functools
@@ -149,6 +149,14 @@ def small_lstm(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         if is_small and is_short and not torch.is_autocast_enabled("cpu"):
             return _layers(_lstm, input, *args)
     return torch.lstm(input, *args, **kwargs)
+
+
+def functional_gru(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """On the CPU torch's own steps write into parts of their gates, which would compile to copies."""
+    is_padded = not kwargs and input.ndim == 3 and input.numel() > 0
+    if is_padded and input.is_cpu and not torch.is_autocast_enabled("cpu"):
+        return _layers(_gru, input, *args)
+    return torch.gru(input, *args, **kwargs)
 
 
 def plain_recurrence(func: Any, args: Sequence[Any]) -> Callable[..., Any] | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...helpers.hints import Hint, hinted
-from .recurrences import small_lstm
+from .recurrences import functional_gru, small_lstm
 
 
 def _trace(input: Tensor) -> Tensor:
@@ -112,6 +112,7 @@ def _eigvalsh(*args: Any, **kwargs: Any) -> Tensor:
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.linalg.eigvalsh], _eigvalsh),
+    **dict.fromkeys([torch.gru], functional_gru),
     **dict.fromkeys([torch.lstm], small_lstm),
     **dict.fromkeys([F.one_hot], _one_hot),
     **dict.fromkeys([F.hardsigmoid], _hardsigmoid),
