@@ -3,10 +3,13 @@
 import os
 import platform
 import subprocess
+import time
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 _PACKAGES = ("manifold_opt", "torch", "numpy", "scipy", "jax", "jaxlib")
 _PEERS = ("pymanopt", "optimistix", "geoopt")

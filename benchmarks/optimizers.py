@@ -5,7 +5,6 @@ All run in float32 on one thread. They take turns, and each figure is the median
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 import manifold_opt as mo
 
 from . import report
+from .machine import CLOCKS
 
 Step = Callable[[], object]
 
@@ -46,7 +46,7 @@ def cases(scale: float) -> dict[str, tuple[Callable[..., Step], Callable[..., An
     """What makes a step of an optimizer, and the peer's optimizer."""
     stiefel, adam = geoopt.Stiefel(canonical=False), geoopt.optim.RiemannianAdam
     side, found = int(512 * scale), {}
-    for count, shape in ((30, (16, 8)), (30, (64, 16)), (3, (side, side // 2))):
+    for count, shape in ((30, (16, 8)), (30, (64, 16)), (30, (32, 32)), (3, (side, side // 2))):
         label = f"{count} Stiefel weights of {shape[0]}×{shape[1]}, against geoopt"
         found[label] = partial(dense, stiefel, count, shape), adam
     for nodes in (int(50_000 * scale), int(500_000 * scale)):
@@ -57,25 +57,27 @@ def cases(scale: float) -> dict[str, tuple[Callable[..., Step], Callable[..., An
     return found
 
 
-def seconds(step: Step) -> float:
+def seconds(step: Step, clock: Callable[[], float]) -> float:
     step()  # the other contestant has emptied the cache
-    began = time.perf_counter()
+    began = clock()
     step()
-    return time.perf_counter() - began
+    return clock() - began
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.optimizers", description=__doc__)
     parser.add_argument("--repeats", type=int, default=31)
     parser.add_argument("--scale", type=float, default=1, help="of the large problems")
+    parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu suits a busy machine")
     options, lines = parser.parse_args(), []
+    clock = CLOCKS[options.clock]
     torch.set_num_threads(1)
     torch.manual_seed(0)
     for label, (make, peer) in cases(options.scale).items():
         steps = make(partial(mo.optim.Adam, backend="native", strict=True)), make(peer)
-        turns = [[*map(seconds, steps)] for _ in range(options.repeats)]
+        turns = [[seconds(step, clock) for step in steps] for _ in range(options.repeats)]
         ours, theirs = map(statistics.median, zip(*turns, strict=True))
-        lines.append([label, f"{1e3 * ours:.3g}", f"{1e3 * theirs:.3g}", f"{theirs / ours:.2g}×"])
+        lines.append([label, f"{1e3 * ours:.3g}", f"{1e3 * theirs:.3g}", f"{theirs / ours:.2f}×"])
     print(
         report.titled_table("A step of Adam", ["case", "ours, ms", "peer, ms", "speed-up"], lines)
     )

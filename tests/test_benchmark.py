@@ -330,7 +330,7 @@ def printed_by(script: str, *flags: object) -> str:
 
 def test_optimizers_script_runs() -> None:
     pytest.importorskip("geoopt")
-    assert printed_by("optimizers", "--scale", 0.02, "--repeats", 1).count("against") == 6
+    assert printed_by("optimizers", "--scale", 0.02, "--repeats", 1).count("against") == 7
 
 
 def test_scaling_script_runs() -> None:

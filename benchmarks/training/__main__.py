@@ -22,7 +22,7 @@ def parse() -> argparse.Namespace:
     add("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     add("--repeats", type=int, default=5, help="turns of each side")
     add("--speed-only", action="store_true", help="leave out the first call and the memory")
-    add("--clock", choices=("wall", "cpu"), default="wall", help="cpu suits a busy machine")
+    add("--clock", choices=machine.CLOCKS, default="wall", help="cpu suits a busy machine")
     add("--tiny", action="store_true", help="small models, to test the benchmark itself")
     add("--json", type=Path, help="write every figure to this file too")
     options = parser.parse_args()

@@ -4,6 +4,7 @@ import time
 from statistics import median
 from typing import Any
 
+from ..machine import CLOCKS
 from ..memory import peak_bytes
 from .base import build
 from .sides import SIDES, Side
@@ -11,7 +12,6 @@ from .sides import SIDES, Side
 FEW_STEPS = 2
 # The sides draw different batches and masks, so their losses cannot agree closely.
 LEAST_SHARE = 0.7
-CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 
 def alone(row: str, tiny: bool, side: str, clock: str) -> dict[str, Any]:
