@@ -115,6 +115,7 @@ def stochastic_step(
         learning_rate = torch.ones_like(state.damping)
     rate = learning_rate * state.damping * problem.schedule(state.steps.to(learning_rate.dtype))
     point, momentum = move(M, x, rate, direction, momentum)
+    length = rate.abs() * M.norm(x, direction)  # here, so that the direction need not be stored
     candidate, batch = problem.sample(point, state.batch)
     # A NaN would stay in the moments for ever. Without the momentum the next step may turn back.
     accept = candidate.is_finite
@@ -126,6 +127,6 @@ def stochastic_step(
         steps=state.steps + 1,
         damping=torch.where(accept, 1.1 * state.damping, state.damping / 2).clamp(max=1),
         is_accepted=accept,
-        step_size=torch.where(accept, rate.abs() * M.norm(x, direction), 0.0),
+        step_size=torch.where(accept, length, 0.0),
         evaluations=state.evaluations.plus(1),
     )
