@@ -40,7 +40,9 @@ def lower_matmul(schedule: VectorSchedule, node: Node, a: Array, b: Array) -> li
     along, is_large = vector_axis(shape) - len(shape), _is_large(*shape[-2:], inner)
     if not a.dtype.is_floating_point:
         return None
-    out = schedule.allocate(shape, a.dtype)
+    if along < -2 and inner >= _THIN and all(_needs_turning(schedule, x, along) for x in (a, b)):
+        along = -2  # Small products of long factors: it is cheaper to turn the results.
+    out = schedule.allocate(shape, a.dtype, along)
     if is_large:
         # BLAS, too, is quicker with its result contiguous along the long axis.
         is_turned = along == -2 and shape[-1] > 1
@@ -57,6 +59,10 @@ def lower_matmul(schedule: VectorSchedule, node: Node, a: Array, b: Array) -> li
     else:
         _product(schedule, b.transposed(), a.transposed(), out.transposed())
     return [out]
+
+
+def _needs_turning(schedule: VectorSchedule, factor: Array, along: int) -> bool:
+    return factor.strides[along] > 1 and not schedule.is_invariant(factor)
 
 
 def _by_blas(node: Node, a: Array, b: Array, out: Array) -> Callback:

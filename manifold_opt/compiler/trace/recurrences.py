@@ -152,7 +152,7 @@ def small_lstm(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
 
 
 def functional_gru(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    """On the CPU torch's own steps write into parts of their gates, which would compile to copies."""
+    """On the CPU torch's own steps write into parts of their gates, which compiles to copies."""
     is_padded = not kwargs and input.ndim == 3 and input.numel() > 0
     if is_padded and input.is_cpu and not torch.is_autocast_enabled("cpu"):
         return _layers(_gru, input, *args)
