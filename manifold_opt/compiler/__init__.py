@@ -11,9 +11,9 @@ from .cache import cache_info, counters
 from .choose import BACKENDS, plan_for_cuda
 from .compiled import Compiled, compile_iteration
 from .cpu.target import this_cpu
-from .function import CompiledFunction, NotCompiled
+from .function import CompiledFunction, NotCompiled, overwrite
 from .runtime.eager import Eager
-from .runtime.interface import MAX_STEPS, Copied, Executable, Instances, Run, Snapshot
+from .runtime.interface import MAX_STEPS, Copied, Executable, Instances, Restartable, Run, Snapshot
 from .runtime.residency import audit
 from .torch_private import (
     Interceptor,
@@ -30,7 +30,9 @@ from .torch_private import (
     newest_autograd_node,
     pull_back,
     tensor_tables,
+    uncoalesced,
 )
+from .trace.conditions import Condition, Conditions
 from .trace.draws import SameDraws, default_generators, drawing_row_by_row
 from .trace.enclosing import outside_any_recording
 from .trace.fingerprint import Captures, Fingerprint, fingerprint, layout_of
@@ -41,6 +43,7 @@ from .trace.recorder import Recorder, RecordingTooLong, active_recorder, as_when
 from .trace.recurrences import PlainRecurrences
 from .trace.scan import ABRIDGED_LENGTH, abridged_scans, scan
 from .trace.tape import COLLECTIVE, PYTHON, PythonCode, Tape
+from .windows import Window, memory_order
 
 __all__ = [
     "ABRIDGED_LENGTH",
@@ -51,6 +54,8 @@ __all__ = [
     "Captures",
     "Compiled",
     "CompiledFunction",
+    "Condition",
+    "Conditions",
     "Copied",
     "CopyingInference",
     "Eager",
@@ -67,10 +72,12 @@ __all__ = [
     "RecordedFunction",
     "Recorder",
     "RecordingTooLong",
+    "Restartable",
     "Run",
     "SameDraws",
     "Snapshot",
     "Tape",
+    "Window",
     "abridged_scans",
     "active_recorder",
     "as_when_recorded",
@@ -93,11 +100,14 @@ __all__ = [
     "layout_of",
     "leaves_used_before",
     "memory_of",
+    "memory_order",
     "newest_autograd_node",
     "outside_any_recording",
+    "overwrite",
     "plan_for_cuda",
     "pull_back",
     "scan",
     "tensor_tables",
     "this_cpu",
+    "uncoalesced",
 ]

@@ -13,6 +13,8 @@ from torch import Tensor
 from ..helpers.diagnostics import Diagnostic
 from ..helpers.trees import Tree, leaves
 from .choose import back_end, batch_back_end, runs_natively
+from .cpu import Native
+from .cpu.workspace import LARGE_WORKSPACE
 from .ir.forgiving import forgive_failures
 from .ir.passes import optimize
 from .ir.program import Program
@@ -58,6 +60,11 @@ class Compiled:
     @property
     def held_bytes(self) -> int:
         return sum(each.held_bytes for each in (self.executable, *self._batches.values()))
+
+    def release_large_workspaces(self) -> None:
+        """Before other work that needs as much memory. The next run allocates one anew."""
+        if isinstance(self.executable, Native) and self.executable.held_bytes > LARGE_WORKSPACE:
+            self.executable.idle.clear()
 
     @property
     def has_fallen_back(self) -> bool:

@@ -23,7 +23,8 @@ from ..compiler import (
     pull_back,
 )
 from ..helpers.frames import user_frame
-from ..helpers.trees import Tree, leaves, scale, variable
+from ..helpers.trees import Tree, leaves, variable
+from ..manifolds.nearby import point_near
 from ..problem import Needs
 from .in_place import Generators, InPlace, tensors_in, weights_for
 from .parameters import Parameters
@@ -70,8 +71,7 @@ def points_around(trained: Parameters, start: Tree) -> Iterator[Tree]:
     M, generator = trained.manifold, torch.Generator().manual_seed(0)
     size = max(M.point_magnitude(start).item(), 0.1)
     for share in _SHARES:
-        direction = M.random_tangent_vector(start, generator=generator)
-        yield M.retraction(start, scale(share * size, direction))
+        yield point_near(M, start, share * size, generator)
 
 
 class _Watcher:
@@ -202,7 +202,10 @@ def _watch(model: InPlace, closure: Callable[[], Any], start: Tree, needs: Needs
             raise model.writes_parameter(tensor)
     if error := watcher.refusal or watcher.fault:
         raise error
+    if any(gradient.is_sparse for gradient in gradients):
+        raise NeedsPlainBackward("has a sparse gradient", "Take it by F.embedding(sparse=True).")
     changed = assigned | {i for i, x in enumerate(copies) if memory_of(x) in watcher.written}
+    model.changed |= {model.buffers[i]: i in watcher.read_in_python for i in sorted(changed)}
     if Needs.NOISE in needs:
         _require_unread(model, [model.buffers[index] for index in changed & watcher.read_in_python])
     return any(changed & watcher.sources.get(memory_of(x), set()) for x in outputs + gradients)
@@ -212,12 +215,16 @@ def _gradients(outputs: list[Tensor], variables: list[Tensor]) -> list[Tensor]:
     if any(map(has_reentrant_checkpoint, outputs)):
         raise NeedsPlainBackward("uses reentrant checkpointing", _NO_CHECKPOINTS)
     try:
-        return pull_back(outputs, weights_for(outputs), variables, False)
+        return _pulled_back(outputs, variables)
     except Exception as error:  # if plain backward fails too, the slow path will raise that
         raise NeedsPlainBackward(
             f"has a gradient that only plain backward gives ({error!r})",
             "Look for sparse gradients, or for an autograd.Function that calls backward.",
         ) from None
+
+
+def _pulled_back(outputs: list[Tensor], variables: list[Tensor]) -> list[Tensor]:
+    return pull_back(outputs, weights_for(outputs), variables, False, keep_graph=False)
 
 
 def _require_unread(model: InPlace, buffers: list[Tensor]) -> None:
@@ -264,7 +271,7 @@ def _with_stand_ins(
         outputs = tensors_in(call_with(closure, model.module, originals, stand_ins))
         if not with_backward:
             return outputs, []
-        return outputs, pull_back(outputs, weights_for(outputs), variables, False)
+        return outputs, _pulled_back(outputs, variables)
 
 
 def _distances(these: list[Tensor] | None, those: list[Tensor]) -> Tensor:

@@ -33,6 +33,7 @@ Code: TypeAlias = Literal[
     "manifold_in_python",
     "batch_in_sequence",
     "recorded_anew",
+    "varied_batches",
     "backend_unavailable",
     "cache_unusable",
     "needs_host",
@@ -42,6 +43,7 @@ Code: TypeAlias = Literal[
     "cost_changed",
     "not_at_minimum",
     "nothing_to_resume",
+    "dense_embedding",
 ]
 """Users' programs compare these, so none is ever renamed. docs/troubleshooting.md lists them."""
 

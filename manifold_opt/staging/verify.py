@@ -6,7 +6,7 @@ others raise `Refuted`, and the driver then stages the solve again on a slower p
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ from ..problem.bound import bound_to
 from ..problem.functions import EVALUATE, PRECONDITION, SCHEDULE, VALUES, Hessian
 from ..problem.live import LiveOracle
 from ..problem.recorded import Recording
+from .branches import BranchingRecording
 from .comparisons import Comparisons
 from .plan import Plan
 from .python_state import Change, PythonState
@@ -103,11 +104,19 @@ def verify_functions(
     with recording.recorder.undoing_writes:
         if state:
             examination.look_at(state)
-        probe = examination.run()
+        generators = recording.recorder.draws.generators if Needs.NOISE in task.needs else ()
+        with _drawing_as_a_program(generators):
+            probe = examination.run()
     if state:
         state.rewind()
     is_random = examination.is_random and Needs.NOISE in task.needs
     return Findings(examination.faults, examination.doubts, probe, is_random)
+
+
+def _drawing_as_a_program(
+    generators: Collection[torch.Generator],
+) -> contextlib.AbstractContextManager[None]:
+    return drawing_row_by_row() if generators else contextlib.nullcontext()
 
 
 def _comparisons(
@@ -126,6 +135,7 @@ class _Examination:
     ) -> None:
         self._task, self._start, self._recording = task, instance.inputs.start, recording
         self._cost = _comparisons(task, instance, recording.recorder.draws.generators)
+        self._whole = task.oracle(instance)
         self.faults = faults
         self.doubts: list[Diagnostic] = []
         self.is_random = recording.recorder.random_draw is not None
@@ -167,6 +177,9 @@ class _Examination:
         # What fails here fails in the solve too, or is a fault that `run` finds.
         with self._cost.draws, abridged_scans(), contextlib.suppress(RuntimeError):
             live.cost(x) if "gradient_by_differences" in self.faults else live.evaluate(x)
+            if isinstance(self._recording, BranchingRecording):
+                for branch in self._recording.branches[1:]:
+                    self._whole.evaluate(x, branch.indices)
             if VALUES in names:
                 live.values(x)
             if SCHEDULE in names:
@@ -189,6 +202,8 @@ class _Examination:
             return None
         self.is_random |= cost.draws.has_drawn
         is_noisy = cost.draws.has_drawn or bool(recorder.random_draw and Needs.NOISE in task.needs)
+        if is_noisy and EVALUATE in self._recording.in_python:
+            return probe  # it has no tape to be unfaithful, and differences would be mere noise
         if is_noisy or not (has_long_scan and self._is_sound_when_abridged(probe)):
             if cost.is_random(probe):
                 if Needs.NOISE not in task.needs:
@@ -270,7 +285,9 @@ def _gradient_is_wrong(task: Task, compare: Comparisons, at: Iterate, tolerance:
     if follows_autograd and task.in_python:  # fit's plain backward, with whatever hooks do
         return False
     is_wrong = compare.gradient_is_wrong(at, tolerance)
-    return is_wrong and not (follows_autograd and compare.stops_gradient(at))
+    if not (is_wrong and compare.live.uses_autodiff):
+        return is_wrong
+    return not compare.stops_gradient(at, by_padding=not follows_autograd)
 
 
 def may_evade_autograd(recording: Recording) -> bool:
@@ -284,7 +301,8 @@ def verify_program(
 ) -> None:
     """The program must give the cost and the gradient's norm that eager torch does at `probe`.
 
-    `magnitude` is that of the cost's terms, for a probe where they may have cancelled.
+    `probe` has drawn as a program does. `magnitude` is that of the cost's terms, for a probe where
+    they may have cancelled.
     """
     if plan.generators and plan.executable.name not in _DRAW_AS_TORCH:
         return
@@ -298,10 +316,12 @@ def verify_program(
         contextlib.closing(plan.start(there)) as run,
     ):
         cost, gradient_norm, *_ = run.advance(0)[0]
+    if task.is_sampled:
+        del run  # which holds its workspace
+        plan.release_memory()
     if Needs.GRADIENT in task.needs:
         magnitude = max(magnitude, probe.steepness.item())
-    with plan.undoing_writes, drawing_row_by_row() if plan.generators else contextlib.nullcontext():
-        probe = compare.evaluate(probe.point) if plan.generators else probe
+    with plan.undoing_writes, _drawing_as_a_program(plan.generators):
         if not compare.agrees(probe, magnitude, cost, gradient_norm):
             raise Refuted(plan, UNFAITHFUL)
 
@@ -310,7 +330,7 @@ def verify_again(task: Task, instance: Instance, plan: Plan, point: Tree) -> Non
     """As `verify_program`, at a point that a run has reached."""
     compare = _comparisons(task, instance, plan.generators)
     with torch.inference_mode(False):
-        with plan.undoing_writes:
+        with plan.undoing_writes, _drawing_as_a_program(plan.generators):
             there = compare.evaluate(point)
         if there.is_finite:
             verify_program(task, instance, plan, there, plan.magnitude)

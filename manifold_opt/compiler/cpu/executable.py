@@ -1,6 +1,6 @@
 """A program as a library, and one solve by it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy
 import torch
@@ -59,6 +59,11 @@ class _NativeRun:
         self._workspace.begin([*inputs, *native.program.constants])
         self._machine = self._workspace.machine
 
+    def restart(self, inputs_for: Callable[[Tree], Sequence[Tensor]]) -> None:
+        native, memory = self._native, self._workspace.state
+        state = native.layout.read(memory, native.layout.positions, native.plan.is_table)
+        self._workspace.begin([*inputs_for(state), *native.program.constants])
+
     def advance(self, steps: int) -> Tensor:
         advance, machine = self._native.library.advance, self._machine
         code = advance(machine, steps)
@@ -82,11 +87,10 @@ class _NativeRun:
         copies = map(torch.from_numpy, map(numpy.ndarray.copy, self._workspace.outputs))
         return unflatten(self._native.program.outputs, copies)
 
-    def views(self) -> Tree:
-        """The outputs themselves, which hold only until the run is closed."""
-        return unflatten(
-            self._native.program.outputs, map(torch.from_numpy, self._workspace.outputs)
-        )
+    def views(self) -> list[Tensor]:
+        """The outputs that lie in the workspace. They hold only until the run is closed."""
+        first = len(self._native.program.overwritten)
+        return list(map(torch.from_numpy, self._workspace.outputs[first:]))
 
     def snapshot(self) -> PackedState:
         return PackedState(self._native.layout, self._workspace.state.copy())

@@ -8,7 +8,7 @@ import torch
 
 from ..ir.builder import is_unset
 from ..ir.evaluate import evaluator
-from ..ir.indexing import scattered_again
+from ..ir.indexing import read_only_where_written, scattered_again
 from ..ir.program import POINTWISE, PRIMITIVE_DTYPES, REDUCTIONS, Block, Node, Program, Value
 from ..ir.reuse import Reuse, find_reuse
 from ..windows import Window, compose, whole
@@ -32,7 +32,10 @@ def lower(program: Program, schedule: Schedule) -> Lowered:
     }
     lowering = _Lowering(schedule, parameters)
     schedule.expendable = scattered_again(program.body)
+    schedule.unfilled = read_only_where_written(program.body)
     lowering.nodes(program.body.nodes[:-1])
+    if program.overwritten:
+        return Lowered(schedule.top.steps, lowering.overwrite(program), None)
     state, is_remembered = lowering.main_loop(program.main_loop)
     return Lowered(schedule.top.steps, state, is_remembered)
 
@@ -55,9 +58,12 @@ class _Lowering:
 
     def nodes(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            # A sparse output has no place here: Python holds it.
-            dense = [value for value in node.outputs if value.layout is torch.strided]
-            self._where.update(zip(dense, self._node(node), strict=True))
+            placed = filter(self._is_array, node.outputs)
+            self._where.update(zip(placed, self._node(node), strict=True))
+
+    def _is_array(self, value: Value) -> bool:
+        """Otherwise it has no place here: Python holds it."""
+        return value.layout is torch.strided and value not in self.schedule.held
 
     def _node(self, node: Node) -> Sequence[Array | Literal]:
         if node.op == "constant":
@@ -96,7 +102,7 @@ class _Lowering:
         return self._templates[key].invoke(self.schedule, inputs)
 
     def _operands(self, node: Node) -> list[Array | Value]:
-        return [self.array(v) if v.layout is torch.strided else v for v in node.inputs]
+        return [self.array(v) if self._is_array(v) else v for v in node.inputs]
 
     def _view(self, base: Array | Literal, window: Window) -> Array | Literal:
         return base if isinstance(base, Literal) else self.schedule.view(base, window)
@@ -104,7 +110,7 @@ class _Lowering:
     def _callback(self, node: Node) -> list[Array]:
         outputs: list[Array | Value] = []
         for value in node.outputs:
-            if value.layout is torch.strided:
+            if self._is_array(value):
                 outputs.append(self.schedule.allocate_result(value))
             else:
                 self.schedule.home[value] = self.schedule.scope
@@ -141,6 +147,22 @@ class _Lowering:
                 schedule.copy(piece, target)
         return result
 
+    def overwrite(self, program: Program) -> list[Array]:
+        """The main loop of a function, whose state begins with arrays of its parameters."""
+        node, declared = program.main_loop, program.body.parameters
+        targets = [
+            Array(self.array(declared[position]).buffer, whole(value.shape))
+            for position, value in zip(program.overwritten, node.outputs, strict=False)
+        ]
+        flag, *state = carried = [
+            *self._new_arrays(node.inputs[:1]),
+            *targets,
+            *self._new_arrays(node.outputs[len(targets) :]),
+        ]
+        self._assign(carried, node.inputs)
+        self.schedule.add(While(flag, []))
+        return state
+
     def main_loop(self, node: Node) -> tuple[list[Array], Array | None]:
         if (reuse := find_reuse(node.blocks[0])) is None:
             return self._loop(node), None
@@ -152,6 +174,7 @@ class _Lowering:
         """The evaluation is lowered first, since the proposal reads what it leaves."""
         schedule, bases = self.schedule, [part.candidate for part in reuse.parts]
         schedule.expendable -= {*reuse.twins, *reuse.twins.values()}
+        schedule.held -= {*reuse.twins, *reuse.twins.values()}
         evaluation, proposal, restart = (Scope(schedule.scope.loop_depth) for _ in range(3))
         again = schedule.allocate((), torch.bool)
         with schedule.inside(evaluation):
@@ -178,13 +201,20 @@ class _Lowering:
 
     def _loop(self, node: Node, lower_body: Callable[[], None] | None = None) -> list[Array]:
         schedule, body = self.schedule, node.blocks[0]
-        stacks = body.stacks()
+        # A step that is cut for reuse runs parts of itself twice.
+        tables = set() if lower_body else schedule.tables_of(body)
+        schedule.expendable |= tables
+        allocators = dict.fromkeys(body.stacks(), schedule.allocate_stack)
+        allocators |= dict.fromkeys(tables, schedule.allocate_row_major)
         carried = self._new_arrays(node.inputs[:1]) + [
-            (schedule.allocate_stack if v in stacks else schedule.allocate)(v.shape, v.dtype)
-            for v in body.parameters
+            allocators.get(v, schedule.allocate)(v.shape, v.dtype) for v in body.parameters
         ]
-        self._assign(carried, node.inputs)
         flag, *state = carried
+        firsts = dict(zip(carried, node.inputs, strict=True))
+        for value, array in zip(body.parameters, state, strict=True):
+            if value in tables:
+                schedule.copy_table(self._where[firsts.pop(array)], array)
+        self._assign([*firsts], [*firsts.values()])
         self._where.update(zip(body.parameters, state, strict=True))
         scope = Scope(schedule.scope.loop_depth + 1)
         with schedule.inside(scope) as steps:
