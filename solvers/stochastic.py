@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.control import accept_if
-from ..helpers.trees import Tree, add_scaled, scale, select
+from ..helpers.trees import Tree, add_scaled, leaves, scale, select
 from ..manifolds import Manifold
 from ..method.settings import Setting, not_negative, positive
 from ..problem import Evaluations, Iterate, Needs, Problem
@@ -33,8 +33,12 @@ class Decay(NamedTuple):
     decoupled: Setting = ()  # adds to the step
 
     @classmethod
-    def of(cls, weight_decay: float, *, is_decoupled: bool = False) -> "Decay":
-        weight = not_negative("weight_decay", weight_decay) or ()
+    def of(cls, weight_decay: float | list[float], *, is_decoupled: bool = False) -> "Decay":
+        """A list, which `fit` may pass, has a weight for each factor of a product."""
+        if isinstance(weight_decay, list):
+            weight: Setting = tuple(not_negative("weight_decay", each) for each in weight_decay)
+        else:
+            weight = not_negative("weight_decay", weight_decay) or ()
         return cls((), weight) if is_decoupled else cls(weight)
 
     def gradient(self, M: Manifold, x: Tree, gradient: Tree) -> Tree:
@@ -45,14 +49,17 @@ class Decay(NamedTuple):
 
     @property
     def needs(self) -> Needs:
-        is_used = not all(isinstance(weight, tuple) for weight in self)
+        is_used = bool(leaves(self))
         return Needs.GRADIENT | Needs.NOISE | (Needs.PENALTY if is_used else Needs.COST)
 
 
 def _decayed(M: Manifold, x: Tree, vector: Tree, weight: Setting) -> Tree:
-    if isinstance(weight, tuple):
+    if not leaves(weight):
         return vector
-    return add_scaled(vector, weight, M.euclidean_to_riemannian_gradient(x, x))
+    slope = M.euclidean_to_riemannian_gradient(x, x)
+    if isinstance(weight, tuple):
+        return type(vector)(map(add_scaled, leaves, vector, weight, slope))
+    return add_scaled(vector, weight, slope)
 
 
 def checked_max_norm(max_grad_norm: float | None) -> Setting:

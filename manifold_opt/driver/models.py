@@ -74,7 +74,8 @@ class ModelRun:
             new, scale = first.state, first.scale
             new = new._replace(evaluations=map_leaves(torch.add, old.evaluations, new.evaluations))
         roundoff = 16 * torch.finfo(old.iterate.cost.dtype).eps * old.iterate.cost.abs()
-        if edit.point is not None or not (new.iterate.cost - old.iterate.cost).abs() <= roundoff:
+        is_new = edit.point is not None or bool(training and training.buffers)
+        if is_new or not (new.iterate.cost - old.iterate.cost).abs() <= roundoff:
             failure = torch.where(new.iterate.is_finite, 0, Outcome.NONFINITE_START.value)
             records = BestSoFar.of_start(new.iterate)
             progress = progress._replace(state=new, records=records, outcome=failure, scale=scale)

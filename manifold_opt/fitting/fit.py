@@ -23,14 +23,15 @@ from ..helpers.diagnostics import Diagnostic, warn_user
 from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree, leaves
 from ..manifolds import Manifold
+from ..problem import Needs
 from ..problem.functions import Function
 from ..solvers import trust_regions
 from .examination import examine, points_around
-from .in_place import Generators, InPlace, is_same
+from .in_place import Generators, InPlace, is_same, tensors_in, weights_for
 from .lookups import TooFewSlots, with_dense_lookups
 from .parameters import Model, Name, Parameters
 from .standing_in import NeedsPlainBackward, call_with, modules_run_by
-from .training import Trainer, UnforeseenWrite, sparse_weights
+from .training import Trainer, UnforeseenWrite, UsedWhole, sparse_weights
 
 _TAKE_POINTS = {
     "grad",
@@ -62,6 +63,8 @@ def fit(
     a dict by name. A callback finds the current point in the parameters too, and the solve goes on
     from what it writes to them.
     """
+    if isinstance(options.get("weight_decay"), (list, tuple, Mapping)):
+        raise TypeError("fit takes one number as weight_decay. For several, use mo.optim's groups.")
     if not callable(loss):
         raise TypeError("loss must be a function, as in lambda: F.mse_loss(model(X), y).")
     for name, value in options.items():
@@ -117,6 +120,9 @@ class _Fit:
         if isinstance(rates, Mapping) and "learning_rate" in known:
             default, keys = known["learning_rate"].default, self._trained.rate_keys
             options["learning_rate"] = [default if key is None else rates[key] for key in keys]
+        if any(self._trained.is_idle):
+            decay = options["weight_decay"]
+            options["weight_decay"] = [0 if is_idle else decay for is_idle in self._trained.is_idle]
         cost = self._of_point(self._loss)
         return make_request(self._solver, self._trained.manifold, cost, None, options)
 
@@ -124,6 +130,8 @@ class _Fit:
         generators = self._generators()
         if sparse_weights(self._model.module):
             self._look_for_tables()
+        if Needs.PENALTY in self._request.method.needs and self._request.options.group is None:
+            self._look_for_idle_parameters()
         try:
             while True:
                 try:
@@ -133,9 +141,10 @@ class _Fit:
                 except NeedsPlainBackward as needed:
                     if not self._look_for_tables():
                         self._in_python = needed.diagnostic
-                except (TooFewSlots, UnforeseenWrite) as change:
-                    self._trainer.adapt_to(change)
-                    if so_far := vars(change).get("result"):
+                except (TooFewSlots, UnforeseenWrite, UsedWhole) as change:
+                    so_far = vars(change).get("result")
+                    self._trainer.adapt_to(change, self._trained, has_begun=so_far is not None)
+                    if so_far:
                         self._resume_from(so_far)
                         continue
                 generators.restore()  # so that the minibatches come in the same order
@@ -171,12 +180,24 @@ class _Fit:
                 return False
         self._loss = with_dense_lookups(self._loss)
         self._constraints = {n: with_dense_lookups(f) for n, f in self._constraints.items()}
-        old, self._trained = self._trained, self._trained.with_tables(self._trainer.slots)
+        self._rearrange(self._trained.with_tables(self._trainer.slots))
+        return True
+
+    def _look_for_idle_parameters(self) -> None:
+        """torch decays none that has no gradient."""
+        with self._generators(), self._model.kept():
+            outputs = tensors_in(self._example_loss()())
+            self._model.backward(outputs, weights_for(outputs), keep_graph=False)
+            idle = [tensor for tensor in self._trained.tensors if tensor.grad is None]
+        if idle:
+            self._rearrange(self._trained.with_idle(idle))
+
+    def _rearrange(self, trained: Parameters) -> None:
+        old, self._trained = self._trained, trained
         values = dict(zip(old.tensors, old.values(self._start), strict=True))
         self._start = self._trained.point_of([values[x] for x in self._trained.tensors])
         self._model = InPlace(self._trained, self._model.module)
         self._request, self._is_examined = self._new_request(), False
-        return True
 
     def _resume_from(self, result: Result) -> None:
         options = dataclasses.replace(self._request.options, resume=result)
@@ -256,7 +277,15 @@ class _Fit:
         self._is_in_callback = True
         watched = trained.tensors + frozen
         flags = [tensor.requires_grad for tensor in watched]
+        modes = [module.training for module in model.module.modules()]
         answer = self._callback(result)
+        is_recorded = result.backend != "eager" and not self._in_python
+        if not answer and is_recorded and modes != [x.training for x in model.module.modules()]:
+            warn_user(
+                "The callback has called train() or eval() on a module, but the compiled loss "
+                "keeps the mode in which fit was called. Return True, and call fit again.",
+                RuntimeWarning,
+            )
         if not answer and flags != [tensor.requires_grad for tensor in watched]:
             warn_user(
                 "The callback has frozen or unfrozen a parameter, but fit goes on training those "

@@ -5,7 +5,7 @@ the rows that each step reads, and gives each lookup a gradient of its own.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class Lookups(TorchFunctionMode):
         super().__init__()
         self._positions = {id(stand_in): position for position, stand_in in enumerate(stand_ins)}
         self._tables, self._offsets = tables, offsets
-        self._rows: list[list[Tensor]] = [[] for _ in tables]
+        self._rows: list[list[tuple[Tensor, Tensor]]] = [[] for _ in tables]
         self.counts = [0] * len(tables)
         self.has_seen_any = False
 
@@ -77,21 +77,27 @@ class Lookups(TorchFunctionMode):
         return func(**given)
 
     def _looked_up(self, table: int, indices: Tensor, padding: int | None) -> Tensor:
-        first, last = self.counts[table], self.counts[table] + indices.numel()
-        self.counts[table], rows = last, self._tables[table].index_select(0, indices)
+        rows, first = self._tables[table].index_select(0, indices), self.counts[table]
+        if not torch.is_grad_enabled():
+            return rows
+        self.counts[table] = last = first + indices.numel()
         if padding is not None:
             indices = indices.where(indices != padding, NO_ROW)
-        self._rows[table].append(indices.clone())  # the loss may write to its own
+        # The loss may write to its own indices. Autograd's graph will tell if it has detached this.
+        mark = rows.new_zeros((), requires_grad=True)
+        self._rows[table].append((indices.clone(), mark))
         if self._offsets is None:
-            return rows.requires_grad_().clone()
+            return rows + mark
         if last > len(self._offsets[table]):
             raise TooFewSlots(table, last)
-        return rows + self._offsets[table][first:last]
+        return rows + (self._offsets[table][first:last] + mark)
 
-    def rows(self) -> list[Tensor]:
-        """For each table, the row of each slot."""
+    def rows(self, leaves: Container[Tensor]) -> list[Tensor]:
+        """For each table, the row of each slot. `leaves` are those of the loss's graph."""
         assert self._offsets is not None
-        return [
-            torch.cat([*rows, torch.full((len(offsets) - count,), NO_ROW, device=offsets.device)])
-            for rows, count, offsets in zip(self._rows, self.counts, self._offsets, strict=True)
-        ]
+        found = []
+        for lookups, count, offsets in zip(self._rows, self.counts, self._offsets, strict=True):
+            parts = [x if mark in leaves else torch.full_like(x, NO_ROW) for x, mark in lookups]
+            empty = torch.full((len(offsets) - count,), NO_ROW, device=offsets.device)
+            found.append(torch.cat([*parts, empty]))
+        return found

@@ -3,7 +3,7 @@
 import difflib
 import fnmatch
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -13,7 +13,7 @@ from ..helpers.trees import Tree
 from ..manifolds import Euclidean, Product
 from ..manifolds.layout import layout_for
 from ..manifolds.real_view import joined, real_view, split
-from ..optim.constraints import manifold_of, on_manifold
+from ..optim.constraints import manifold_of, mark_again, on_manifold, require_apart
 from ..problem.training import Table
 
 Name: TypeAlias = str | int
@@ -31,16 +31,19 @@ class Parameters:
         model: Model,
         manifolds: Mapping[Name, Any],
         rates: Mapping[Name, Any] = {},
-        tables: Iterable[Tensor] = (),
+        tables: Collection[Tensor] = frozenset(),
+        idle: Collection[Tensor] = frozenset(),
     ) -> None:
-        """Each of `tables` is a factor of its own, even if it is free."""
+        """Each of `tables` is a factor of its own, even if it is free. `idle` ones stay apart."""
         named = _named_tensors(model)
-        self._given = named, manifolds, rates
+        self._given, self._tables, self._idle = (named, manifolds, rates), tables, idle
         self._names: dict[Tensor, Name] = {}  # a tied parameter goes by its first name
         for name, tensor in named.items():
             if tensor.requires_grad and tensor.numel():
                 self._names.setdefault(tensor, name)
         _require_trainable(self._names)
+        require_apart({tensor: repr(name) for tensor, name in self._names.items()})
+        mark_again()
         given = {x: manifolds[key] for x, key in _matched("manifolds", manifolds, named).items()}
         given |= {x: M for x in self._names if x not in given and (M := manifold_of(x)) is not None}
         given |= {table: Euclidean for table in tables if table not in given}
@@ -53,16 +56,21 @@ class Parameters:
                 )
         keys, groups = _matched("learning_rate", rates, named), defaultdict(list)
         for tensor in (tensor for tensor in self._names if tensor not in given):
-            groups[keys.get(tensor)].append(tensor)
+            groups[keys.get(tensor), tensor in idle].append(tensor)
         # Read now: a fingerprint would take a later read for data, and never match a recording.
         self._vectors = [[*map(_Entries.of, tensors)] for tensors in groups.values()]
         flat = [Euclidean(sum(each.size for each in vector)) for vector in self._vectors]
         self.manifold = Product([*(real_view(x.manifold) for x in self._layouts.values()), *flat])
         self.tensors = [*given, *(tensor for tensors in groups.values() for tensor in tensors)]
-        self.rate_keys: list[Name | None] = [*map(keys.get, given), *groups]  # of the factors
+        factors = [*((keys.get(x), x in idle and x not in tables) for x in given), *groups]
+        self.rate_keys: list[Name | None] = [key for key, _ in factors]
+        self.is_idle = [is_idle for _, is_idle in factors]
 
     def with_tables(self, tables: Iterable[Tensor]) -> "Parameters":
-        return Parameters(*self._given, tables)
+        return Parameters(*self._given, dict.fromkeys(tables), self._idle)
+
+    def with_idle(self, idle: Iterable[Tensor]) -> "Parameters":
+        return Parameters(*self._given, self._tables, set(idle))
 
     def has_free_rows(self, tensor: Tensor) -> bool:
         """Whether each can move without the others."""

@@ -83,6 +83,8 @@ def call_with(
 ) -> Any:
     stand_ins = dict(zip(map(id, originals), values, strict=True))
     newest = newest_autograd_node()
+    for original, value in zip(originals, values, strict=True):
+        vars(value).update(vars(original))  # such as the `manifold` of geoopt's parameters
     # A module's own entries are replaced too, since no mode sees what Function.apply is given.
     with _replaced_in(module, stand_ins), _StandIns(stand_ins):
         result = closure()

@@ -29,6 +29,13 @@ class UnforeseenWrite(Exception):
     """On this batch the loss changes a buffer that it left alone on the first."""
 
 
+class UsedWhole(Exception):
+    """The recording, or a later batch, uses a table in another way than by sparse lookups."""
+
+    def __init__(self, table: Tensor) -> None:
+        self.table = table
+
+
 class Trainer:
     """Decides which tables move row by row, and which buffers the program itself updates."""
 
@@ -65,9 +72,24 @@ class Trainer:
             self.doubts.append(Diagnostic("dense_embedding", reason, "Pass sparse=False."))
             warn_of_doubt(self.doubts[-1])
 
-    def adapt_to(self, change: TooFewSlots | UnforeseenWrite) -> None:
+    def adapt_to(
+        self,
+        change: TooFewSlots | UnforeseenWrite | UsedWhole,
+        trained: Parameters,
+        *,
+        has_begun: bool,
+    ) -> None:
         if isinstance(change, UnforeseenWrite):
             self._holds_buffers = False
+        elif isinstance(change, UsedWhole) and has_begun:
+            error = ValueError(
+                f"The loss uses {trained.name_of(change.table)} by sparse lookups alone on its "
+                "first batch, but in another way on a later one. Pass sparse=False."
+            )
+            vars(error)["result"] = vars(change)["result"]
+            raise error from None
+        elif isinstance(change, UsedWhole):
+            self.make_dense(trained, "mo.scan or a branch of the loss uses it", [change.table])
         else:
             table = list(self.slots)[change.table]
             self.slots[table] = max(change.needed, 2 * self.slots[table])
@@ -144,14 +166,12 @@ def _forward(
     lookups = Lookups(stand_ins, contents, offsets)
     with lookups if tables else contextlib.nullcontext():
         cost, after = call_with(closure, model.module, [*values], [*values.values()])
+    used = {leaf for y in tensors_in(cost) for leaf in graph_leaves(y)} if tables else set()
     for tensor, stand_in in zip(tables, stand_ins, strict=True):
-        if any(leaf is stand_in for y in tensors_in(cost) for leaf in graph_leaves(y)):
-            raise ValueError(
-                f"The loss uses {trained.name_of(tensor)} by sparse lookups alone on its first "
-                "batch, but in another way on a later one. Pass sparse=False."
-            )
+        if stand_in in used:
+            raise UsedWhole(tensor)
     new = dict(zip(model.buffers, after, strict=True))
     for buffer in new.keys() - old.keys() if carried else ():
         if new[buffer] is not values[buffer] or count_of_writes(values[buffer]):
             raise UnforeseenWrite
-    return cost, Effects(lookups.rows(), [new[buffer].to(buffer.dtype) for buffer in carried])
+    return cost, Effects(lookups.rows(used), [new[buffer].to(buffer.dtype) for buffer in carried])

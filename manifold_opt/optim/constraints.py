@@ -3,11 +3,15 @@
 The optimizers and `mo.fit` ask `manifold_of` a parameter, and put it there by `on_manifold`.
 """
 
+import itertools
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..compiler import memory_of, tensor_tables
 from ..helpers.diagnostics import warn_user
 from ..manifolds.from_geoopt import is_geoopts
 from ..manifolds.internal import conform_point
@@ -38,26 +42,50 @@ def constrain(module: nn.Module, name: str, manifold: Any) -> nn.Module:
         raise ValueError(f"{subject} has no values yet. Call or load the model first.")
     project_in_place(layout_for(manifold, parameter, subject), parameter, subject, warn=False)
     path, _, own_name = name.rpartition(".")
-    hook = _Constraint(own_name, parameter, manifold)
-    module.get_submodule(path).register_load_state_dict_post_hook(hook)
+    owner = module.get_submodule(path)
+    owner.register_load_state_dict_post_hook(
+        _Constraint(tensor_tables(owner)[0], own_name, manifold)
+    )
     return module
 
 
 class _Constraint:
     """A copy of a parameter loses its attributes. The module's hooks are copied with it."""
 
-    def __init__(self, name: str, parameter: Tensor, manifold: Any) -> None:
-        self.__setstate__({"name": name, "parameter": parameter, "manifold": manifold})
+    def __init__(self, parameters: dict[str, Any], name: str, manifold: Any) -> None:
+        self.__setstate__({"parameters": parameters, "name": name, "manifold": manifold})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.name, self.parameter = state["name"], state["parameter"]
+        self.parameters, self.name = state["parameters"], state["name"]
         self.manifold = state["manifold"]
-        setattr(self.parameter, _ATTRIBUTE, self.manifold)
+        _constraints[next(_numbers)] = self
+        self()
 
-    def __call__(self, module: nn.Module, incompatible_keys: object) -> None:
-        """After `load_state_dict`, which with `assign=True` makes a new parameter."""
-        parameter = dict(module.named_parameters(recurse=False)).get(self.name, self.parameter)
-        self.__setstate__(vars(self) | {"parameter": parameter})
+    def __call__(self, *hook_arguments: object) -> None:
+        if (parameter := self.parameters.get(self.name)) is not None:
+            setattr(parameter, _ATTRIBUTE, self.manifold)
+
+
+# In the order in which they were made, so that the latest for a parameter wins.
+_constraints = weakref.WeakValueDictionary[int, _Constraint]()
+_numbers = itertools.count()
+
+
+def mark_again() -> None:
+    """A module may have replaced its parameters unseen, as `to_empty` does."""
+    for constraint in list(_constraints.values()):
+        constraint()
+
+
+def require_apart(parameters: Mapping[Tensor, str]) -> None:
+    """Or else only one of their steps would count. The values name the parameters."""
+    dense = (x for x in parameters if memory_of(x) and x.is_contiguous() and x.numel())
+    for a, b in itertools.pairwise(sorted(dense, key=Tensor.data_ptr)):
+        if memory_of(a) == memory_of(b) and b.data_ptr() < a.data_ptr() + a.nbytes:
+            raise ValueError(
+                f"Two parameters share their memory: {parameters[a]} and {parameters[b]}. To tie "
+                "them, let both modules hold one parameter, as in decoder.weight = encoder.weight."
+            )
 
 
 def manifold_of(parameter: Tensor) -> Any:

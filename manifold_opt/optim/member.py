@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compiler import count_of_writes
 from ..manifolds import Euclidean
 from ..manifolds.layout import flat_layout, layout_for
 from .constraints import is_half, on_manifold, project_in_place
@@ -21,11 +22,14 @@ _MAX_STACKED = 2**15
 
 
 class Member:
-    """It holds while the parameter keeps its manifold, shape, dtype and device."""
+    """It holds while the parameter keeps its manifold, shape, dtype and device.
+
+    A constrained one must also be written to by nothing else, which could take it off its manifold.
+    """
 
     def __init__(self, parameter: Tensor, given: Any, kinds: dict[Hashable, int]) -> None:
         """`kinds` numbers the kinds of parameters that an optimizer has met."""
-        self.parameter, self.facts = parameter, facts_of(parameter, given)
+        self.parameter, self._facts = parameter, _facts_of(parameter, given)
         self.is_sparse = False  # as its last gradient was
         # As in torch, a complex entry with no constraint counts as two real ones.
         self._is_split = given is None and parameter.is_complex()
@@ -42,6 +46,27 @@ class Member:
         self.layout_of_rows = functools.cache(self.layout.of_rows)
         is_curved = not isinstance(self.layout.manifold, Euclidean)
         self._extra = (PRECISE,) * (is_half(parameter) and is_curved)
+        self._is_watched, self._writes = is_curved and not parameter.is_inference(), 0
+        self.note_writes()
+
+    def holds(self, given: Any) -> bool:
+        is_written = self._is_watched and self._writes != count_of_writes(self.parameter)
+        return not is_written and self._facts == _facts_of(self.parameter, given)
+
+    def note_writes(self) -> None:
+        """Those so far are the optimizer's own."""
+        if self._is_watched:
+            self._writes = count_of_writes(self.parameter)
+
+    def require_shapes(self, state: State) -> None:
+        for name, tensor in state.items():
+            is_moment = name != "step" and isinstance(tensor, Tensor)
+            if is_moment and tensor.shape != (wanted := self._first(name).shape):
+                raise ValueError(
+                    f"The saved {name!r} has shape {tuple(tensor.shape)}, but a parameter on "
+                    f"{self.layout.manifold} needs {tuple(wanted)}. Load a state that was saved "
+                    "for the same parameters and manifolds."
+                )
 
     def as_real(self, tensor: Tensor) -> Tensor:
         return torch.view_as_real(tensor.resolve_conj()) if self._is_split else tensor
@@ -87,7 +112,7 @@ def stack_of(entries: Sequence[Entry], rule: Rule) -> Stack:
     return Stack(first.layout, rule, names, gradients, [*zip(*rows, strict=True)], steps)
 
 
-def facts_of(parameter: Tensor, given: Any) -> tuple[Any, ...]:
+def _facts_of(parameter: Tensor, given: Any) -> tuple[Any, ...]:
     return given, parameter.shape, parameter.dtype, parameter.device
 
 

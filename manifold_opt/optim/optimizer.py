@@ -14,8 +14,8 @@ from ..compiler import BACKENDS, uncoalesced
 from ..driver.solve import isolated
 from ..helpers.diagnostics import SlowPathWarner
 from ..method.settings import one_of
-from .constraints import is_half, manifold_of
-from .member import Entry, Member, State, facts_of, next_step, stack_of
+from .constraints import is_half, manifold_of, mark_again, require_apart
+from .member import Entry, Member, State, next_step, stack_of
 from .rows import Rows
 from .update import Rule, Stack, Update, update
 
@@ -52,6 +52,10 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         self._checked_rule(group)
+        mark_again()
+        every = [x for each in (*self.param_groups, group) for x in each["params"]]
+        ready = (x for x in every if not torch.nn.parameter.is_lazy(x) and x.requires_grad)
+        require_apart({x: f"one of shape {tuple(x.shape)}" for x in ready})
         for parameter in group["params"]:
             is_ready = not torch.nn.parameter.is_lazy(parameter) and parameter.numel()
             if is_ready and parameter.requires_grad:
@@ -64,11 +68,16 @@ class Optimizer(torch.optim.Optimizer):
         return self._rule(group, sparse_step)
 
     def _member(self, parameter: Tensor, group: Group) -> Member:
-        given = manifold_of(parameter) if group.get("manifold") is None else group["manifold"]
+        given = _given(parameter, group)
         member = self._members.get(id(parameter))  # It holds the parameter, so the id is unique.
-        if member is None or member.facts != facts_of(parameter, given):
-            member = self._members[id(parameter)] = Member(parameter, given, self._kinds)
-        return member
+        if member is not None and member.holds(given):
+            return member
+        if member is not None:
+            mark_again()
+        new = Member(parameter, _given(parameter, group), self._kinds)
+        new.is_sparse = member is not None and member.is_sparse
+        self._members[id(parameter)] = new
+        return new
 
     # Steps.
 
@@ -77,13 +86,14 @@ class Optimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
-            self._step()
+            # It is compiled already, and Dynamo cannot follow it.
+            torch.compiler.disable(self._step)() if torch.compiler.is_compiling() else self._step()
         return loss
 
     @isolated
     def _step(self) -> None:
         on_devices = defaultdict[torch.device, list[Stack]](list)
-        moved = list[tuple[State, int]]()
+        moved, members = list[tuple[State, int]](), list[Member]()
         for group in self.param_groups:
             rule, alike = self._checked_rule(group), defaultdict[int, list[Entry]](list)
             for parameter in group["params"]:
@@ -91,7 +101,7 @@ class Optimizer(torch.optim.Optimizer):
                 # One that lacks a gradient for a while keeps its place, so nothing recompiles.
                 if (gradient is None and not self.state.get(parameter)) or not parameter.numel():
                     continue
-                member = self._member(parameter, group)
+                members.append(member := self._member(parameter, group))
                 member.is_sparse = member.is_sparse if gradient is None else gradient.is_sparse
                 if not member.is_sparse:
                     alike[member.kind].append((member, gradient, self.state[parameter]))
@@ -106,6 +116,8 @@ class Optimizer(torch.optim.Optimizer):
             update(stacks, self._choices[0], self._report)
         for state, step in moved:
             state["step"] = step
+        for member in members:
+            member.note_writes()
 
     def _step_rows(self, member: Member, gradient: Tensor, group: Group) -> None:
         """Only those that have a gradient, as `torch.optim.SparseAdam` does."""
@@ -143,6 +155,10 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's. Each group keeps its manifold."""
         earlier = self.param_groups
+        for group, saved in zip(earlier, state_dict["param_groups"], strict=False):
+            for parameter, index in zip(group["params"], saved["params"], strict=False):
+                if state := state_dict["state"].get(index):
+                    self._member(parameter, group).require_shapes(state)
         super().load_state_dict(state_dict)
         for old, new, saved in zip(
             earlier, self.param_groups, state_dict["param_groups"], strict=True
@@ -151,6 +167,8 @@ class Optimizer(torch.optim.Optimizer):
             # torch has rounded these to the dtype of the parameter.
             for parameter, index in zip(new["params"], saved["params"], strict=True):
                 for name, value in state_dict["state"].get(index, {}).items():
+                    if isinstance(value, Tensor) and value.is_sparse:  # torch's SGD keeps it so
+                        value = self.state[parameter][name] = self.state[parameter][name].to_dense()
                     if is_half(parameter) and name != "step" and isinstance(value, Tensor):
                         self.state[parameter][name] = value.to(
                             parameter.device, torch.float32, copy=True
@@ -163,3 +181,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if "_choices" in state:  # `load_state_dict` comes here too
             self._forget()
+
+
+def _given(parameter: Tensor, group: Group) -> Any:
+    return manifold_of(parameter) if group.get("manifold") is None else group["manifold"]

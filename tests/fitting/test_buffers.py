@@ -122,3 +122,18 @@ def test_a_buffer_that_only_a_later_batch_changes():
     by_fit(model, 6, data=data, backend="replay")
     assert_same(model, expected)
     assert model.short == 2
+
+
+def test_a_write_that_does_not_change_the_cost_counts_too():
+    def reset(model):
+        model.layers[1].reset_running_stats()
+
+    expected = by_torch(model := Normed(), [(X, Y)] * 3, reset)
+    by_fit(model, 3, args=(X, Y), callback=lambda _: reset(model), backend="replay")
+    assert_same(model, expected)
+
+
+def test_a_callback_that_changes_the_mode_is_told_that_the_loss_keeps_it():
+    model = Normed()
+    with pytest.warns(RuntimeWarning, match="eval"):
+        by_fit(model, 2, data=[(X, Y)], callback=lambda _: model.eval() and None, backend="replay")

@@ -276,3 +276,38 @@ def test_an_index_out_of_range_is_an_error():
     data[2][0][0, 0] = -1
     with pytest.raises(IndexError):
         by_fit(Tagger(), data)
+
+
+def test_a_lookup_with_no_gradient_moves_no_row():
+    class Mining(Tagger):
+        def forward(self, words, y):
+            with torch.no_grad():
+                y = y + self.table(torch.arange(15)).mean()
+            return super().forward(words, y + self.table(torch.arange(15, 30)).detach().mean())
+
+    expected = by_torch(model := Mining(), batches())
+    by_fit(model, batches(), strict=True, backend="replay")
+    assert_same(model, expected)
+
+
+def test_a_lookup_inside_a_scan_is_dense():
+    class Scanning(Tagger):
+        def forward(self, words, y):
+            total, _ = mo.scan(lambda h, w: (h + self.table(w), ()), y.new_zeros(5, 3), words.T)
+            return (self.head(total)[:, 0] - y).square().mean()
+
+    by_fit(expected := dense(model := Scanning()), batches(), backend="replay")
+    with pytest.warns(RuntimeWarning, match="mo.scan"):
+        by_fit(model, batches(), backend="replay")
+    assert_same(model, expected)
+
+
+def test_weight_decay_leaves_out_what_the_loss_ignores():
+    model = Tagger()
+    model.spare = mo.constrain(nn.Linear(2, 2, dtype=torch.float64), "weight", mo.Positive)
+    options = {"eps": 1e-4, "weight_decay": 0.1}
+    expected = by_torch(
+        model, batches(), lambda m: [mo.optim.Adam(m.parameters(), 0.05, **options)]
+    )
+    by_fit(model, batches(), strict=True, backend="replay", **options)
+    assert_same(model, expected)

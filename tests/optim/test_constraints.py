@@ -158,3 +158,37 @@ def test_a_compiled_solve_sees_a_curvature_change_its_dtype():
     before = solve().point
     curvature.data = curvature.double()
     assert solve().backend == "native" and torch.equal(solve().point, before)
+
+
+def test_a_constraint_survives_new_parameters():
+    module = mo.constrain(nn.Linear(5, 3, dtype=torch.float64), "weight", mo.Stiefel)
+    module.to("meta").to_empty(device="cpu").weight.data.copy_(normal(3, 5))
+    with pytest.warns(UserWarning, match="projected"):
+        assert gram(step({"w": module.weight})).abs().max() < 1e-12
+
+
+def test_a_weight_that_is_loaded_later_is_projected():
+    module = mo.constrain(holding(2, 3), "w", mo.Positive)
+    optimizer = mo.optim.SGD(module.parameters(), 0.1, backend="eager")
+    module["w"].grad = normal(2, 3, seed=1)
+    optimizer.step()
+    module.load_state_dict({"w": -normal(2, 3).abs()})
+    with pytest.warns(UserWarning, match="projected"):
+        optimizer.step()
+    assert (module["w"] > 0).all()
+
+
+def test_parameters_that_share_memory_are_refused():
+    module = nn.ParameterDict({"a": normal(4), "b": normal(2)})
+    module["b"].data = module["a"].data[2:]
+    with pytest.raises(ValueError, match="share their memory"):
+        mo.optim.SGD(module.parameters())
+    with pytest.raises(ValueError, match="'a' and 'b'"):
+        mo.fit(module, lambda: module["a"].sum())
+
+
+def test_a_loss_may_ask_geoopts_parameter_for_its_manifold():
+    module, target = nn.Module(), torch.tensor([0.3, 0.1], dtype=torch.float64)
+    module.p = geoopt.ManifoldParameter(target / 2, manifold=geoopt.PoincareBall())
+    mo.fit(module, lambda: module.p.manifold.dist2(module.p, target), backend="eager")
+    torch.testing.assert_close(module.p.data, target, rtol=0, atol=1e-5)

@@ -332,3 +332,30 @@ def test_what_is_lacking_or_wrong_is_refused(options, words):
 def test_an_option_of_other_solvers_names_them(option):
     with pytest.raises(TypeError, match=r"stochastic_gradient.* take it"):
         mo.fit(model := network(), lambda: loss_of(model), **{option: 1})
+
+
+def test_a_state_of_another_shape_is_refused():
+    model, other = network(), nn.Linear(6, 4)
+    train(model, optimizer := torch.optim.Adam([model[0].weight]), 1)
+    with pytest.raises(ValueError, match=r"has shape \(6, 4\)"):
+        mo.optim.Adam([other.weight]).load_state_dict(optimizer.state_dict())
+
+
+def test_the_sparse_momentum_of_torchs_sgd_is_loaded():
+    def trained(module):
+        table = nn.Embedding.from_pretrained(normal(5, 2), freeze=False, sparse=True)
+        table(torch.tensor([1, 3])).square().sum().backward()
+        (first := torch.optim.SGD(table.parameters(), 0.1, 0.9)).step()
+        (second := module.SGD(table.parameters(), 0.1, 0.9)).load_state_dict(first.state_dict())
+        second.step()
+        return table.weight
+
+    assert_close(trained(mo.optim), trained(torch.optim))
+
+
+def test_a_step_may_lie_inside_torch_compile():
+    ours, theirs = network(), network()
+    optimizer = mo.optim.SGD(ours.parameters(), 0.1)
+    loss_of(ours).backward()
+    torch.compile(lambda: optimizer.step(), backend="eager")()
+    assert_close(ours.state_dict(), train(theirs, torch.optim.SGD(theirs.parameters(), 0.1), 1))
