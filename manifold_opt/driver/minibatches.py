@@ -173,6 +173,7 @@ class _LoaderRun:
                 run.advance(0)
                 self._rows.append(run.advance(1))
             return
+        del run  # which would keep its workspace while the next one is made
         self._pause()
         instance = resuming(self._run.snapshot().state)
         plan = self._steps.plan_for(instance, self._latest.release_memory)
