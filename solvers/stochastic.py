@@ -58,7 +58,7 @@ def _decayed(M: Manifold, x: Tree, vector: Tree, weight: Setting) -> Tree:
         return vector
     slope = M.euclidean_to_riemannian_gradient(x, x)
     if isinstance(weight, tuple):
-        return type(vector)(map(add_scaled, leaves, vector, weight, slope))
+        return type(vector)(map(add_scaled, vector, weight, slope))
     return add_scaled(vector, weight, slope)
 
 

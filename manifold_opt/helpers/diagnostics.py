@@ -42,8 +42,8 @@ Code: TypeAlias = Literal[
     "constant_cost",
     "cost_changed",
     "not_at_minimum",
-    "nothing_to_resume",
     "dense_embedding",
+    "nothing_to_resume",
 ]
 """Users' programs compare these, so none is ever renamed. docs/troubleshooting.md lists them."""
 
