@@ -1,4 +1,4 @@
-"""Pooling and attention agree with eager torch, and large values pass between its calls intact."""
+"""The kernels that training needs agree with torch, and values pass between its calls intact."""
 
 import math
 from functools import partial
@@ -63,6 +63,16 @@ def test_attention_gives_zeros_where_a_mask_leaves_nothing():
             )
         ]
     )
+
+
+def test_stacks_of_long_products_and_their_cholesky_factors():
+    def factor(x):
+        return torch.linalg.cholesky_ex(
+            x.mT @ x + torch.eye(x.shape[-1], dtype=x.dtype), upper=True
+        ).L
+
+    shapes = [(9, 37, 5), (5, 40, 33), (6, 32, 1)]
+    check(Case(s, factor, [Draw(torch.float64).normal(*s)], closely) for s in shapes)
 
 
 def test_erf_in_float32_is_right_to_a_few_ulps():
