@@ -106,7 +106,7 @@ class _Form(NamedTuple):
     """How the tensors of a stack enter the program. Its tuples have the gradients first."""
 
     names: tuple[str, ...]
-    count: int  # of parameters
+    length: int  # the number of parameters
     # A state that was loaded, or made before a call of `to`, may be of any dtype, shape and device.
     kinds: tuple[frozenset[tuple[torch.dtype, torch.Size, torch.device]], ...]
     # If each tensor enters as it lies in memory, and is written in place: its axes, slowest first.
@@ -171,10 +171,10 @@ def _in_place(
     is_flat = type(layout.manifold) is Euclidean
     if is_flat and len(set(orders)) == 1:
         orders = [()] * len(orders)  # since the order of flat entries does not matter
-    columns = [[*itertools.islice(inputs, form.count)] for _ in orders]
-    size = 1 if is_flat and layout.manifold.dim >= _WORTH_ITS_OWN_LOOP else form.count
+    columns = [[*itertools.islice(inputs, form.length)] for _ in orders]
+    size = 1 if is_flat and layout.manifold.dim >= _WORTH_ITS_OWN_LOOP else form.length
     results: list[list[Tensor]] = [[] for _ in columns[1:]]
-    for start in range(0, form.count, size):
+    for start in range(0, form.length, size):
         stacks = [_stacked(column[start : start + size]) for column in columns]
         stacks = [
             x.movedim(tuple(range(x.ndim)), order) if order else x
@@ -190,7 +190,7 @@ def _program(
     layouts: Sequence[Layout], rules: tuple[Rule, ...], forms: Sequence[_Form]
 ) -> Callable[..., list[Tensor]]:
     """It holds no parameter, since it is cached. The results that overwrite inputs come first."""
-    counts = [form.count for form in forms]
+    counts = [form.length for form in forms]
 
     def function(settings: Tensor, *inputs: Tensor) -> list[Tensor]:
         own = unpack(rules, settings[: -sum(counts)], settings)
@@ -223,7 +223,7 @@ def update(stacks: Sequence[Stack], backend: str, report: Callable[[Update], Non
 
     inputs, overwrites = [settings], list[int]()
     for stack, form in zip(stacks, forms, strict=True):
-        first_column = len(inputs) + form.count
+        first_column = len(inputs) + form.length
         inputs += _inputs(stack, form, by_address=chosen is not None and chosen.backend == "native")
         overwrites += range(first_column, len(inputs)) if form.orders else ()
     if not is_cached:

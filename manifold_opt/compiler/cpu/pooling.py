@@ -49,7 +49,7 @@ def lower_max_pool(schedule: VectorSchedule, node: Node, *inputs: Array) -> list
     pairs = zip(_window(*options, **named), x.shape[-2:], out.shape[-2:], strict=True)
     loops = []
     for (own, index), ((size, stride, padding, dilation), length, count) in zip(
-        ("ui", "vj"), pairs, strict=True
+        [("u", "i"), ("v", "j")], pairs, strict=True
     ):
         at = f"long {own} = {index} * {stride} - {padding} + {own}_ * {dilation};"
         leaves = padding or (count - 1) * stride + (size - 1) * dilation >= length

@@ -94,7 +94,8 @@ def _packed_layers(
             index = layer * directions + direction
             w_ih, w_hh, *rest = parameters[index * count : (index + 1) * count]
             b_ih, b_hh, *projection = rest if has_biases else [None, None, *rest]
-            if has_biases and update is not _gru:  # whose reset gate scales b_hh alone
+            # A GRU's reset gate scales b_hh alone. In the others one bias serves for both.
+            if b_ih is not None and b_hh is not None and update is not _gru:
                 b_ih, b_hh = b_ih + b_hh, None
             order = -1 if direction else 1
             state: State = [part[index] for part in ([hx] if isinstance(hx, Tensor) else hx)]

@@ -86,6 +86,7 @@ ALONG_AXES = [
 ]
 ALONG_ONE_AXIS = [
     *(torch.softmax, torch.log_softmax, F.softmin, torch.argmax, torch.argmin),
+    lambda x, dim: torch.ops.aten._safe_softmax(x, dim),
     lambda x, dim: F.normalize(x, dim=dim),
     lambda x, dim: [*x.detach().max(dim), *x.detach().min(dim, keepdim=True)],
     lambda x, dim: [*x.detach().aminmax(dim=dim), x.detach().prod(dim)],
