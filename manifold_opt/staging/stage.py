@@ -19,7 +19,7 @@ from ..manifolds.foreign import wrapped_part
 from ..manifolds.internal import converts_hessians
 from ..method.outer_loop import OuterLoop
 from ..method.underflow import AmplifiedLoop
-from ..problem import Problem
+from ..problem import Needs, Problem
 from ..problem import functions as names
 from ..problem.bound import BoundOracle, bound_to
 from ..problem.differences import MAX_DIFFERENCED_ENTRIES
@@ -27,7 +27,7 @@ from ..problem.functions import Hessian, Oracle
 from ..problem.recorded import RecordedOracle, Recording, example_values
 from ..problem.shared import SharedOracle
 from . import cache, verify
-from .branches import BranchingOracle, BranchingRecording
+from .branches import MAY_NEED_PYTHON, BranchingOracle, BranchingRecording
 from .comparisons import missing_hessian
 from .plan import Plan
 from .task import Faults, Instance, Task, require_on_manifold
@@ -101,6 +101,7 @@ def _record(task: Task, instance: Instance, faults: Faults) -> tuple[Recording, 
     """Adds to `faults` the derivatives that turn out not to exist."""
     start, live = instance.inputs.start, task.oracle(instance)
     recording = _new_recording(task, instance)
+    recording.recorder.is_first_order = Needs.NOISE in task.needs
     needs_curvature = task.hessian is not Hessian.RIEMANNIAN or task.functions.has_constraints
     needs_curvature &= names.HESSIAN in task.function_names
     if needs_curvature and not converts_hessians(task.manifold):
@@ -242,6 +243,8 @@ def _compile(
         subject = f"A method of {task.manifold}"
         why = replace(compiled, code="manifold_in_python", subject=subject, consequence=_EAGERLY)
         compiled, captures, found, in_python = None, None, (*found, why), (why,)
+    if unforeseen and compiled and instance.like.is_cuda and task.backend != "replay":
+        found = *found, replace(MAY_NEED_PYTHON, line=unforeseen.line)
     eager_loop = _outer_loop(task, instance, BoundOracle(), paths.hessian)
     structure = map_leaves(lambda _: None, instance.inputs)
     may_evade = verify.may_evade_autograd(recording) or "unfaithful_recording" in faults
