@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from ..compiler import Copied, Interceptor, Operator, Restartable, Run, Snapshot, memory_of
+from ..helpers.collection import return_freed_memory
 from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree, leaves, map_leaves
 from ..method.convergence import tolerance_on_all_data
@@ -279,6 +280,8 @@ def on_all_data(call: Call, plan: Plan, result: Result) -> Result:
     try:
         if (needed := _bytes_for_all_rows(call, plan, result)) >= MAX_BYTES_AT_ONCE:
             return _of_last_minibatch(result, needed)
+        if is_large := needed > MAX_BYTES_AT_ONCE / 4:
+            return_freed_memory()
         if isinstance(call, BatchCall):
             fit_together = needed * call.size < MAX_BYTES_AT_ONCE
             cost, norm = _evaluate_batch(call, plan, result, fit_together)
@@ -286,6 +289,8 @@ def on_all_data(call: Call, plan: Plan, result: Result) -> Result:
             cost, norm = _evaluate(call.task, call.instance, plan, result)
     except (RuntimeError, ValueError, IndexError):  # the cost may count on the batch's size
         return result
+    if is_large:
+        return_freed_memory()
     cost, norm = cost.where(is_finite, result.cost), norm.where(is_finite, result.gradient_norm)
     result = dataclasses.replace(result, cost=cost, gradient_norm=norm)
     wanted = _tolerance(call, plan, result).double()

@@ -1,7 +1,9 @@
-"""Pausing Python's collector of reference cycles."""
+"""Pausing Python's collector of reference cycles, and returning freed memory to the system."""
 
 import contextlib
+import ctypes
 import gc
+import sys
 from collections.abc import Iterator
 
 _MANY_OBJECTS = 500_000
@@ -20,3 +22,9 @@ def without_collection() -> Iterator[None]:
             gc.unfreeze()
         if was_enabled:
             gc.enable()
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what eager torch has freed, and large tensors of other sizes cannot reuse it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

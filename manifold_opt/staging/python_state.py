@@ -36,6 +36,7 @@ _ATOMS = {bool, int, float, complex, str, bytes, type(None), Tensor, torch.nn.Pa
 _RECORDS = torch.nn.Module, types.SimpleNamespace, argparse.Namespace
 _SEQUENCES = list, tuple, set, collections.deque
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_LIBRARIES |= {"_pytest"}  # which a rewritten `assert` refers to, and which holds every test
 _START_THREADS = {"Thread", "ThreadPool", "ThreadPoolExecutor"}
 _MISSING = object()
 

@@ -1,7 +1,6 @@
 """The memory of one solve at a time, and the calls of torch that its C asks for."""
 
 import ctypes
-import sys
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from ...helpers.collection import return_freed_memory
 from ...helpers.trees import leaves
 from ..ir.evaluate import as_parameter
 from ..ir.program import Program, Value
@@ -28,7 +28,7 @@ class NativeWorkspace:
     def __init__(self, program: Program, plan: NativePlan, tables: Sequence["array[int]"]) -> None:
         self._program, self._plan = program, plan
         if plan.workspace_bytes > LARGE_WORKSPACE:
-            _return_freed_memory()
+            return_freed_memory()
         # NumPy, unlike torch, asks for huge pages, and touches none before it is used.
         memory = numpy.zeros(plan.workspace_bytes + ALIGNMENT, numpy.uint8)
         memory = memory[-memory.ctypes.data % ALIGNMENT :][: plan.workspace_bytes]
@@ -97,12 +97,6 @@ class NativeWorkspace:
                 tensor = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
             self._objects[source] = tensor
         return self._objects[source]
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what the checks in eager torch have freed, which is about as much again."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def address(tensor: Tensor) -> int:
