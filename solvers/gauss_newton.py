@@ -66,7 +66,7 @@ class Dense(NamedTuple):
         scales = torch.maximum(scales, norms)
         scaled_point = norms * to_vector(M.point_as_tangent(x))
         extent = scaled_point.norm()
-        radius = _or_first(radius, extent, at)
+        radius = first_radius(radius, extent, at)
 
         # From here on in units of the norms, in which JᵀJ has a diagonal of at most 1.
         units = torch.where(norms > 0, norms, 1.0)
@@ -104,7 +104,7 @@ class Dense(NamedTuple):
             radius=radius,
             products=len(scales),
             extent=extent,
-            moved_extent=_moved_extent(scaled_point, scaled_step),
+            moved_extent=moved_extent(scaled_point, scaled_step),
             full_length=scaled_step.norm(),
             full_decrease=decrease(full).abs(),
             slope=g.norm(),
@@ -215,7 +215,7 @@ class MatrixFree(NamedTuple):
         scales = map_leaves(torch.maximum, scales, norms)
         scaled_point = map_leaves(torch.mul, norms, M.point_as_tangent(x))
         extent = dot(scaled_point, scaled_point).sqrt()
-        radius = _or_first(radius, extent, at)
+        radius = first_radius(radius, extent, at)
 
         def product(v: Tree) -> Tree:
             image = pulled(problem.push(x, v))
@@ -265,7 +265,7 @@ class MatrixFree(NamedTuple):
             radius=radius,
             products=model.hessian_products + _PROBES,
             extent=extent,
-            moved_extent=_moved_extent(scaled_point, scaled_step),
+            moved_extent=moved_extent(scaled_point, scaled_step),
             full_length=torch.where(is_full, M.norm(x, scaled_step), torch.inf),
             full_decrease=torch.where(is_full, model.decrease, torch.inf),
             slope=slope,
@@ -274,13 +274,13 @@ class MatrixFree(NamedTuple):
         )
 
 
-def _moved_extent(scaled_point: Tree, scaled_step: Tree) -> Tensor:
+def moved_extent(scaled_point: Tree, scaled_step: Tree) -> Tensor:
     """‖Dx‖, if every entry were ten times as large as those that the step moves."""
     x, step = to_vector(scaled_point), to_vector(scaled_step)
     return torch.fmin(x.norm(), 10 * len(x) ** 0.5 * (x * (step / step.norm())).norm())
 
 
-def _or_first(radius: Tensor, extent: Tensor, at: Iterate) -> Tensor:
+def first_radius(radius: Tensor, extent: Tensor, at: Iterate) -> Tensor:
     """Moré's first radius is ‖Dx‖. At or near the origin, a share of the residuals stands in."""
     norm = (2 * at.cost).sqrt()
     first = torch.where(extent > 0, torch.maximum(extent, 1e-3 * norm), norm / 4)

@@ -10,9 +10,10 @@ from ..helpers.control import accept_if
 from ..helpers.precision import relative_noise
 from ..helpers.trees import Tree
 from ..manifolds import Manifold
-from ..method.settings import ByDtype, Setting, count, not_negative
+from ..method.settings import ByDtype, Setting, count, not_negative, one_of
 from ..problem import Evaluations, Iterate, Needs, Problem
 from .gauss_newton import Dense, MatrixFree, ModelStep
+from .sparse_gauss_newton import RequiredSparse, Sparse
 
 _FEW_PARAMETERS = 64
 _MAX_DENSE = 10_000
@@ -32,11 +33,23 @@ class State(NamedTuple):
 
 class LevenbergMarquardt(NamedTuple):
     step_tolerance: Setting
-    subproblem: Dense | MatrixFree
+    subproblem: Dense | MatrixFree | Sparse
 
     @property
     def needs(self) -> Needs:
-        return Needs.GRADIENT | Needs.RESIDUALS | Needs.OWN_TEST
+        needs = Needs.GRADIENT | Needs.RESIDUALS | Needs.OWN_TEST
+        return needs | Needs.SPARSITY if isinstance(self.subproblem, Sparse) else needs
+
+    @property
+    def requires_sparsity(self) -> bool:
+        return isinstance(self.subproblem, RequiredSparse)
+
+    @property
+    def linear_solver(self) -> str:
+        return {Dense: "dense", MatrixFree: "iterative"}.get(type(self.subproblem), "sparse")
+
+    def without_sparsity(self) -> "LevenbergMarquardt":
+        return self._replace(subproblem=MatrixFree(*self.subproblem))
 
     def init(self, problem: Problem, start: Tree) -> State:
         first = problem.evaluate(start)
@@ -125,11 +138,12 @@ def _may_be_roundoff(decrease: Tensor, at: Iterate, model: ModelStep) -> Tensor:
     return (decrease.abs() <= noise) & (-decrease <= eps**0.5 * at.cost)
 
 
-@solver("jacobian")
+@solver("jacobian", "robust", "robust_scale")
 def levenberg_marquardt(
     M: Manifold,
     *,
     step_tolerance: float | None = None,
+    linear_solver: str = "auto",
     dense: bool | None = None,
     max_inner_iterations: int | None = None,
 ) -> LevenbergMarquardt:
@@ -140,19 +154,40 @@ def levenberg_marquardt(
 
     jacobian: a function of `(x, *args)` that returns the Euclidean Jacobian, of shape
         (residuals, *x.shape), or for a product a tree of those. By default autodiff is used.
+    robust: "huber", "soft_l1", "cauchy", "tukey" or a function ρ. The cost is then
+        ½ Σ s²ρ(‖rᵢ‖²/s²), where s is `robust_scale`, and rᵢ is one entry of a vector of residuals,
+        or one row of a tensor with more axes. For a list of tensors, both may be lists.
     step_tolerance: it has converged when the undamped step δ has ‖Dδ‖ ≤ step_tolerance·‖Dx‖, and
         would barely lower the cost. D holds the norms of the Jacobian's columns. By default 1e-9,
         and 1e-5 in float32. Passing `min_gradient_norm` or `stop` replaces this test.
-    dense: whether to form and factorise JᵀJ, by default if `M.dim` is at most 64. If not, each step
-        takes up to `max_inner_iterations` steps of CG, by default twice `M.dim`.
+    linear_solver: "dense" forms and factorises JᵀJ. "sparse" does so with only those entries that
+        can be nonzero. "iterative" takes up to `max_inner_iterations` steps of CG, by default twice
+        `M.dim`. "auto" is dense if `M.dim` is at most 64, or else sparse if that is possible and
+        cheap, or else iterative.
+    dense: True stands for "dense", and False for "iterative".
     """
-    dense = M.dim <= _FEW_PARAMETERS if dense is None else dense
-    if dense and M.dim > _MAX_DENSE:
-        raise ValueError(f"dense=True takes {_MAX_DENSE:,} parameters, but {M} has {M.dim:,}.")
+    one_of("linear_solver", linear_solver, ("auto", "dense", "sparse", "iterative"))
+    if dense is not None:
+        if linear_solver != "auto":
+            raise TypeError("dense and linear_solver say the same thing. Pass only one of them.")
+        linear_solver = "dense" if dense else "iterative"
+    if linear_solver == "auto" and M.dim <= _FEW_PARAMETERS:
+        linear_solver = "dense"
+    elif linear_solver == "auto" and max_inner_iterations is not None:
+        linear_solver = "iterative"
+    if linear_solver == "dense" and M.dim > _MAX_DENSE:
+        option = "dense=True" if dense else "linear_solver='dense'"
+        raise ValueError(f"{option} takes {_MAX_DENSE:,} parameters, but {M} has {M.dim:,}.")
     if max_inner_iterations is None:
         max_inner_iterations = max(2 * M.dim, 1)
     tolerance: Setting = ByDtype(1e-9, 1e-5)
     if step_tolerance is not None:
         tolerance = not_negative("step_tolerance", step_tolerance)
     max_products = count("max_inner_iterations", max_inner_iterations)
-    return LevenbergMarquardt(tolerance, Dense() if dense else MatrixFree(max_products))
+    subproblems: dict[str, Dense | MatrixFree | Sparse] = {
+        "auto": Sparse(max_products),
+        "dense": Dense(),
+        "sparse": RequiredSparse(max_products),
+        "iterative": MatrixFree(max_products),
+    }
+    return LevenbergMarquardt(tolerance, subproblems[linear_solver])

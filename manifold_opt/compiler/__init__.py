@@ -10,7 +10,9 @@ from . import cache
 from .cache import cache_info, counters
 from .choose import BACKENDS, plan_for_cuda
 from .compiled import Compiled, compile_iteration
+from .cpu.cholesky import NormalEquations
 from .cpu.target import this_cpu
+from .cpu.toolchain import ToolchainError
 from .function import CompiledFunction, NotCompiled, overwrite
 from .runtime.eager import Eager
 from .runtime.interface import MAX_STEPS, Copied, Executable, Instances, Restartable, Run, Snapshot
@@ -33,6 +35,7 @@ from .torch_private import (
     uncoalesced,
 )
 from .trace.conditions import Condition, Conditions
+from .trace.dependence import NotSparse, dependence
 from .trace.draws import SameDraws, default_generators, drawing_row_by_row
 from .trace.enclosing import outside_any_recording
 from .trace.fingerprint import Captures, Fingerprint, fingerprint, layout_of
@@ -64,7 +67,9 @@ __all__ = [
     "HeldReads",
     "Instances",
     "Interceptor",
+    "NormalEquations",
     "NotCompiled",
+    "NotSparse",
     "Operator",
     "PlainRecurrences",
     "PythonCode",
@@ -77,6 +82,7 @@ __all__ = [
     "SameDraws",
     "Snapshot",
     "Tape",
+    "ToolchainError",
     "Window",
     "abridged_scans",
     "active_recorder",
@@ -89,6 +95,7 @@ __all__ = [
     "count_of_writes",
     "counters",
     "default_generators",
+    "dependence",
     "drawing_row_by_row",
     "fingerprint",
     "graph_leaves",

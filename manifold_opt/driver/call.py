@@ -28,6 +28,7 @@ from ..method.settings import MAX_COUNT, count
 from ..method.stop import limits_of
 from ..problem import Needs
 from ..problem.bound import bound_to
+from ..problem.sparsity import SparseSystem, using
 from ..staging.plan import Plan
 from ..staging.stage import stage
 from ..staging.task import Faults, Instance, Task, require_on_manifold
@@ -69,6 +70,7 @@ class Call:
     diagnostics: dict[Diagnostic, None] = dataclasses.field(default_factory=dict)  # for the result
     compile_time: float = 0.0
     has_followed_data: bool = False  # that a callback of `fit` has changed
+    sparse_system: SparseSystem | None = None
 
     @property
     def options(self) -> Options:
@@ -102,6 +104,8 @@ class Call:
         if plan.runs_python:
             live = plan.reporting(self.task.oracle(self.at(0), plan.faults), self.note)
             stack.enter_context(bound_to(live, self.instance.inputs.start))
+        if self.sparse_system:
+            stack.enter_context(using(self.sparse_system))
         self.processes.enter(self, plan, stack)
         run = self.start(plan)
         stack.callback(run.close)

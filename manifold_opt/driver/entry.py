@@ -25,6 +25,7 @@ from ..manifolds.foreign import as_manifold
 from ..manifolds.real_view import joined
 from ..method import Method
 from ..method.settings import copies
+from ..problem import Needs
 from ..problem.functions import Function, Functions, describe
 from ..staging.plan import Plan
 from .batches import leading_axis
@@ -204,7 +205,7 @@ class CompiledSolve:
         call = self._call(self._x0 if x0 is None else x0, new_args, changes)
         path = solve_differentiably if call.options.differentiable else solve
         plan = self._plan  # once, since another thread may replace it
-        suits = plan.suits(call.at(0).arguments)
+        suits = plan.suits(call.at(0).arguments) and plan.linear_solver == call.task.linear_solver
         has_seen_shapes = suits and plan.captures and not call.task.is_batch
         if not has_seen_shapes and call.options.data is None:
             call.instance.arguments.require_same_shapes(self._first.instance.arguments)
@@ -241,7 +242,7 @@ class CompiledSolve:
         """
         self._compile_if_copy()
         plan, options, here = self._plan, self._first.options, self._first.instance.like.device
-        kind = None if device is None else torch.device(device).type
+        task, kind = self._first.task, None if device is None else torch.device(device).type
         if kind not in (None, here.type, "cuda"):
             raise ValueError(
                 f"The solve is compiled for {here}, so explain() can give the plan for that device "
@@ -249,10 +250,14 @@ class CompiledSolve:
             )
         if kind != "cuda" or (here.type, options.backend) == ("cuda", "auto"):  # then that runs
             return explain(plan, self._of_runs)
-        if options.backend == "eager":  # which has recorded no program
+        method: Any = task.method
+        is_sparse = Needs.SPARSITY in task.needs
+        if options.backend == "eager" or is_sparse:  # it has no program, or none for a GPU
+            method = method.without_sparsity() if is_sparse else method
             options = dataclasses.replace(options, backend="replay", strict=False)
+            request = self._first.request._replace(options=options, method=method)
             with warnings.catch_warnings(action="ignore", category=SlowPathWarning):  # see `notes`
-                plan = _staged(prepare(self._first.request._replace(options=options), self._x0))
+                plan = _staged(prepare(request, self._x0))
         return explain(plan, self._of_runs, for_cuda=True, is_batch=options.is_batch)
 
 

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 
 from ..compiler import PYTHON, audit, plan_for_cuda
 from ..helpers.diagnostics import Diagnostic, at, text_of
+from ..problem.sparsity import SPARSE_SOLVER
 from ..staging.plan import Plan
 
+# The first has blockers of its own, and a GPU takes conjugate gradients in place of the second.
+_NEVER_ON_A_GPU = PYTHON, SPARSE_SOLVER
 _HOW_OFTEN = ("once per solve", "on each step", "on each inner step")
 
 
@@ -70,6 +73,8 @@ class Explanation:
     the Hessian product, or else the cost. It is 0 if that loop lies within one kernel."""
     reason: str | None = None
     """On a GPU: why this back end was chosen."""
+    linear_solver: str | None = None
+    """For `levenberg_marquardt`: "dense", "sparse" or "iterative"."""
 
     @property
     def device_resident(self) -> bool:
@@ -78,6 +83,8 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [f"back end: {self.backend}", f"Hessian: {self.hessian}"]
+        if self.linear_solver:
+            lines.append(f"linear solver: {self.linear_solver}")
         if self.reason:
             lines.insert(1, f"reason: {self.reason}")
         if self.backend not in ("eager", "replay"):
@@ -109,7 +116,7 @@ def explain(
     if plan.compiled is not None:
         known = summary.blockers
         found = audit(plan.compiled.program).values() if known is None else known
-        ops = [each.located(plan.lines) for each in found if each.subject != PYTHON]
+        ops = [each.located(plan.lines) for each in found if each.subject not in _NEVER_ON_A_GPU]
         blockers += [Blocker(each.subject, each.reason, each.remedy, each.line) for each in ops]
     elif not blockers:
         remedy = "See the note." if notes else "Leave backend at 'auto'."
@@ -125,4 +132,5 @@ def explain(
         source=summary.source,
         launches=summary.launches,
         reason=summary.reason,
+        linear_solver=plan.linear_solver,
     )

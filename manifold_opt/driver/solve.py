@@ -30,6 +30,7 @@ from ..method.underflow import Underflow, has_underflowed
 from ..problem import Needs
 from ..problem.functions import Arguments, as_solvers_call
 from ..problem.minibatches import Minibatches, count_samples
+from ..problem.sparsity import Unsuitable
 from ..staging.plan import Plan
 from ..staging.task import NO_FAULTS, Instance, Task
 from ..staging.verify import Ending, Refuted, changed_cost, verify_result
@@ -38,6 +39,7 @@ from .batches import BatchCall, BatchedArgs
 from .call import Call, OneProcess, is_numpy, limits_for, starting_point, users_device
 from .displays import displays_for
 from .groups import Ranks
+from .linear_solvers import analyse, take_iterative
 from .models import ModelRun
 from .options import Request
 from .rechecks import Rechecks, needs_rechecks
@@ -122,6 +124,8 @@ def prepare(
         call = in_users_modes(minibatches.LoaderCall.around, call, options.data)
     if first is None:
         _complete_task(call)
+    if Needs.SPARSITY in call.task.needs:
+        analyse(call)
     return call
 
 
@@ -199,6 +203,7 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
     # The shortcut past the recording would run a cost on all of its data, or NumPy code on tensors.
     task = call.task
     may_skip &= not (task.is_sampled or call.request.expected or task.in_python or task.training)
+    may_skip &= task.functions.robust is None  # which a fingerprint does not see
     faults = NO_FAULTS
     while True:
         try:
@@ -212,6 +217,9 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
         except Refuted as refuted:
             plan, faults = None, refuted.faults
             call.diagnostics.clear()
+        except Unsuitable as why:
+            take_iterative(call, why)
+            plan = None
         except Underflow:
             plan, call.task = None, replace(call.task, may_underflow=True)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..helpers.trees import Tree, leaves, map_leaves, to_numpy
 from ..manifolds import Manifold
 from ..manifolds.real_view import joined
+from .robust import require_valid
 
 Function: TypeAlias = Callable[..., Any]
 Operator: TypeAlias = Callable[[Tree], Tree]
@@ -62,10 +63,19 @@ class Functions:
     equality: Function | None = None
     inequality: Function | None = None
     schedule: Function | None = None
+    robust: Any = None
+    robust_scale: Any = 1.0
 
     def __post_init__(self) -> None:
+        if (
+            self.robust is not None
+            or type(self.robust_scale) is not float
+            or self.robust_scale != 1
+        ):
+            require_valid(self.robust, self.robust_scale)
         for name, function in vars(self).items():
             is_choice = name == "hess" and isinstance(function, str) and function == "differences"
+            is_choice |= name.startswith("robust")
             if not (callable(function) or is_choice or (function is None and name != "cost")):
                 hint = {
                     "grad": " The third argument is the gradient: pass a start as x0=.",

@@ -30,6 +30,7 @@ from .functions import (
 )
 from .minibatches import take_samples
 from .needs import Needs
+from .robust import Reweighted
 from .training import Effects, Pass, Training
 from .vector_functions import Differenced, VectorFunction, WithJacobian
 
@@ -55,7 +56,9 @@ class LiveOracle:
 
     @functools.cached_property
     def vector_function(self) -> VectorFunction:
-        return _vector_function(self._functions, self._args, self._needs, self.differences_jacobian)
+        given = self._functions
+        own = _vector_function(given, self._args, self._needs, self.differences_jacobian)
+        return own if given.robust is None else Reweighted(own, given.robust, given.robust_scale)
 
     @property
     def _gradient_name(self) -> str:
@@ -72,7 +75,7 @@ class LiveOracle:
     def cost(self, point: Tree) -> Tensor:
         with torch.enable_grad():  # the cost may take derivatives itself
             if Needs.RESIDUALS in self._needs:
-                return self.vector_function.differentiable_value(point).square().sum() / 2
+                return self.vector_function.half_squares(point)
             returned = _run(self._functions.cost, _copy(point), *self._args)
         if (value := as_tensor(float(returned) if type(returned) is int else returned)) is None:
             raise TypeError(
@@ -108,9 +111,11 @@ class LiveOracle:
             return self.on_batch(batch).evaluate(point)
         if Needs.GRADIENT not in self._needs:
             return self.cost(point).detach(), ()
-        if Needs.RESIDUALS in self._needs and type(self.vector_function) is not VectorFunction:
+        if Needs.RESIDUALS in self._needs and not self.vector_function.follows_autograd:
             residuals = self.vector_function.value(point)
-            return residuals.square().sum() / 2, self.vector_function.pull(point, residuals)
+            is_plain = self._functions.robust is None
+            cost = residuals.square().sum() / 2 if is_plain else self.cost(point).detach()
+            return cost, self.vector_function.pull(point, residuals)
         with torch.enable_grad():
             cost, gradient = self._cost_and_gradient(point)
         return cost.detach(), _detach(gradient)

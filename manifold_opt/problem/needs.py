@@ -12,4 +12,5 @@ class Needs(enum.Flag):
     NOISE = enum.auto()  # it takes costs that are random, and steps that go uphill
     SEED = enum.auto()  # it draws random numbers, from `Problem.seed`
     OWN_TEST = enum.auto()  # it tests for convergence itself
+    SPARSITY = enum.auto()  # it takes `sparse_step`, or else has a form `without_sparsity()`
     PENALTY = enum.auto()  # its steps also lower a penalty, so a small gradient ends nothing

@@ -25,6 +25,15 @@ class VectorFunction:
 
     def __init__(self, functions: dict[str, Callable[[Tree], Any] | None]) -> None:
         self._functions = functions
+        self.shapes: list[tuple[int, ...]] = []
+        """Of the tensors that it last got, each after a first axis for real and imaginary parts."""
+
+    @property
+    def follows_autograd(self) -> bool:
+        return True
+
+    def half_squares(self, point: Tree) -> Tensor:
+        return self.differentiable_value(point).square().sum() / 2
 
     def parts(self, point: Tree) -> list[Tensor]:
         """The values of each function."""
@@ -62,14 +71,18 @@ class VectorFunction:
     def _parts(self, point: Tree) -> list[Tensor]:
         like = leaves(point)[0]
         with torch.enable_grad():
-            return [
-                _flattened(name, function(map_leaves(torch.clone, point)) if function else (), like)
+            each = [
+                _tensors(name, function(map_leaves(torch.clone, point)) if function else ())
                 for name, function in self._functions.items()
+            ]
+            self.shapes = [(len(parts), *parts[0].shape) for tensors in each for parts in tensors]
+            return [
+                to_vector([like.new_zeros(0), *(x.to(like) for x in leaves(own))]) for own in each
             ]
 
 
-def _flattened(name: str, returned: Any, like: Tensor) -> Tensor:
-    parts = [like.new_zeros(0)]
+def _tensors(name: str, returned: Any) -> list[list[Tensor]]:
+    parts = []
     for leaf in leaves(returned):
         part = as_tensor(float(leaf) if type(leaf) is int else leaf)
         if part is None or not (part.is_floating_point() or part.is_complex()):
@@ -80,14 +93,18 @@ def _flattened(name: str, returned: Any, like: Tensor) -> Tensor:
             )
         if part.is_complex() and name == "inequality":
             raise TypeError("inequality must be real, but is complex. Take .real or .abs().")
-        parts += [part.real, part.imag] if part.is_complex() else [part]
-    return to_vector([part.to(like) for part in parts])
+        parts.append([part.real, part.imag] if part.is_complex() else [part])
+    return parts
 
 
 class _WithMatrix(VectorFunction):
     """Its derivatives come from the whole Jacobian, with a column for each entry of the point."""
 
     _latest: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def follows_autograd(self) -> bool:
+        return False
 
     def _jacobian_at(self, point: Tree) -> Tensor:
         raise NotImplementedError

@@ -33,6 +33,7 @@ class Plan:
     found: tuple[Diagnostic, ...] = ()  # by staging, where `diagnostics` adds the back end's
     in_python: tuple[Diagnostic, ...] = ()  # those of `found` that keep a function in Python
     is_cost_recorded: bool = True
+    linear_solver: str | None = None
     unforeseen: Diagnostic | None = None  # for a minibatch that takes a branch with no tape
     may_evade_autograd: bool = False
     is_random: bool = False  # whether the cost may give other values at the same point

@@ -254,6 +254,7 @@ def _compile(
         captures=captures,
         recorded_for=instance.arguments,
         hessian=paths.hessian,
+        linear_solver=task.linear_solver,
         magnitude=findings.probe.cost.abs().item() if findings.probe else 0,
         faults=faults,
         found=found,

@@ -81,6 +81,11 @@ class Task:
         return self.functions.hessian if Needs.HESSIAN in self.needs else Hessian.UNUSED
 
     @functools.cached_property
+    def linear_solver(self) -> str | None:
+        method: Any = self.method
+        return method.linear_solver if Needs.RESIDUALS in self.needs else None
+
+    @functools.cached_property
     def function_names(self) -> list[str]:
         """All that the method may ask of its oracle."""
         functions, has_residuals = self.functions, Needs.RESIDUALS in self.needs

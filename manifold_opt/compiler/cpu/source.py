@@ -24,7 +24,7 @@ def c_source(plan: NativePlan) -> str:
         *definitions(plan.kernels),
         f"enum {{ {', '.join(f'{code.name} = {code.value}' for code in Opcode)} }};",
         f"enum {{ PAUSED = {PAUSED}, OUT_OF_FUEL = {OUT_OF_FUEL}, FUEL = {_FUEL} }};",
-        _header("machine.h"),
+        header("machine.h"),
     ]
     return "\n".join(lines)
 
@@ -47,7 +47,7 @@ def tables(plan: NativePlan) -> tuple["array[int]", "array[int]"]:
 
 @functools.cache
 def _prelude(target: Target) -> str:
-    lines = [f"#define VECTOR_BYTES {target.vector_bytes}", _header("vectors.h")]
+    lines = [f"#define VECTOR_BYTES {target.vector_bytes}", header("vectors.h")]
     for bits, suffix in ((64, ""), (32, "##f")):
         lanes = 8 * target.vector_bytes // bits
         macros = {
@@ -62,12 +62,12 @@ def _prelude(target: Target) -> str:
         }
         lines.append(f"#define LANES_i{bits}v ((i{bits}v){{{c.lane_list(range(lanes))}}})")
         lines += [f"#define {name} {value}" for name, value in macros.items()]
-        lines += _header("real.h"), _header("eigh.h")
+        lines += header("real.h"), header("eigh.h")
         lines += transpose_functions(bits, lanes)
         lines += [f"#undef {name.removesuffix('(x)')}" for name in macros]
     return "\n".join(lines)
 
 
 @functools.cache
-def _header(name: str) -> str:
+def header(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="ascii")

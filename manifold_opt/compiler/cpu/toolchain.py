@@ -3,6 +3,7 @@
 import _ctypes
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import shlex
@@ -12,6 +13,7 @@ import subprocess
 import tempfile
 import weakref
 from pathlib import Path
+from typing import Any
 
 from .. import cache
 from ..loops.target import Target
@@ -31,7 +33,7 @@ class ToolchainError(Exception):
 
 
 class Library:
-    """The functions of machine.h, built from `source`. They are unloaded with this object."""
+    """The functions of `source`, such as those of machine.h. They are unloaded with this object."""
 
     def __init__(self, source: str, target: Target) -> None:
         self._flags = (
@@ -51,11 +53,23 @@ class Library:
                 "a folder with room, in which programs may run."
             ) from error
         weakref.finalize(self, _ctypes.dlclose, loaded._handle).atexit = False
-        # CDLL releases the GIL, so threads solve side by side. Indexing makes no reference cycle.
-        self.advance, self.advance_batch = loaded["advance"], loaded["advance_batch"]
-        self.advance.argtypes = ctypes.c_void_p, ctypes.c_int64
-        self.advance_batch.argtypes = ctypes.c_void_p, ctypes.c_void_p
-        self.advance.restype = self.advance_batch.restype = ctypes.c_int64
+        self._loaded = loaded
+
+    def function(self, name: str, *argument_types: type) -> Any:
+        """One that returns an int64. It releases the GIL, so threads solve side by side."""
+        function = self._loaded[name]  # indexing makes no reference cycle
+        function.restype = ctypes.c_int64
+        if argument_types:
+            function.argtypes = argument_types
+        return function
+
+    @functools.cached_property
+    def advance(self) -> Any:
+        return self.function("advance", ctypes.c_void_p, ctypes.c_int64)
+
+    @functools.cached_property
+    def advance_batch(self) -> Any:
+        return self.function("advance_batch", ctypes.c_void_p, ctypes.c_void_p)
 
     def _fetch_or_build(self, source: str) -> ctypes.CDLL:
         cc = shlex.split(os.environ.get("CC", "").strip() or "cc")

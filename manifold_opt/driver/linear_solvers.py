@@ -1,0 +1,67 @@
+"""Chooses between the sparse and the iterative solver of `levenberg_marquardt`.
+
+solve.py calls `analyse` as it prepares a call whose method asks for the sparse one, and
+`take_iterative` if a step shows that it does not suit.
+"""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import torch
+
+from ..compiler import NotSparse, ToolchainError
+from ..problem.sparsity import SparseSystem
+from .call import Call
+from .checkpoints import random_state, set_random_state
+
+# Operations of a factorisation for each entry of J, beyond which conjugate gradients cost less.
+_WORTH_FACTORISING = 10**5
+
+
+def analyse(call: Call) -> None:
+    method: Any = call.task.method
+    try:
+        call.sparse_system = system = _system(call)
+    except NotSparse as why:
+        take_iterative(call, why)
+    except Exception as error:  # of the user's function, which staging raises again with its notes
+        if method.requires_sparsity:
+            raise
+        take_iterative(call, error)
+    else:
+        limit = _WORTH_FACTORISING * system.equations.jacobian_entries
+        if system.equations.operations > limit and not method.requires_sparsity:
+            take_iterative(call, NotSparse())
+
+
+def take_iterative(call: Call, why: Exception) -> None:
+    method: Any = call.task.method
+    if method.requires_sparsity:
+        raise ValueError(
+            f"The sparse solver cannot take these residuals: {why}. Pass linear_solver='iterative'."
+        ) from None
+    call.task = dataclasses.replace(call.task, method=method.without_sparsity())
+    call.sparse_system = None
+
+
+def _system(call: Call) -> SparseSystem:
+    task, start = call.task, call.instance.inputs.start
+    obstacles = {
+        "it runs only on the CPU": not call.instance.like.is_cpu,
+        "it takes no batch=": task.is_batch,
+        "it takes no group=": call.options.group is not None,
+        "it takes no jacobian=": task.functions.jacobian is not None,
+        "it takes no NumPy function": task.takes_numpy,
+        "they need plain backward": task.in_python is not None,
+    }
+    for why in filter(obstacles.__getitem__, obstacles):
+        raise NotSparse(why)
+    with contextlib.ExitStack() as stack, torch.inference_mode(False):
+        stack.callback(
+            set_random_state, random_state(call.instance.like.device), torch.device("cpu")
+        )
+        try:
+            return SparseSystem(task.manifold, task.oracle(call.instance), start)
+        except ToolchainError as error:
+            raise NotSparse(f"it needs a C compiler ({str(error).rstrip('.')})") from None
