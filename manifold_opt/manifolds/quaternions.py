@@ -17,7 +17,8 @@ class UnitQuaternions(Spheres):
     The metric is the sphere's, so the distance between two rotations is half their angle.
     """
 
-    _rank, _unit_axes = 1, (-1,)
+    _rank = 1
+    _unit_axes = (-1,)
 
     def __init__(self, k: int = 1) -> None:
         (k,) = positive_sizes(self, k)
