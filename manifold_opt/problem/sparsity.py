@@ -27,6 +27,7 @@ SPARSE_SOLVER = "the sparse solver"
 # The least share of the diagonal that outweighs the roundoff along a null space of J.
 _SHIFT = {torch.float64: 64 * 2.0**-52, torch.float32: 1e-10}
 _DOUBTFUL_PIVOT, _GAUGE_PASSES, _MAX_FACTORISATIONS = 1e-5, 3, 10
+_MINOR_GAIN = 1e-4  # as a share of the cost
 
 Reals = NDArray[numpy.float64]
 
@@ -145,7 +146,9 @@ def _damp(*arguments: Tensor) -> list[Tensor]:
 def _confirm(predicted: Tensor, found: Tensor, cost: Tensor) -> list[Tensor]:
     """Both are ‖Jδ‖², for the undamped step: by the factorisation, and by the residuals."""
     is_roundoff = predicted.abs() <= 1000 * torch.finfo(cost.dtype).eps * cost
-    if not (is_roundoff or predicted / 2 <= found <= 2 * predicted):
+    # On a very long chain the last steps fall short, but conjugate gradients would do far worse.
+    is_minor = predicted * (predicted / found).clamp(min=1) <= _MINOR_GAIN * cost
+    if not (is_roundoff or is_minor or predicted / 2 <= found <= 2 * predicted):
         raise Unsuitable("JᵀJ is too ill-conditioned for it, or their pattern has changed")
     return [predicted / 2]
 
