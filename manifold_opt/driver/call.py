@@ -90,9 +90,12 @@ class Call:
     def stage(self, faults: Faults, *, may_skip: bool) -> Plan:
         return stage(self.task, self.example, faults, self.warner, may_skip=may_skip)
 
-    def stage_for(self, instance: Instance, plan: Plan) -> Plan:
+    def stage_for(
+        self, instance: Instance, plan: Plan, in_python: Diagnostic | None = None
+    ) -> Plan:
         """During a run, for other data than `plan` suits. What that has verified is trusted."""
-        began, task = time.perf_counter(), dataclasses.replace(self.task, check=False)
+        began, in_python = time.perf_counter(), in_python or self.task.in_python
+        task = dataclasses.replace(self.task, check=False, in_python=in_python)
         new = stage(task, instance, plan.faults, self.warner)
         self.compile_time += time.perf_counter() - began
         return new

@@ -4,7 +4,6 @@ solve.py calls `analyse` as it prepares a call whose method asks for the sparse 
 `take_iterative` if a step shows that it does not suit.
 """
 
-import contextlib
 import dataclasses
 from typing import Any
 
@@ -13,7 +12,6 @@ import torch
 from ..compiler import NotSparse, ToolchainError
 from ..problem.sparsity import SparseSystem
 from .call import Call
-from .checkpoints import random_state, set_random_state
 
 # Operations of a factorisation for each entry of J, beyond which conjugate gradients cost less.
 _WORTH_FACTORISING = 10**5
@@ -57,10 +55,7 @@ def _system(call: Call) -> SparseSystem:
     }
     for why in filter(obstacles.__getitem__, obstacles):
         raise NotSparse(why)
-    with contextlib.ExitStack() as stack, torch.inference_mode(False):
-        stack.callback(
-            set_random_state, random_state(call.instance.like.device), torch.device("cpu")
-        )
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         try:
             return SparseSystem(task.manifold, task.oracle(call.instance), start)
         except ToolchainError as error:

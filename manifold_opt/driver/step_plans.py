@@ -7,7 +7,6 @@ program, which calls the cost in Python, serves all others.
 
 import collections
 import dataclasses
-import time
 import weakref
 from collections.abc import Callable, Hashable
 
@@ -15,7 +14,6 @@ from ..compiler import layout_of
 from ..helpers.diagnostics import Diagnostic
 from ..problem.functions import Arguments
 from ..staging.plan import Plan
-from ..staging.stage import stage
 from ..staging.task import Instance
 from .call import Call
 from .checkpoints import random_state, set_random_state
@@ -92,13 +90,10 @@ class StepPlans:
         return kinds < MAX_KINDS and self._uses[layouts] % USES_TO_COMPILE == 0
 
     def _staged(self, instance: Instance, in_python: Diagnostic | None) -> Plan:
-        """What the first plan has verified is trusted."""
-        call, device, began = self._call, instance.like.device, time.perf_counter()
-        task = dataclasses.replace(call.task, check=False, in_python=in_python)
+        device = instance.like.device
         before = random_state(device)  # a resumed run records at other steps, and must draw alike
-        plan = stage(task, instance, self._first.faults, call.warner)
+        plan = self._call.stage_for(instance, self._first, in_python)
         set_random_state(before, device)
-        call.compile_time += time.perf_counter() - began
         return plan
 
 
