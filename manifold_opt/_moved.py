@@ -32,6 +32,8 @@ _NEW_MODULES = {
     "helpers.slow_path": "helpers.diagnostics",
 }
 _NEW_NAMES = {"Saved": "Checkpoint"}
+# Modules that are still there, and where some of their names have gone.
+_SPLIT_MODULES = {"solvers.gauss_newton": ("solvers.dense_gauss_newton", ["Dense"])}
 
 
 def _find(module: str, name: str) -> object:
@@ -43,3 +45,6 @@ def _find(module: str, name: str) -> object:
 for _old, _new in _NEW_MODULES.items():
     _stand_in = sys.modules[f"{__package__}.{_old}"] = ModuleType(f"{__package__}.{_old}")
     vars(_stand_in)["__getattr__"] = functools.partial(_find, _new)
+for _old, (_new, _names) in _SPLIT_MODULES.items():
+    _kept = importlib.import_module(f"{__package__}.{_old}")
+    vars(_kept).update({name: _find(_new, name) for name in _names})

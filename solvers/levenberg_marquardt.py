@@ -12,7 +12,8 @@ from ..helpers.trees import Tree
 from ..manifolds import Manifold
 from ..method.settings import ByDtype, Setting, count, not_negative, one_of
 from ..problem import Evaluations, Iterate, Needs, Problem
-from .gauss_newton import Dense, MatrixFree, ModelStep
+from .dense_gauss_newton import Dense
+from .gauss_newton import MatrixFree, ModelStep
 from .sparse_gauss_newton import RequiredSparse, Sparse
 
 _FEW_PARAMETERS = 64

@@ -1,4 +1,4 @@
-"""The step of gauss_newton.py's `Dense`, by a sparse factorisation.
+"""The step of dense_gauss_newton.py's `Dense`, by a sparse factorisation.
 
 levenberg_marquardt.py passes an iterate, and gets a `ModelStep`.
 """
