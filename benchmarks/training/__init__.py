@@ -14,4 +14,5 @@ ROWS: dict[str, tuple[str, dict[str, object]]] = {
     "gru": ("digits.recurrent", {"kind": "GRU"}),
     "lstm": ("digits.recurrent", {"kind": "LSTM"}),
     "pinn": ("pinn.burgers", {}),
+    "pinn-dense": ("pinn.burgers", {"is_dense": True}),
 }

@@ -3,12 +3,20 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..networks.base import seeded
 from . import ROWS
+
+
+class LeastSquares(NamedTuple):
+    """Residuals whose squares add up to the loss, in the form that each side takes."""
+
+    residuals: Callable[[], list[Tensor]]
+    # Functions of the weights by name and of one sample, each with the tensors of its samples.
+    per_sample: list[tuple[Callable[..., Tensor], tuple[Tensor, ...]]]
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Training:
     # Names of parameters, each with "Stiefel" or "PoincareBall". They start on that manifold.
     manifolds: dict[str, str] = field(default_factory=dict)
     fit_options: dict[str, Any] = field(default_factory=dict)
+    least_squares: LeastSquares | None = None  # then the solver is dense Levenberg-Marquardt
 
 
 def build(row: str, tiny: bool) -> Training:

@@ -4,14 +4,14 @@ import itertools
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, func, nn
 
-from .base import Training
+from .base import LeastSquares, Training
 
 VISCOSITY = 0.01 / math.pi
 
 
-def burgers(tiny: bool) -> Training:
+def burgers(tiny: bool, is_dense: bool = False) -> Training:
     """u(t, x) on [0, 1] × [−1, 1] starts as −sin πx, and is 0 at both ends."""
     widths, inner, outer = ([2, 6], 40, 8) if tiny else ([2, 20, 20, 20, 20], 2000, 200)
     hidden = [[nn.Linear(a, b), nn.Tanh()] for a, b in itertools.pairwise(widths)]
@@ -22,12 +22,36 @@ def burgers(tiny: bool) -> Training:
     boundary[outer // 2 :, 1] = boundary[outer // 2 :, 1].sign()
     known = -torch.sin(math.pi * boundary[:, 1])
 
-    def loss() -> Tensor:
+    def errors() -> list[Tensor]:
         z = inside.detach().requires_grad_()
         u = model(z)[:, 0]
         u_t, u_x = torch.autograd.grad(u.sum(), z, create_graph=True)[0].unbind(1)
         u_xx = torch.autograd.grad(u_x.sum(), z, create_graph=True)[0][:, 1]
-        residual = u_t + u * u_x - VISCOSITY * u_xx
-        return residual.square().mean() + (model(boundary)[:, 0] - known).square().mean()
+        return [u_t + u * u_x - VISCOSITY * u_xx, model(boundary)[:, 0] - known]
 
-    return Training(model, loss, (), steps=20 if tiny else 200)
+    def loss() -> Tensor:
+        of_equation, of_boundary = errors()
+        return of_equation.square().mean() + of_boundary.square().mean()
+
+    if not is_dense:
+        return Training(model, loss, (), steps=20 if tiny else 200)
+
+    def residuals() -> list[Tensor]:
+        return [error / len(error) ** 0.5 for error in errors()]
+
+    def network(z: Tensor, weights: dict[str, Tensor]) -> Tensor:
+        return func.functional_call(model, weights, z)[0]
+
+    def at_inner_point(weights: dict[str, Tensor], z: Tensor) -> Tensor:
+        def slope(z: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+            (u_t, u_x), u = func.grad_and_value(network)(z, weights)
+            return u_x, (u, u_t, u_x)
+
+        (_, u_xx), (u, u_t, u_x) = func.grad(slope, has_aux=True)(z)
+        return (u_t + u * u_x - VISCOSITY * u_xx) / inner**0.5
+
+    def at_boundary_point(weights: dict[str, Tensor], z: Tensor, u: Tensor) -> Tensor:
+        return (network(z, weights) - u) / outer**0.5
+
+    per_sample = [(at_inner_point, (inside,)), (at_boundary_point, (boundary, known))]
+    return Training(model, loss, (), steps=20, least_squares=LeastSquares(residuals, per_sample))

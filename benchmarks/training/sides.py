@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, func
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from .base import Training
+from .base import LeastSquares, Training
 
 MEMORY = 50  # of L-BFGS
 SCORED_ROWS = 2048
@@ -63,10 +64,13 @@ class Ours(Side):
         if t.batch_size:
             options = {"solver": mo.adam, "learning_rate": t.learning_rate}
             options |= {"args": t.data, "batch_size": t.batch_size}
+        if t.least_squares:
+            options = {"solver": mo.levenberg_marquardt, "linear_solver": "dense"}
+        loss = t.least_squares.residuals if t.least_squares else t.loss
         options["manifolds"] = {name: getattr(mo, kind) for name, kind in t.manifolds.items()}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", mo.SlowPathWarning)  # The table names them.
-            result = mo.fit(t.model, t.loss, max_iterations=steps, **options | t.fit_options)
+            result = mo.fit(t.model, loss, max_iterations=steps, **options | t.fit_options)
         codes = sorted({diagnostic.code for diagnostic in result.diagnostics})
         return int(result.iterations), ", ".join([result.backend, *codes])
 
@@ -81,6 +85,8 @@ class Peer(Side):
             self._geoopt = geoopt
 
     def _train(self, steps: int) -> tuple[int, str]:
+        if self.training.least_squares:
+            return self._levenberg_marquardt(steps, self.training.least_squares)
         return self._adam(steps) if self.training.batch_size else self._lbfgs(steps)
 
     def _adam(self, steps: int) -> tuple[int, str]:
@@ -134,6 +140,27 @@ class Peer(Side):
 
         optimizer.step(closure)
         return optimizer.state[weights[0]]["n_iter"], "LBFGS"
+
+    def _levenberg_marquardt(self, steps: int, problem: LeastSquares) -> tuple[int, str]:
+        """As ours does, it counts a rejected step, and forms J anew after one."""
+        model, damping = self.training.model, 1.0
+        for _ in range(steps):
+            weights = {name: p.detach() for name, p in model.named_parameters()}
+            parts = [
+                func.vmap(func.grad_and_value(residual), (None, *[0] * len(data)))(weights, *data)
+                for residual, data in problem.per_sample
+            ]
+            J = torch.cat([torch.cat([g.flatten(1) for g in gs.values()], 1) for gs, _ in parts])
+            r, x = (
+                torch.cat([values for _, values in parts]),
+                parameters_to_vector(weights.values()),
+            )
+            step = torch.linalg.solve(J.T @ J + damping * torch.eye(len(x)), -(r @ J))
+            vector_to_parameters(x + step, model.parameters())
+            is_better = self.training.loss() < r @ r
+            vector_to_parameters(x + step if is_better else x, model.parameters())
+            damping *= 1 / 3 if is_better else 4
+        return steps, "torch.func.vmap"
 
 
 def _tall(weight: Tensor) -> Tensor:
