@@ -6,7 +6,7 @@ from ..ir.factorizations import is_for_jacobi
 from ..ir.program import Node
 from ..loops.arrays import Array, Literal, round_up
 from ..loops.steps import Kernel
-from . import c
+from . import c, panels
 from .expressions import expression, type_name
 from .schedule import VectorSchedule
 
@@ -16,6 +16,8 @@ _WORTH_LANES = 4  # matrices. Alone, each is factorised without vectors.
 
 def lower_cholesky(schedule: VectorSchedule, node: Node, a: Array) -> list[Array] | None:
     options, n = dict(node.attribute.kwargs), a.shape[-1]
+    if panels.has_panels(node, a) and not any(options.values()):
+        return panels.cholesky(schedule, node, a)
     if n > _SMALL or not a.window.size or options.get("check_errors"):
         return None
     is_stack = len(a.shape) == 3 and a.shape[0] >= _WORTH_LANES
@@ -79,6 +81,8 @@ def lower_triangular_solve(
     schedule: VectorSchedule, node: Node, triangle: Array, right_side: Array
 ) -> list[Array] | None:
     options, n, shape = dict(node.attribute.kwargs), triangle.shape[-1], node.outputs[0].shape
+    if panels.has_panels(node, triangle):
+        return panels.substitution(schedule, node, triangle, right_side)
     if n > _SMALL or 0 in shape or not triangle.dtype == right_side.dtype == node.outputs[0].dtype:
         return None
     left, upper = options.get("left", True), options["upper"]

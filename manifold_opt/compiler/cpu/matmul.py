@@ -13,7 +13,7 @@ from ..loops.arrays import Array, round_up
 from ..loops.steps import Callback, Kernel
 from ..loops.target import Target
 from ..windows import Window
-from . import c
+from . import c, panels
 from .layout import vector_axis
 from .schedule import VectorSchedule
 from .symmetric import symmetric_product
@@ -43,7 +43,9 @@ def lower_matmul(schedule: VectorSchedule, node: Node, a: Array, b: Array) -> li
     if along < -2 and inner >= _THIN and all(_needs_turning(schedule, x, along) for x in (a, b)):
         along = -2  # Small products of long factors: it is cheaper to turn the results.
     out = schedule.allocate(shape, a.dtype, along)
-    if is_large:
+    if is_large and panels.has_panels(node, a) and b == a.transposed():
+        panels.gram(schedule, node, a, out)
+    elif is_large:
         # BLAS, too, is quicker with its result contiguous along the long axis.
         is_turned = along == -2 and shape[-1] > 1
         arrays = [x.transposed() for x in (b, a, out)] if is_turned else [a, b, out]
