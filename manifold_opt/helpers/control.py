@@ -20,10 +20,21 @@ class ControlFlow(Protocol):
     def while_loop(self, go_on: Callable[[T], Tensor], body: Callable[[T], T], state: T) -> T: ...
 
     def branch(
-        self, condition: Tensor, if_true: Callable[[], T], if_false: Callable[[], T]
+        self,
+        condition: Tensor,
+        if_true: Callable[[], T],
+        if_false: Callable[[], T],
+        is_costly: bool,
     ) -> T: ...
 
     def map_rows(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree: ...
+
+    def map_linear(
+        self,
+        function: Callable[[Tree], Tensor],
+        stack: Tree,
+        transposed: Callable[[Tensor], Tensor],
+    ) -> Tensor: ...
 
 
 recording: ContextVar[ControlFlow | None] = ContextVar("recording", default=None)
@@ -43,10 +54,15 @@ def _holds(condition: Tensor) -> bool:
         return bool(condition)
 
 
-def branch(condition: Tensor, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
-    """Run one of two functions, which return trees of the same structure, shapes and dtypes."""
+def branch(
+    condition: Tensor, if_true: Callable[[], T], if_false: Callable[[], T], is_costly: bool = False
+) -> T:
+    """Run one of two functions, which return trees of the same structure, shapes and dtypes.
+
+    The compiler may do an arm's work ahead of a loop, or for a whole batch, unless it `is_costly`.
+    """
     if recorder := recording.get():
-        return recorder.branch(condition, if_true, if_false)
+        return recorder.branch(condition, if_true, if_false, is_costly)
     return if_true() if condition else if_false()
 
 
@@ -66,3 +82,19 @@ def map_rows(function: Callable[[Tree], Tree], stack: Tree) -> Tree:
         return recorder.map_rows(function, stack)
     results = [function(unflatten(stack, row)) for row in zip(*leaves(stack), strict=True)]
     return map_leaves(lambda *rows: torch.stack(rows), *results)
+
+
+def map_linear(
+    function: Callable[[Tree], Tensor],
+    stack: Tree,
+    transposed: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """`map_rows` for a linear function that gives vectors. `transposed(w)` is the result times w.
+
+    The compiler takes many rows at once, or reads the whole result off a few calls of `transposed`
+    (compiler/ir/samples.py).
+    """
+    if recorder := recording.get():
+        return recorder.map_linear(function, stack, transposed)
+    matrix: Tensor = map_rows(function, stack)
+    return matrix

@@ -7,7 +7,7 @@ from .builder import Builder, constant_of
 from .evaluate import needs_full_precision
 from .folding import fold_coefficients
 from .indexing import is_accumulation
-from .program import Block, Node, Program, Value
+from .program import COSTLY, Block, Node, Program, Value
 
 
 def optimize(program: Program) -> Program:
@@ -123,7 +123,8 @@ def hoist_invariants(body: Block) -> None:
         nodes, block.nodes = block.nodes, []
         for node in nodes:
             for inner in node.blocks:
-                visit([*open_blocks, inner], [*loop_depths, *[here + 1] * (node.op == "loop")])
+                loops = [*loop_depths, *[here + 1] * (node.op == "loop")]
+                visit([*open_blocks, inner], [] if node.attribute is COSTLY else loops)
             target = here
             if not node.effect:
                 used = node.uses() if node.blocks else node.inputs

@@ -19,7 +19,7 @@
 | check | whether it failed, then its tensors | the `ExternalCall` that then raises |
 | invoke | a routine's arguments | the routine: a pure `Block` that uses nothing from outside |
 | loop | the flag to go on, the state | what it `Evaluates`; one block gives a new flag and state |
-| branch | the condition | (two blocks) |
+| branch | the condition | `COSTLY`, if no work may leave its arms; two blocks |
 
 A block may use any value of the blocks around it.
 """
@@ -51,6 +51,7 @@ POINTWISE = COMPARISONS | LOGIC | BITWISE | ARITHMETIC | REAL_FUNCTIONS | {"wher
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin", "any", "all"})
 SYMMETRIC = "symmetric"
 ACCEPTANCE = "acceptance"
+COSTLY = "costly"
 UNSET = Exact("unset", 0)
 """A constant that nothing will use, so that it need not be stored."""
 

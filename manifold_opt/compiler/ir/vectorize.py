@@ -11,7 +11,7 @@ from .builder import Builder
 from .copying import Copier, copy_program
 from .guards import indices_of
 from .passes import optimize
-from .program import POINTWISE, REDUCTIONS, Block, Node, Program, Value
+from .program import COSTLY, POINTWISE, REDUCTIONS, Block, Node, Program, Value
 
 
 class Instances(NamedTuple):
@@ -53,6 +53,31 @@ def vectorize_block(
     return body, [value in batched for value in block.results]
 
 
+def can_map(node: Node) -> bool:
+    """Whether `map_nodes` takes it. A call of torch would lose its kernel, and any later batch."""
+    opaque = "call", "check", "invoke", "sparse_matmul"
+    return not any(each.effect or each.op in opaque for each in Block(nodes=[node]).walk())
+
+
+def map_nodes(
+    builder: Builder,
+    nodes: list[Node],
+    size: int,
+    stacks: dict[Value, Value],
+    renamed: dict[Value, Value],
+    result: Value,
+) -> Value:
+    """Appends `nodes` for `size` rows at once, and gives `result` for each row.
+
+    `stacks` has the values that differ by row. Any other that the nodes use stands for itself,
+    unless it is `renamed`.
+    """
+    block, instances = Block([], nodes, [result]), Instances(size, (), False)
+    batched = _batched_values(block, instances, [*stacks])
+    vectorizer = _Vectorizer(block, instances, batched, result.device, builder)
+    return vectorizer.stack({value: value for value in block.uses()} | renamed | stacks)
+
+
 def _batched_values(body: Block, instances: Instances, also: Sequence[Value]) -> set[Value]:
     """Those that may differ between instances."""
     pairs = zip(body.parameters, instances.is_batched, strict=False)
@@ -82,7 +107,12 @@ class _Vectorizer:
     """The new form of a batched value has a leading axis. That of any other has its old shape."""
 
     def __init__(
-        self, old: Block, instances: Instances, batched: set[Value], device: torch.device
+        self,
+        old: Block,
+        instances: Instances,
+        batched: set[Value],
+        device: torch.device,
+        builder: Builder | None = None,
     ) -> None:
         self._old, self._size, self._logs, self._batched = (
             old,
@@ -93,13 +123,18 @@ class _Vectorizer:
         self._fixed = {*old.parameters, *(value for node in old.nodes for value in node.outputs)}
         self._new: dict[Value, Value] = {}
         self._body = Block(self._declare(old.parameters))
-        self._builder = Builder(self._body)
+        self._builder = builder or Builder(self._body)
         self._everyone = self._builder.full(Value((self._size,), torch.bool, device), True)
 
     def block(self) -> Block:
         self._nodes(self._old.nodes, self._everyone)
         self._body.results = [self._new[value] for value in self._old.results]
         return self._body
+
+    def stack(self, known: dict[Value, Value]) -> Value:
+        self._new.update(known)
+        self._nodes(self._old.nodes, self._everyone)
+        return self._spread(self._old.results[0])
 
     def whole(self, program: Program) -> Program:
         self._nodes(self._old.nodes[:-1], self._everyone)
@@ -217,16 +252,30 @@ class _Vectorizer:
                 self._nodes(old.nodes, active)
                 arm.results = self._fitting(old.results, node.outputs)
         inputs, outputs = [self._new[node.inputs[0]]], self._declare(node.outputs)
-        self._builder.add(Node("branch", inputs, outputs, blocks=arms, effect=node.effect))
+        self._builder.add(Node("branch", inputs, outputs, node.attribute, arms, node.effect))
 
     def _masked_branch(self, node: Node, active: Value) -> None:
         builder, condition, results = self._builder, self._new[node.inputs[0]], []
         sides = condition, builder.pointwise("logical_not", condition)
         for arm, side in zip(node.blocks, sides, strict=True):
-            self._nodes(arm.nodes, builder.pointwise("logical_and", active, side))
-            results.append(list(map(self._spread, arm.results)))
+            run = self._arm_if_any if node.attribute is COSTLY else self._arm
+            results.append(run(arm, builder.pointwise("logical_and", active, side)))
         for output, if_true, if_false in zip(node.outputs, *results, strict=True):
             self._new[output] = self._choose(condition, if_true, if_false)
+
+    def _arm(self, arm: Block, active: Value) -> list[Value]:
+        self._nodes(arm.nodes, active)
+        return list(map(self._spread, arm.results))
+
+    def _arm_if_any(self, arm: Block, active: Value) -> list[Value]:
+        builder, (taken, skipped) = self._builder, (Block(), Block())
+        with builder.inside(taken):
+            taken.results = self._arm(arm, active)
+        with builder.inside(skipped):
+            skipped.results = [builder.full(value, 0) for value in taken.results]
+        is_wanted = builder.reshape(builder.reduce("any", active, [0]), ())
+        outputs, effect = [v.like() for v in taken.results], any(n.effect for n in taken.nodes)
+        return builder.add(Node("branch", [is_wanted], outputs, COSTLY, (taken, skipped), effect))
 
     def _loop(self, node: Node, active: Value) -> None:
         old, builder = node.blocks[0], self._builder

@@ -10,7 +10,7 @@ from ...helpers import control
 from ...helpers.trees import Tree, leaves, map_leaves, unflatten
 from ..torch_private import unobserved
 from .recorder import Recorder
-from .tape import Branch, Invocation, Loop, PythonCode, Scan, Tape, TensorPlace
+from .tape import Branch, Invocation, LinearMap, Loop, PythonCode, Scan, Tape, TensorPlace
 
 T = TypeVar("T")
 
@@ -91,13 +91,20 @@ class _RecordedFlow:
         recorder.entries.append(Loop(tape, inputs, outputs))
         return unflatten(state, final)
 
-    def branch(self, condition: Tensor, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    def branch(
+        self,
+        condition: Tensor,
+        if_true: Callable[[], T],
+        if_false: Callable[[], T],
+        is_costly: bool,
+    ) -> T:
         recorder = self._recorder
         first, example = self._nested((), if_true)
         second, _ = self._nested((), lambda: map_leaves(lambda _, b: b, example, if_false()))
         _require_same_types(first.outputs, second.outputs, "A branch's arms must agree in")
         chosen, outputs = recorder.fresh(leaves(example))
-        recorder.entries.append(Branch(recorder.places([condition])[0], (first, second), outputs))
+        (flag,) = recorder.places([condition])
+        recorder.entries.append(Branch(flag, (first, second), outputs, is_costly))
         return unflatten(example, chosen)
 
     def map_rows(self, function: Callable[[Tree], Tree], stack: Tree) -> Tree:
@@ -110,6 +117,21 @@ class _RecordedFlow:
         inputs = recorder.places(leaves(stack))
         recorder.entries.append(Scan(tape, inputs, outputs, 0, length, reverse=False))
         return unflatten(example, results)
+
+    def map_linear(
+        self,
+        function: Callable[[Tree], Tensor],
+        stack: Tree,
+        transposed: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        recorder = self._recorder
+        matrix: Tensor = self.map_rows(function, stack)
+        scan = recorder.entries.pop()
+        assert isinstance(scan, Scan)
+        (weights,), parameters = recorder.fresh([matrix[0]])
+        tape, _ = self._nested(parameters, lambda: transposed(weights))
+        recorder.entries.append(LinearMap(scan, tape))
+        return matrix
 
     def invoke(self, function: RecordedFunction, arguments: Sequence[Tensor]) -> Tree:
         recorder = self._recorder

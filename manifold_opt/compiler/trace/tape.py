@@ -115,10 +115,22 @@ class Scan(NamedTuple):
     reverse: bool
 
 
+class LinearMap(NamedTuple):
+    """A scan whose rows are independent, and give a matrix. `transposed` multiplies by that."""
+
+    scan: Scan
+    transposed: Tape
+
+    @property
+    def outputs(self) -> tuple[TensorPlace, ...]:
+        return self.scan.outputs
+
+
 class Branch(NamedTuple):
     condition: TensorPlace
     arms: tuple[Tape, Tape]
     outputs: tuple[TensorPlace, ...]
+    is_costly: bool = False
 
 
-Entry: TypeAlias = Operation | Invocation | Loop | Scan | Branch
+Entry: TypeAlias = Operation | Invocation | Loop | Scan | LinearMap | Branch

@@ -6,7 +6,11 @@ import torch
 
 from ...helpers.precision import numbers_device
 from ..ir.builder import Builder
-from ..ir.program import Block, Evaluates, ExternalCall, Node, Operand, Program, Value
+from ..ir.chunks import map_in_chunks
+from ..ir.copying import Copier
+from ..ir.passes import optimize_routine
+from ..ir.program import COSTLY, Block, Evaluates, ExternalCall, Node, Operand, Program, Value
+from ..ir.samples import stack_by_samples
 from ..ir.term import Term
 from ..trace.iteration import RecordedIteration
 from ..trace.recorder import Recorder
@@ -15,6 +19,7 @@ from ..trace.tape import (
     Branch,
     Entry,
     Invocation,
+    LinearMap,
     Loop,
     Operation,
     PythonCode,
@@ -85,7 +90,11 @@ class _Translation:
             elif not self._routines.invoke(entry, frame):
                 self._entries(entry.entries, frame)
 
-    def _nested(self, entry: Invocation | Loop | Scan | Branch, frame: Frame) -> list[Value]:
+    def _nested(
+        self, entry: Invocation | Loop | Scan | LinearMap | Branch, frame: Frame
+    ) -> list[Value]:
+        if isinstance(entry, LinearMap):
+            return self._linear_map(entry, frame)
         if isinstance(entry, Scan):
             return self._scan(entry, frame)
         tapes: tuple[Tape, ...]
@@ -106,7 +115,24 @@ class _Translation:
         self._builder.site = None
         effect = any(node.effect for block in blocks for node in block.nodes)
         outputs = list(map(value_type, entry.outputs))
-        return self._builder.add(Node(op, inputs, outputs, evaluates, blocks, effect))
+        attribute = COSTLY if isinstance(entry, Branch) and entry.is_costly else evaluates
+        return self._builder.add(Node(op, inputs, outputs, attribute, blocks, effect))
+
+    def _linear_map(self, entry: LinearMap, frame: Frame) -> list[Value]:
+        builder, scan, out = self._builder, entry.scan, value_type(entry.outputs[0])
+        block = Copier(inline_routines=True).block(self._block(entry.transposed, frame))
+        if columns := stack_by_samples(builder, block, out.like(out.shape[::-1])):
+            return [builder.permute(columns, (1, 0))]
+        stacks = [frame.read(place) for place in scan.inputs]
+        rows = map_in_chunks(builder, self._block(scan.body, frame), stacks)
+        return [rows] if rows else self._scan(scan, frame)
+
+    def _block(self, tape: Tape, frame: Frame) -> Block:
+        block = Block(list(map(value_type, tape.inputs)))
+        with self._builder.inside(block):
+            block.results = self._play(tape, frame, block.parameters)
+        optimize_routine(block)
+        return block
 
     def _scan(self, entry: Scan, frame: Frame) -> list[Value]:
         builder, count = self._builder, entry.carried
