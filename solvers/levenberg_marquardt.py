@@ -12,12 +12,19 @@ from ..helpers.trees import Tree
 from ..manifolds import Manifold
 from ..method.settings import ByDtype, Setting, count, not_negative, one_of
 from ..problem import Evaluations, Iterate, Needs, Problem
+from .chosen_gauss_newton import ChosenDense, DenseIfNeeded, choose
 from .dense_gauss_newton import Dense
 from .gauss_newton import MatrixFree, ModelStep
 from .sparse_gauss_newton import RequiredSparse, Sparse
 
 _FEW_PARAMETERS = 64
 _MAX_DENSE = 10_000
+_NAMES = {
+    Dense: "dense",
+    ChosenDense: "dense",
+    DenseIfNeeded: "iterative, or dense where that fails",
+    MatrixFree: "iterative",
+}
 
 
 class State(NamedTuple):
@@ -34,7 +41,7 @@ class State(NamedTuple):
 
 class LevenbergMarquardt(NamedTuple):
     step_tolerance: Setting
-    subproblem: Dense | MatrixFree | Sparse
+    subproblem: Dense | ChosenDense | MatrixFree | Sparse
 
     @property
     def needs(self) -> Needs:
@@ -47,10 +54,11 @@ class LevenbergMarquardt(NamedTuple):
 
     @property
     def linear_solver(self) -> str:
-        return {Dense: "dense", MatrixFree: "iterative"}.get(type(self.subproblem), "sparse")
+        return _NAMES.get(type(self.subproblem), "sparse")
 
-    def without_sparsity(self) -> "LevenbergMarquardt":
-        return self._replace(subproblem=MatrixFree(*self.subproblem))
+    def without_sparsity(self, size: tuple[int, int, int] | None = None) -> "LevenbergMarquardt":
+        """`size` counts the parameters, the residuals and the instances. Without it, CG is used."""
+        return self._replace(subproblem=(choose(*size) if size else MatrixFree)(*self.subproblem))
 
     def init(self, problem: Problem, start: Tree) -> State:
         first = problem.evaluate(start)
@@ -164,7 +172,8 @@ def levenberg_marquardt(
     linear_solver: "dense" forms and factorises JᵀJ. "sparse" does so with only those entries that
         can be nonzero. "iterative" takes up to `max_inner_iterations` steps of CG, by default twice
         `M.dim`. "auto" is dense if `M.dim` is at most 64, or else sparse if that is possible and
-        cheap, or else iterative.
+        cheap, or else dense if that is cheap, or else iterative, with a dense step wherever CG
+        fails and memory allows.
     dense: True stands for "dense", and False for "iterative".
     """
     one_of("linear_solver", linear_solver, ("auto", "dense", "sparse", "iterative"))

@@ -32,6 +32,7 @@ from .batches import leading_axis
 from .call import Call, random_start
 from .derivatives import require_differentiable, solve_differentiably
 from .explanation import Explanation, explain
+from .linear_solvers import size_of
 from .options import Options, Request
 from .result import Result, Status
 from .solve import explaining_errors, isolated, prepare, solve, with_inference_tensors, with_retries
@@ -253,7 +254,7 @@ class CompiledSolve:
         method: Any = task.method
         is_sparse = Needs.SPARSITY in task.needs
         if options.backend == "eager" or is_sparse:  # it has no program, or none for a GPU
-            method = method.without_sparsity() if is_sparse else method
+            method = method.without_sparsity(size_of(self._first)) if is_sparse else method
             options = dataclasses.replace(options, backend="replay", strict=False)
             request = self._first.request._replace(options=options, method=method)
             with warnings.catch_warnings(action="ignore", category=SlowPathWarning):  # see `notes`

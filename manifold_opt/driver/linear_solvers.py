@@ -10,11 +10,14 @@ from typing import Any
 import torch
 
 from ..compiler import NotSparse, ToolchainError
-from ..problem.sparsity import SparseSystem
+from ..helpers.trees import leaves
+from ..problem.sparsity import SparseSystem, Unsuitable
 from .call import Call
 
 # Operations of a factorisation for each entry of J, beyond which conjugate gradients cost less.
 _WORTH_FACTORISING = 10**5
+_NEVER_DENSE = 10_000  # parameters, beyond which the residuals need not be counted
+_THREADS = 8  # that share a batch, typically. The true number would make results depend on it.
 
 
 def analyse(call: Call) -> None:
@@ -39,8 +42,29 @@ def take_iterative(call: Call, why: Exception) -> None:
         raise ValueError(
             f"The sparse solver cannot take these residuals: {why}. Pass linear_solver='iterative'."
         ) from None
-    call.task = dataclasses.replace(call.task, method=method.without_sparsity())
+    # A dense factorisation would fail where the sparse one has.
+    size = None if isinstance(why, Unsuitable) else size_of(call)
+    call.task = dataclasses.replace(call.task, method=method.without_sparsity(size))
     call.sparse_system = None
+
+
+def size_of(call: Call) -> tuple[int, int, int] | None:
+    """The entries of x, the residuals, and the instances that are solved at one time."""
+    task, instance = call.task, call.at(0)
+    entries = sum(leaf.numel() for leaf in leaves(instance.inputs.start))
+    if entries > _NEVER_DENSE:
+        return None
+    count = len(call.instance.like) if task.is_batch else 1
+    if call.instance.like.is_cpu and task.backend in ("auto", "native", "eager"):
+        count = min(count, _THREADS)
+    if task.share and task.share.residuals:
+        return entries, sum(task.share.residuals), count
+    try:
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            (residuals,) = task.oracle(instance).values(instance.inputs.start)
+    except Exception:  # of the user's function, which staging raises again with its notes
+        return None
+    return entries, len(residuals), count
 
 
 def _system(call: Call) -> SparseSystem:

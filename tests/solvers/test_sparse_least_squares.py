@@ -49,7 +49,7 @@ def test_a_pose_graph_is_sparse_by_default_and_new_edges_compile_nothing():
     explanation = solve.explain()
     assert (explanation.backend, explanation.linear_solver) == ("native", "sparse")
     assert "linear solver: sparse" in str(explanation) and explanation.device_resident
-    assert solve.explain("cuda").linear_solver == "iterative"
+    assert solve.explain("cuda").linear_solver == "dense"
     solve()
     before, result = mo.cache_info().compilations, solve(START, *edges(8))
     assert mo.cache_info().compilations == before
@@ -127,11 +127,11 @@ def test_the_sparse_and_the_iterative_solver_resume_each_other(tmp_path):
         (mo.Positive(35, 2), lambda x: x - 1, {}, "small blocks"),
     ],
 )
-def test_what_is_not_sparse_is_iterative_or_refused_by_name(M, residuals, options, cause):
+def test_what_is_not_sparse_is_dense_or_refused_by_name(M, residuals, options, cause):
     x0 = M.random_point(generator=seeded())
     options = options | {"x0": x0[None] if options else x0, "backend": "replay"}
     solve = mo.compile(mo.levenberg_marquardt, M, residuals, **options)
-    assert solve.explain().linear_solver == "iterative" and solve().cost < 1e-15
+    assert solve.explain().linear_solver == "dense" and solve().cost < 1e-15
     with pytest.raises(ValueError, match=cause):
         mo.levenberg_marquardt(M, residuals, linear_solver="sparse", **options)
 
@@ -169,6 +169,6 @@ def test_a_compiled_solve_takes_indices_that_are_not_sparse():
     solve = mo.compile(
         mo.levenberg_marquardt, M, residuals, x0=x0, args=(narrow,), backend="replay"
     )
-    for groups, name in ((wide, "iterative"), (narrow, "sparse")):
+    for groups, name in ((wide, "dense"), (narrow, "sparse")):
         assert_same(solve(x0, groups), dense(M, residuals, x0, args=(groups,)))
         assert solve.explain().linear_solver == name
