@@ -84,14 +84,9 @@ class Dense(NamedTuple):
         def entries(z: Tensor) -> Tensor:
             return z / units if shrunk is None else (z / units) @ shrunk
 
-        found = _damped_step(gram, g, weights, radius)
-        may_drift = found.is_singular
-        if len(g) > _COSTLY_ORDER:  # far from a solution, the damping holds the gauge well enough
-            share = torch.finfo(g.dtype).eps ** 0.5
-            is_held = (found.damping > share) & (decrease(found.z) > share * at.cost)
-            may_drift = may_drift & ~is_held
+        found = _damped_step(gram, g, weights, radius, at.cost)
         full, z = branch(
-            may_drift,
+            found.is_singular,
             lambda: _without_gauge(gram, found, decrease, at.cost),
             lambda: (found.full, found.z),
         )
@@ -137,7 +132,7 @@ def _as_rows(stack: Tree) -> Tensor:
 
 class _Damping(NamedTuple):
     z: Tensor
-    full: Tensor  # the undamped step
+    full: Tensor  # the undamped step, or NaN if it was not needed
     damping: Tensor
     floor: Tensor  # the least that lets a singular JᵀJ be factorised
     is_singular: Tensor  # whether a pivot was so small that the floor may matter
@@ -146,8 +141,14 @@ class _Damping(NamedTuple):
     tries: Tensor
 
 
-def _damped_step(gram: Tensor, g: Tensor, weights: Tensor, radius: Tensor) -> _Damping:
-    """The z with (JᵀJ + λD²)z = -g, for λ = 0, and for the least λ that keeps ‖Dz‖ near radius."""
+def _damped_step(
+    gram: Tensor, g: Tensor, weights: Tensor, radius: Tensor, cost: Tensor
+) -> _Damping:
+    """The z with (JᵀJ + λD²)z = -g, for λ = 0, and for the least λ that keeps ‖Dz‖ near radius.
+
+    A large system far from a solution tries λ = 0 only if that seems to be the one.
+    """
+    is_costly, eps = len(g) > _COSTLY_ORDER, torch.finfo(g.dtype).eps
 
     def improve(s: _Damping) -> _Damping:
         shifted = gram + torch.diag(s.damping * weights**2 + s.floor)
@@ -158,11 +159,12 @@ def _damped_step(gram: Tensor, g: Tensor, weights: Tensor, radius: Tensor) -> _D
         # Newton's method on 1/‖Dz‖, which is concave in λ, so it never overshoots from the left.
         q = torch.linalg.solve_triangular(low, (weights**2 * z / length)[:, None], upper=False)
         damping = s.damping + (length / radius - 1) / q.square().sum()
+        is_singular = low.diagonal().square().amin() <= 100 * len(g) * s.floor
         works, done, bounds = failure == 0, ~(length > 1.1 * radius), s.bounds
-        if len(g) > _COSTLY_ORDER:
+        if is_costly:
             damping, bounds = _leap(s, damping, length / radius, q.square().sum())
             done = done & ~((s.damping > 0) & (length < 0.7 * radius))
-        is_singular = low.diagonal().square().amin() <= 100 * len(g) * s.floor
+            is_singular = is_singular & (s.damping == 0)
         return _Damping(
             z=torch.where(works, z, s.z),
             full=torch.where(works & (s.damping == 0), z, s.full),
@@ -175,9 +177,9 @@ def _damped_step(gram: Tensor, g: Tensor, weights: Tensor, radius: Tensor) -> _D
         )
 
     zero, unknown = torch.zeros_like(radius), torch.full_like(g, torch.nan)
-    floor = zero + len(g) * torch.finfo(g.dtype).eps
-    bounds = zero, (g / weights).norm() / radius
-    start = _Damping(unknown, unknown, zero, floor, zero.bool(), zero.bool(), bounds, zero.long())
+    floor, no, upper = zero + len(g) * eps, zero.bool(), (g / weights).norm() / radius
+    first = torch.where(g @ g > eps**0.5 * cost, upper / 20, zero) if is_costly else zero
+    start = _Damping(unknown, unknown, first, floor, no, no, (zero, upper), zero.long())
     return while_loop(lambda s: ~s.done & (s.tries < _MAX_FACTORISATIONS), improve, start)
 
 
@@ -193,7 +195,11 @@ def _leap(
     upper = torch.where(excess < 1, s.damping, s.bounds[1])
     shift = s.damping + s.floor
     guess = torch.maximum(shift * excess ** (1 / (shift * rate)) - s.floor, lower)
-    return torch.where(guess < upper, guess, lower.sqrt() * upper.sqrt()), (lower, upper)
+    guess = torch.where(guess < upper, guess, lower.sqrt() * upper.sqrt())
+    # With so little damping, roundoff along a gauge could pass for a step.
+    is_slight = guess < torch.finfo(guess.dtype).eps ** 0.5
+    may_be_zero = s.full[0].isnan() & (is_slight | ((lower == 0) & (guess < s.damping / 100)))
+    return torch.where(may_be_zero, 0.0, guess), (lower, upper)
 
 
 def _without_gauge(

@@ -31,7 +31,7 @@ class ModelStep(NamedTuple):
     # For the test of convergence, with the column norms as they are now in the place of D.
     extent: Tensor  # ‖Dx‖
     moved_extent: Tensor  # the same, without large parameters that the step leaves alone
-    full_length: Tensor  # of the undamped step, or infinite if that is not known
+    full_length: Tensor  # of the undamped step, or not finite if that is not known
     full_decrease: Tensor
     slope: Tensor  # ‖D⁻¹Jᵀr‖
     is_accurate: Tensor
