@@ -116,3 +116,15 @@ def test_panels_factorise_as_torch_does():
 
 def test_old_pickles_find_the_dense_solver():
     assert pickle.loads(b"cmanifold_opt.solvers.gauss_newton\nDense\n.") is Dense
+
+
+def test_recording_a_step_that_may_never_run_factorises_nothing(nothing_is_cheap, monkeypatch):
+    factors, cholesky_ex = [], torch.linalg.cholesky_ex
+
+    def of_indefinite(a):
+        factors.append(cholesky_ex(a - torch.inf))
+        return factors[-1]
+
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", of_indefinite)
+    assert_exact(compiled(matrix(520, 0.3), backend="replay")())
+    assert factors and not any(factor.info for factor in factors)

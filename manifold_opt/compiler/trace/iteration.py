@@ -99,7 +99,7 @@ class _RecordedFlow:
         is_costly: bool,
     ) -> T:
         recorder = self._recorder
-        first, example = self._nested((), if_true)
+        first, example = self._nested((), if_true, is_costly)
         second, _ = self._nested((), lambda: map_leaves(lambda _, b: b, example, if_false()))
         _require_same_types(first.outputs, second.outputs, "A branch's arms must agree in")
         chosen, outputs = recorder.fresh(leaves(example))
@@ -140,9 +140,11 @@ class _RecordedFlow:
         recorder.entries.append(Invocation(function.tape, inputs, outputs, function.linear_inputs))
         return unflatten(function.example_result, results)
 
-    def _nested(self, inputs: tuple[TensorPlace, ...], function: Callable[[], T]) -> tuple[Tape, T]:
+    def _nested(
+        self, inputs: tuple[TensorPlace, ...], function: Callable[[], T], is_costly: bool = False
+    ) -> tuple[Tape, T]:
         recorder = self._recorder
-        with recorder.nested():
+        with recorder.nested(is_costly):
             result = function()
             return recorder.tape(inputs, leaves(result)), result
 

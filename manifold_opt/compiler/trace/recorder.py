@@ -21,6 +21,7 @@ from ..torch_private import Operator
 from .conditions import Condition, Conditions, may_be_condition
 from .draws import Draws
 from .memory import VARYING, Slot, SlotTable, UndoingWrites, place_in
+from .placeholders import is_large, placeholder
 from .progress import OPS_PER_UPDATE, RecordingProgress
 from .reads import (
     COPIES,
@@ -89,6 +90,7 @@ class Recorder:
         self._ended: set[int] = set()  # the slots of bodies that are over
         self._outermost: FrameType | None = None
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
+        self._spares_work = False
         self._line_of_autograd_node: dict[int, Line | None] = {}
 
     @contextlib.contextmanager
@@ -132,8 +134,9 @@ class Recorder:
         self.conditions, self._takes_conditions = conditions, True
 
     @contextlib.contextmanager
-    def nested(self) -> Iterator[None]:
+    def nested(self, is_costly: bool = False) -> Iterator[None]:
         """Record a body or an arm, whose `tape` must be taken inside."""
+        spared, self._spares_work = self._spares_work, self._spares_work or is_costly
         outer, self.entries = self.entries, []
         floor, self._writable_from = self._writable_from, self.memory.next_slot
         assumed = len(self._assumptions)
@@ -141,7 +144,7 @@ class Recorder:
             yield
         finally:
             self._ended.update(range(self._writable_from, self.memory.next_slot))
-            self.entries, self._writable_from = outer, floor
+            self.entries, self._writable_from, self._spares_work = outer, floor, spared
             del self._assumptions[assumed:]  # their tensors end with the body
 
     def watching_for_cuts(self) -> ReadWatcher:
@@ -169,7 +172,12 @@ class Recorder:
     def fresh(self, examples: Sequence[Tensor]) -> tuple[list[Tensor], tuple[TensorPlace, ...]]:
         """Copies of `examples` that stand for any values, and their places."""
         self._active, cut = False, self.cut
-        copies = [t.detach().clone(memory_format=torch.contiguous_format) for t in examples]
+        copies = [
+            t.new_empty(t.shape)
+            if self._spares_work and is_large(t)
+            else t.detach().clone(memory_format=torch.contiguous_format)
+            for t in examples
+        ]
         self._active, self.cut = True, cut
         places = tuple(self.memory.allocate(copy, VARYING) for copy in copies)
         if self.conditions and self._takes_conditions:
@@ -234,7 +242,12 @@ class Recorder:
                 "sets the state of a random generator",
                 "Seed it outside the function, and keep dropout out of torch.utils.checkpoint.",
             )
-        result = operator.function(*args, **kwargs)
+        result = None
+        spared = filter(is_large, args) if self._spares_work and not written else ()
+        if spared and any(self._slot(arg).sources & VARYING for arg in spared):  # so none is read
+            result = placeholder(operator, args, kwargs)
+        if result is None:
+            result = operator.function(*args, **kwargs)
         if operator.is_random:
             self.draws.after()
         if operator.name not in torch_private.METADATA_QUERIES:
