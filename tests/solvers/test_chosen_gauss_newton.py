@@ -72,9 +72,7 @@ def test_the_choice_follows_cost_and_memory():
     assert chosen.choose(3000, 10**6, 1) is chosen.choose(500, 2000, 1000) is MatrixFree
 
 
-@pytest.mark.parametrize("is_cheap", [True, False])
-def test_a_solve_by_conjugate_gradients_resumes_at_the_defaults(is_cheap, monkeypatch, tmp_path):
-    monkeypatch.setattr(chosen, "_CHEAP", 10**9 * is_cheap)
+def test_a_solve_by_conjugate_gradients_resumes_at_the_defaults(tmp_path):
     M, A = mo.Product([mo.Sphere(4), mo.Positive(3, 1), mo.Euclidean(63)]), matrix(70, 1)
     x0, target = (M.random_point(generator=torch.Generator().manual_seed(i)) for i in range(2))
 
@@ -82,10 +80,10 @@ def test_a_solve_by_conjugate_gradients_resumes_at_the_defaults(is_cheap, monkey
         def residuals(x):
             return A @ (to_vector(x) - to_vector(target))
 
-        return mo.levenberg_marquardt(M, residuals, x0=x0, backend="replay", **options)
+        return mo.levenberg_marquardt(M, residuals, x0=x0, **options)
 
-    solve(dense=False, max_iterations=2, checkpoint=tmp_path / "saved")
-    result = solve(resume=tmp_path / "saved")
+    solve(dense=False, backend="eager", max_iterations=2, checkpoint=tmp_path / "saved")
+    result = solve(backend="replay", resume=tmp_path / "saved")
     assert result.converged and result.iterations < 60
     torch.testing.assert_close(result.point, target, rtol=0, atol=1e-7)
 
