@@ -37,15 +37,19 @@ class Dense(NamedTuple):
         unit_vectors = from_vector(at.gradient, identity)
         basis = M.to_tangent_space(x, unit_vectors)
         columns = _columns(problem, at, basis)
-        is_orthogonal = M.has_euclidean_metric and flat is M and len(scales) > _FEW_COLUMNS
-        if is_orthogonal:
-            g = to_vector(at.gradient)
-        else:
-            g = flat.inner_product(x, problem.flat_gradient(at), basis)
+        # These take shortcuts, which save passes over J and products of two square matrices.
+        is_large = flat is M and len(scales) > _FEW_COLUMNS
+        is_orthogonal = is_large and M.has_euclidean_metric
+        g = (
+            to_vector(at.gradient)
+            if is_orthogonal
+            else flat.inner_product(x, problem.flat_gradient(at), basis)
+        )
+        unscaled = columns @ columns.T if is_large else None
+        squares = columns.square().sum(1) if unscaled is None else unscaled.diagonal()
 
         # What the projection has removed is penalised as if it had a typical column of its factor.
         # Else JᵀJ would be singular, and a unit vector that is nearly normal would be cheap.
-        squares = columns.square().sum(1)
         typical = map_leaves(lambda s: s.mean().expand_as(s), from_vector(at.gradient, squares))
         weight = to_vector(typical).sqrt()
         penalty = (identity - _as_rows(basis)) * weight
@@ -68,8 +72,12 @@ class Dense(NamedTuple):
             bends = _as_rows(boundary.weighted(lambda c, d: d * (c / (d**2 + c)).sqrt(), *given))
             columns, penalty = torch.cat([shrunk @ columns, bends], 1), shrunk @ penalty
             g = shrunk @ g
-        columns, penalty, g = columns / units[:, None], penalty / units[:, None], g / units
-        gram = columns @ columns.T
+        penalty, g = penalty / units[:, None], g / units
+        if unscaled is None:
+            columns = columns / units[:, None]
+            gram = columns @ columns.T
+        else:
+            gram = unscaled / units[:, None] / units
         if penalty.numel() and is_orthogonal:  # penalty @ penalty.T, by projecting each row
             rows = penalty * weight
             tangent = _as_rows(M.to_tangent_space(x, from_vector(at.gradient, rows)))
@@ -79,7 +87,7 @@ class Dense(NamedTuple):
         weights = torch.where(norms > 0, scales / units, 1.0)
 
         def decrease(z: Tensor) -> Tensor:
-            return -g @ z - (z @ columns).square().sum() / 2
+            return -g @ z - ((z / units if is_large else z) @ columns).square().sum() / 2
 
         def entries(z: Tensor) -> Tensor:
             return z / units if shrunk is None else (z / units) @ shrunk

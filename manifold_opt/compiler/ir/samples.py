@@ -57,6 +57,8 @@ def stack_by_samples(builder: Builder, linear: Block, out: Value) -> Value | Non
     except _Coupled:
         return None
     pieces = [piece for each in passes for piece in each.emit(builder)]
+    if len(pieces) == 1 and pieces[0][0].shape == out.shape:
+        return pieces[0][0]
     return builder.assemble(builder.full(out, 0), pieces)
 
 
