@@ -64,7 +64,9 @@ class NelderMead(NamedTuple):
 
     def step(self, problem: Problem, state: State) -> State:
         M, best, simplex = problem.manifold, state.iterate, state.simplex
-        x, n = best.point, max(M.dim, 2)
+        x, dim = best.point, _dimension(problem, best.cost)
+        if isinstance(dim, Tensor):  # the vertices that fixed parts leave over follow the best
+            simplex = select_rows(positions(simplex) > dim, Points(x, best.cost), simplex)
         edges = M.inverse_retraction(x, simplex.points)
         size = relative_length(M, x, edges).amax()
         is_flat = is_level(simplex.costs.amax(), best.cost)
@@ -79,15 +81,18 @@ class NelderMead(NamedTuple):
 
         # Equal costs suggest a plateau, from which only a wide simplex sees a way down.
         first_spread = self.scales.first_spread(M, x, 0.1)
-        least = torch.where((simplex.costs == best.cost).sum() > 1, 4 * first_spread, 0.0)
+        ties = (simplex.costs == best.cost).sum()
+        least = torch.where(ties > 1 + M.dim - dim, 4 * first_spread, 0.0)
         later = torch.maximum(self.scales.next_spread(M, x, size), least)
         spread = torch.where(is_first, first_spread, later)
 
         def fresh_edges() -> Tree:
-            return stretched(M, x, scale(spread, _orthonormal_edges(M, x, edges, state.starts)))
+            basis = _orthonormal_edges(M, x, dim, edges, state.starts)
+            return stretched(M, x, scale(spread, basis))
 
         def anew() -> Points:
-            new_edges = branch(has_collapsed, fresh_edges, lambda: scale(1 - 1 / n, edges))
+            shrinkage = 1 - 1 / _at_least(2, dim)
+            new_edges = branch(has_collapsed, fresh_edges, lambda: scale(shrinkage, edges))
             new = Points.evaluated(problem, M.retraction(x, new_edges))
             # The best vertex stays as it is, which a retraction by 0 need not quite leave it.
             return with_row(new, _shortest(M.norm(x, new_edges)), Points(x, best.cost))
@@ -112,11 +117,12 @@ def _move_worst(
     problem: Problem, x: Tree, simplex: Points, edges: Tree
 ) -> tuple[Points, Tensor, Tensor]:
     """Reflect, and then expand or contract. Gives the trials, and whether any will do."""
-    M, costs, n = problem.manifold, simplex.costs, max(problem.manifold.dim, 2)
+    M, costs, dim = problem.manifold, simplex.costs, _dimension(problem, simplex.costs)
+    n = _at_least(2, dim)
     worst = torch.where(costs == costs.amax(), positions(costs), 0).amax()
     second_worst = with_row(costs, worst, costs.amin()).amax()
     total = map_leaves(lambda leaf: leaf.sum(0), edges)
-    centre = scale(1 / max(M.dim, 1), add_scaled(total, -1, row(edges, worst)))
+    centre = scale(1 / _at_least(1, dim), add_scaled(total, -1, row(edges, worst)))
     away = add_scaled(centre, -1, row(edges, worst))
 
     def at(t: Tensor | float) -> Points:
@@ -136,12 +142,21 @@ def _move_worst(
     return with_row(simplex, worst, new), 1 + (expands | contracts).long(), improved
 
 
+def _dimension(problem: Problem, like: Tensor) -> Tensor | int:
+    dim = problem.free_dim
+    return dim.to(like.dtype) if isinstance(dim, Tensor) else dim
+
+
+def _at_least(least: int, dim: Tensor | int) -> Tensor | int:
+    return dim.clamp(min=least) if isinstance(dim, Tensor) else max(dim, least)
+
+
 def _shortest(lengths: Tensor) -> Tensor:
     return first_index(lengths == lengths.amin())
 
 
-def _orthonormal_edges(M: Manifold, x: Tree, like: Tree, key: Tensor) -> Tree:
-    """A basis of the tangent space by Gram and Schmidt's method, and then the zero vector."""
+def _orthonormal_edges(M: Manifold, x: Tree, dim: Tensor | int, like: Tree, key: Tensor) -> Tree:
+    """A basis of the tangent space by Gram and Schmidt's method, and then zero vectors."""
     vectors = M.to_tangent_space(x, normal_like((key + 1) * 2**32, like)[1])
     order = positions(like)
 
@@ -153,10 +168,8 @@ def _orthonormal_edges(M: Manifold, x: Tree, like: Tree, key: Tensor) -> Tree:
         parts = scale_rows(shares, repeated(q, len(order)))
         return i + 1, with_row(add_scaled(vectors, -1, parts), i, q)
 
-    _, vectors = while_loop(
-        lambda s: s[0] < M.dim, orthonormalise, (torch.zeros_like(key), vectors)
-    )
-    return select_rows(order == M.dim, M.zero_vector(x), vectors)
+    _, vectors = while_loop(lambda s: s[0] < dim, orthonormalise, (torch.zeros_like(key), vectors))
+    return select_rows(order >= dim, M.zero_vector(x), vectors)
 
 
 @solver()

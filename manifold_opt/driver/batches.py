@@ -56,8 +56,9 @@ class BatchCall(Call):
 
     def at(self, index: int) -> Instance:
         whole = self.instance.inputs
-        start, given = map_leaves(lambda leaf: leaf[index].clone(), (whole.start, whole.given))
-        inputs = whole._replace(start=start, given=given)
+        stacks = whole.start, whole.given, whole.restriction
+        start, given, restriction = map_leaves(lambda leaf: leaf[index].clone(), stacks)
+        inputs = whole._replace(start=start, given=given, restriction=restriction)
         return Instance(inputs, Arguments(self.args.at(index)), self.instance.limits)
 
     @property
@@ -91,7 +92,7 @@ class BatchCall(Call):
         assert plan.compiled is not None and plan.captures is not None
         compiled, (whole, arguments, _) = plan.compiled, self.instance
         inputs = [*leaves(whole), *plan.captures.inputs(arguments.tensors)]
-        own = set(map(id, leaves([whole.start, whole.given, self.args.own])))
+        own = set(map(id, leaves([whole.start, whole.given, whole.restriction, self.args.own])))
         instances = Instances(
             self.size, tuple(id(tensor) in own for tensor in inputs), self.keeps_rows
         )

@@ -21,6 +21,7 @@ from ..helpers.matmul_precision import users_thread_modes
 from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree, leaves, map_leaves, to_numpy
 from ..manifolds import Manifold
+from ..manifolds.box import Box, bounds_of
 from ..manifolds.internal import conform_point, random_points
 from ..manifolds.real_view import RealView, joined, split
 from ..method.outer_loop import ON_MINIBATCHES, WITH_PENALTY, Limits, Outcome, Outputs
@@ -281,8 +282,12 @@ def random_start(manifold: Manifold, options: Options, counts: tuple[int, ...]) 
         raise TypeError(f"dtype must be torch.float64 or torch.float32, but is {dtype}.")
     device = users_device(options)
     if counts:
-        return random_points(manifold, counts, options.generator, dtype, device)
-    return manifold.random_point(generator=options.generator, dtype=dtype, device=device)
+        point = random_points(manifold, counts, options.generator, dtype, device)
+    else:
+        point = manifold.random_point(generator=options.generator, dtype=dtype, device=device)
+    if options.bounds is None:
+        return point
+    return Box(manifold, *bounds_of(manifold, options.bounds, dtype, device)).random_inside(point)
 
 
 def users_device(options: Options) -> torch.device | str | None:

@@ -57,6 +57,7 @@ def saver(call: Call, run: Run, history: History) -> Callable[[], Checkpoint]:
     parts |= call.position()
     if buffers:
         parts["buffers"] = [buffer.detach().clone() for buffer in buffers]
+    parts["restriction"] = call.instance.inputs.restriction
     parts["seed"] = call.instance.limits.seed
     return functools.partial(_checkpoint, _facts(call.request), run.snapshot(), history, parts)
 
@@ -185,6 +186,7 @@ class Before(NamedTuple):
 
 def before_resuming(call: Call, plan: Plan, saved: Checkpoint) -> Before:
     task, like = call.task, call.instance.like
+    _require_same_restriction(saved, call.instance.inputs.restriction)
     states, values = random_state(like.device), None
     if task.check and call.options.data is None and not call.request.buffers:
         values = _at_last_point(call, plan, saved)
@@ -192,6 +194,16 @@ def before_resuming(call: Call, plan: Plan, saved: Checkpoint) -> Before:
     # The plan knows the magnitude of only one instance, and of one rank's share.
     magnitude = 1 if task.is_batch or task.share else min(plan.magnitude or 1, 1)
     return Before(states, values, relative_noise(like.dtype) * magnitude)
+
+
+def _require_same_restriction(saved: Checkpoint, restriction: Tree) -> None:
+    """A state holds gradients and past steps of only those parts that were free."""
+    then, now = saved.entries("restriction"), Checkpoint({}, named("r", restriction)).entries("r")
+    if then.keys() != now.keys() or not all(torch.equal(then[n].cpu(), now[n].cpu()) for n in now):
+        raise ValueError(
+            f"{saved.source} is from a solve with other fixed= or bounds=. Resume with the same "
+            "ones. To change them, pass the result's point as x0, and leave out resume=."
+        )
 
 
 def _at_last_point(call: Call, plan: Plan, saved: Checkpoint) -> Tensor | None:

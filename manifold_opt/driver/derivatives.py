@@ -59,6 +59,7 @@ class _Solved(NamedTuple):
     is_batched: tuple[bool, ...] | None  # for each of them, in a batch
     is_finite: Tensor
     modes: ThreadModes  # of the solve, whatever those of the backward pass are
+    restriction: Tree
 
     def cost_of_one(self, point: Tree, *args: Any) -> Tensor:
         task = self.task
@@ -109,7 +110,9 @@ def solve_differentiably(
     point, is_finite = split(result.point), torch.as_tensor(result.status != Status.NONFINITE)
     is_batched = call.is_batched if isinstance(call, BatchCall) else None
     solution = point, result.cost, tuple(args), is_batched, is_finite
-    solved = _Solved(call.task, _for_backward(call.options), *solution, users_thread_modes())
+    held = call.instance.inputs.restriction
+    held = held and held.at_solution(call.task.manifold, point)
+    solved = _Solved(call.task, _for_backward(call.options), *solution, users_thread_modes(), held)
     # Autograd notices when a saved tensor is changed in place, if it has a version.
     constants = [x for x in _dense(call) if not (x.requires_grad or x.is_inference())]
     cost, *parts = _Solution.apply(solved, constants, *variables)  # type: ignore[no-untyped-call]
@@ -215,7 +218,8 @@ def _gradients_of_args(
         solved = solved._replace(args=_with_variables(solved.args, copies))
         if not solved.is_finite.all():  # a NaN would spoil the gradient of what instances share
             solved, given = _finite_part(solved), [part[solved.is_finite] for part in given]
-        x = variable(solved.point)
+        box = solved.restriction and solved.restriction.of(solved.task.manifold).box
+        x = variable(box.just_inside(solved.point) if box else solved.point)
         costs = solved.costs(x)
         _require_unchanged(solved, costs.detach())
         total = (given[0] * costs).sum()
@@ -237,9 +241,10 @@ def _with_variables(args: tuple[Any, ...], variables: list[Tensor]) -> tuple[Any
 def _finite_part(solved: _Solved) -> _Solved:
     assert solved.is_batched is not None
     kept = solved.is_finite
-    point, cost = map_leaves(lambda leaf: leaf[kept], (solved.point, solved.cost))
+    stacks = solved.point, solved.cost, solved.restriction
+    point, cost, restriction = map_leaves(lambda leaf: leaf[kept], stacks)
     args = BatchedArgs(solved.args, solved.is_batched).at(kept)
-    return solved._replace(point=point, cost=cost, args=args)
+    return solved._replace(point=point, cost=cost, args=args, restriction=restriction)
 
 
 def _require_unchanged(solved: _Solved, costs: Tensor) -> None:
@@ -363,4 +368,4 @@ def _adjoint_request(solved: _Solved) -> Request:
         check=task.check,
     )
     method = Adjoint(_RESIDUAL, 10 * task.manifold.dim + 100, pauses=options.is_watched)
-    return Request("adjoint", task.manifold, functions, method, options)
+    return Request("adjoint", task.manifold, functions, method, options, (), solved.restriction)

@@ -39,6 +39,7 @@ from .solve import explaining_errors, isolated, prepare, solve, with_inference_t
 FIRST_ORDER = ("riemannian_gradient",)
 SECOND_ORDER = *FIRST_ORDER, "hess", "riemannian_hessian"
 STOCHASTIC = *FIRST_ORDER, "batch_size", "data", "epochs", "schedule"
+_OF_SOME = *STOCHASTIC, "bounds"
 
 # As other libraries call them.
 _OTHER_NAMES = {"lr": "learning_rate", "maxiter": "max_iterations", "jac": "jacobian"}
@@ -72,7 +73,7 @@ def solver(*takes: str) -> Callable[[Callable[..., Method]], Solver]:
     def decorate(configure: Callable[..., Method]) -> Solver:
         own = _keywords(configure)
         functions = {name: p for name, p in _keywords(Functions).items() if name in takes}
-        common = {n: p for n, p in _keywords(Options).items() if n in takes or n not in STOCHASTIC}
+        common = {n: p for n, p in _keywords(Options).items() if n in takes or n not in _OF_SOME}
         known = common | functions | own
 
         def request_of(

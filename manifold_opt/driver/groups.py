@@ -5,6 +5,7 @@ out. The sums over ranks inside the program are in problem/shared.py.
 """
 
 import contextlib
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -77,6 +78,10 @@ class Ranks(OneProcess):
         self._require_same(facts | {"stop": limits.stop})
         start, limits = self.from_first(lambda: (map_leaves(Tensor.cpu, start), limits))
         return map_leaves(lambda leaf: leaf.to(like.device), start), limits
+
+    def require_same_restriction(self, restriction: Tree) -> None:
+        data = b"".join(leaf.cpu().numpy().tobytes() for leaf in leaves(restriction))
+        self._require_same({"checksum of fixed= and bounds=": zlib.crc32(data)})
 
     def share(self, call: Call) -> Share:
         rank, task, instance = self._group.rank(), call.task, call.instance

@@ -266,7 +266,7 @@ def args_of_last_step(call: Call, state: Any) -> tuple[Any, ...]:
 
 def evaluate_in_python(task: Task, instance: Instance, plan: Plan, point: Tree) -> Iterate:
     """On all of the instance's arguments."""
-    problem = Problem(task.manifold, task.oracle(instance, plan.faults), task.hessian)
+    problem = Problem(task.manifold_of(instance), task.oracle(instance, plan.faults), task.hessian)
     with torch.inference_mode(False), plan.undoing_writes:
         return problem.evaluate(point)
 

@@ -55,6 +55,8 @@ class Options:
     checkpoint_interval: float | None = None
     resume: str | os.PathLike[str] | Result | None = None
     differentiable: bool = False
+    fixed: Tree = None
+    bounds: Tree = None  # only some solvers take it
     # Only stochastic solvers take these.
     batch_size: int | None = None
     data: Iterable[Any] | None = None
@@ -180,6 +182,7 @@ class Request(NamedTuple):
     method: Method
     options: Options
     given: Tree = ()  # tensors for the method itself, as in `Problem`
+    restriction: Tree = ()  # a ready one, in the place of fixed= and bounds=
     # Only `fit` and the pymanopt layer set these.
     in_python: Diagnostic | None = None  # as in `Task`, and so are the next two
     examiner: Examiner | None = None

@@ -44,6 +44,7 @@ from .models import ModelRun
 from .options import Request
 from .rechecks import Rechecks, needs_rechecks
 from .report import add_notes
+from .restrictions import restricted_start
 from .result import Result, Status
 from .run import HostLoop, Observer
 
@@ -99,9 +100,12 @@ def prepare(
         device = users_device(options) if like is None else like.device
         x0 = checkpoints.saved_start(M, saved, device)
     start = (batch.starts if batch else starting_point)(M, x0, options, like)
+    restriction = request.restriction
+    if options.fixed is not None or options.bounds is not None:
+        start, restriction = restricted_start(request, start)
     start = saved.read_as("start", start) if saved else start
 
-    task = first.task if first else _task(request, batch)
+    task = first.task if first else _task(request, batch, restriction)
     if first and options is first.options and not (task.is_random or options.group):
         limits, settings = first.instance.limits, first.instance.inputs.settings
     else:
@@ -110,9 +114,10 @@ def prepare(
         limits = limits._replace(seed=int(saved.tensors["seed"])) if saved else limits
         if isinstance(processes, Ranks):
             start, limits = processes.as_on_first(request, start, limits)
+            processes.require_same_restriction(restriction)
         settings = pack((limits, task.method), like)
 
-    inputs = Inputs(start, settings, (), request.given)
+    inputs = Inputs(start, settings, (), request.given, restriction)
     instance = Instance(inputs, Arguments(batch.values if batch else args), limits)
     warner = (
         first.warner if first else SlowPathWarner(strict=options.strict, expected=request.expected)
@@ -129,7 +134,7 @@ def prepare(
     return call
 
 
-def _task(request: Request, batch: BatchedArgs | None) -> Task:
+def _task(request: Request, batch: BatchedArgs | None, restriction: Tree) -> Task:
     options, rows = request.options, None
     if (size := options.batch_size) is not None:
         total = count_samples(batch.at(0) if batch else options.args)
@@ -139,6 +144,8 @@ def _task(request: Request, batch: BatchedArgs | None) -> Task:
     task = Task(
         *problem, options.backend, options.fuse, options.check, options.is_batch, rows, is_sampled
     )
+    if restriction:
+        task = replace(task, is_restricted=True, has_bounds=bool(restriction.lower))
     if request.in_python or request.examiner:
         task = replace(task, in_python=request.in_python, examiner=request.examiner)
         return replace(task, training=request.training)

@@ -40,6 +40,8 @@ _TAKE_POINTS = {
     "riemannian_hessian",
     "preconditioner",
     "jacobian",
+    "fixed",
+    "bounds",
 }
 
 

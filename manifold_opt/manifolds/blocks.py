@@ -18,6 +18,7 @@ from .manifold import Manifold
 from .power import Power
 from .product import Product
 from .quaternions import UnitQuaternions
+from .restricted import unrestricted
 from .spheres import Sphere
 from .stiefel import Stiefel
 from .tensors import TensorManifold
@@ -89,7 +90,7 @@ class Blocks:
     @classmethod
     def of(cls, M: Manifold, x: Tree) -> "Blocks | None":
         """None if `M` does not consist of small blocks."""
-        if len(manifolds := _manifolds(M)) != len(leaves(x)):
+        if len(manifolds := _manifolds(unrestricted(M))) != len(leaves(x)):
             return None
         factors = [*filter(None, map(_factor, manifolds, leaves(x)))]
         return cls(factors) if len(factors) == len(manifolds) else None

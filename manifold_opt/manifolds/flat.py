@@ -34,6 +34,7 @@ from .power import Power
 from .probabilities import DoublyStochastic, Simplex
 from .product import Product
 from .real_view import RealView, joined, split
+from .restricted import Restricted
 from .spd_metrics import BuresWasserstein, LogEuclidean
 
 Weight = Callable[[Tensor, Tensor], Tensor]
@@ -199,6 +200,10 @@ def flattened(M: Manifold) -> Manifold:
         return M if is_same else Product(factors)
     if type(M) is Power:
         return M if (base := flattened(M.manifold)) is M.manifold else Power(base, M.n)
+    if type(M) is Restricted:
+        return (
+            M if (whole := flattened(M.whole)) is M.whole else Restricted(whole, M.is_fixed, M.box)
+        )
     if type(M) is RealView:
         return M if (whole := flattened(M.complex)) is M.complex else RealView(whole)
     return _FLAT[type(M)](M) if type(M) in _FLAT else M
@@ -211,6 +216,8 @@ def boundary_at(flat: Manifold, point: Tree, gradient: Tree, is_start: Tensor) -
         return _OfFactors(map_leaves(of_factor, flat.manifolds, point, gradient))
     if type(flat) is Power:
         return boundary_at(flat.manifold, point, gradient, is_start)
+    if type(flat) is Restricted:
+        return boundary_at(flat.whole, point, gradient, is_start)
     if type(flat) is RealView:
         return _OfParts(boundary_at(flat.complex, joined(point), joined(gradient), is_start))
     return flat.boundary_at(point, gradient, is_start) if isinstance(flat, _Flat) else Boundary()

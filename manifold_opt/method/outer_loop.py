@@ -75,6 +75,7 @@ class Inputs(NamedTuple):
     settings: Tensor
     resumed: Any = ()  # the `Progress` to go on from
     given: Tree = ()  # as `Problem.given`
+    restriction: Tree = ()  # a `Restriction`, for fixed= and bounds=
 
 
 class Outputs(NamedTuple):
@@ -214,6 +215,8 @@ class OuterLoop:
         wanted = list(limits_of(limits.stop, "gradient_norm"))
         tightest = functools.reduce(torch.minimum, wanted or [limits.min_gradient_norm])
         known = {"tolerance": tightest, "seed": limits.seed, "given": inputs.given}
+        if inputs.restriction:
+            known["manifold"] = inputs.restriction.of(self._problem.manifold)
         if training := self._problem.training:
             method = OnModel(method, training)
         return dataclasses.replace(self._problem, **known), limits, method

@@ -10,8 +10,10 @@ from torch import Tensor
 from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree, add_scaled, dot, leaves, map_leaves, scale
 from ..manifolds import Manifold
+from ..manifolds.box import Box
 from ..manifolds.flat import Boundary, boundary_at, flattened
 from ..manifolds.internal import Slope, falls_inward
+from ..manifolds.restricted import Restricted
 from .differences import best_step, central_difference
 from .functions import (
     CURVATURE,
@@ -99,6 +101,16 @@ class Problem:
     training: Training | None = None
     sampler: Callable[[Tree, Tree], tuple[Iterate, Tree]] | None = None  # in place of `sample`
 
+    @property
+    def box(self) -> Box | None:
+        """The bounds. With them, the gradient of an iterate is the projected one."""
+        return self.manifold.box if type(self.manifold) is Restricted else None
+
+    @property
+    def free_dim(self) -> Tensor | int:
+        """The dimension, without the parts that are fixed."""
+        return self.manifold.free_dim if type(self.manifold) is Restricted else self.manifold.dim
+
     def cost(self, point: Tree) -> Tensor:
         return self.oracle.call(EVALUATE, point)[0]
 
@@ -111,11 +123,17 @@ class Problem:
         if not leaves(euclidean):
             return Iterate.without_gradient(point, cost)
         if type(euclidean) is Riemannian:
-            gradient = euclidean = euclidean.gradient
+            gradient = euclidean.gradient
+            euclidean = M.to_tangent_space(point, gradient) if type(M) is Restricted else gradient
         else:
+            euclidean = M.free_entries(euclidean) if type(M) is Restricted else euclidean
             gradient = M.euclidean_to_riemannian_gradient(point, euclidean)
         # Near a solution the projection cancels most digits, and what is left is not tangent.
         gradient = M.to_tangent_space(point, gradient)
+        if box := self.box:
+            gradient = box.projected_gradient(point, gradient)
+            # In an active entry the slope may be infinite, as that of a root is at 0.
+            euclidean = box.map(lambda _, __, e, g: e.where(e.isfinite(), g), euclidean, gradient)
         return Iterate(point, cost, gradient, M.norm(point, gradient), euclidean)
 
     def sample(self, point: Tree, last_batch: Tree = None) -> tuple[Iterate, Tree]:

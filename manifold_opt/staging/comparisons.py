@@ -87,7 +87,8 @@ class Comparisons:
             return True
         # A chaotic cost, such as that of a long recurrence, amplifies its last digits.
         nudge = 16 * torch.finfo(cost.dtype).eps
-        nudged = [values(self.evaluate(scale(1 + sign * nudge, at.point))) for sign in (1, -1)]
+        points, box = [scale(1 + sign * nudge, at.point) for sign in (1, -1)], self._problem.box
+        nudged = [values(self.evaluate(box.clipped(x) if box else x)) for x in points]
         if is_reduced():  # a program rounds the factors of only those products that torch runs
             nudged.append(values(in_full_precision(self.evaluate)(at.point)))
         return all(
@@ -96,7 +97,8 @@ class Comparisons:
         )
 
     def is_constant(self, at: Iterate, start: Tree) -> bool:
-        is_flat = self._M.dim and at.point is not start and not largest_entry(at.euclidean_gradient)
+        has_moved = self._problem.free_dim and at.point is not start
+        is_flat = has_moved and not largest_entry(at.euclidean_gradient)
         return bool(is_flat and self.live.cost(start) == at.cost)
 
     def gradient_is_wrong(self, at: Iterate, tolerance: float = 0) -> bool:
@@ -186,7 +188,11 @@ class Comparisons:
             1 if M.has_finite_diameter else max(M.point_magnitude(start).item(), 0.1)
         )
         for share in shares:
-            yield point_near(M, start, share * size, self._generator)
+            point, box = point_near(M, start, share * size, self._generator), self._problem.box
+            if box:  # on a bound an entry could not be probed
+                inside = box.away_from_bounds(point, share * size / M.typical_dist / 3)
+                point = M.retraction(point, M.inverse_retraction(point, inside))
+            yield point
         yield start
 
 

@@ -63,6 +63,8 @@ class Task:
     takes_numpy: bool = False  # whether the user's own functions are handed arrays
     share: Share | None = None  # in a group
     may_underflow: bool = False
+    is_restricted: bool = False  # by fixed= or bounds=, whose tensors are the instance's
+    has_bounds: bool = False
     # Only `fit` sets these.
     in_python: Diagnostic | None = None  # why no function may be recorded, or derived twice
     examiner: Examiner | None = None
@@ -120,7 +122,8 @@ class Task:
         given = tuple(function is not None for function in vars(self.functions).values())
         algorithm = structure((self.method, self.stop)), given, self.hessian, self.minibatches
         form = self.is_batch, self.share, self.may_underflow, self.training and self.training.key
-        return geometry, *algorithm, *form, self.backend, self.fuse, self.check
+        restriction = self.is_restricted, self.has_bounds
+        return geometry, restriction, *algorithm, *form, self.backend, self.fuse, self.check
 
     @functools.cached_property
     def cost_code(self) -> Any:
@@ -135,6 +138,11 @@ class Task:
         code = self.cost_code
         is_known = isinstance(code, CodeType)
         return str(Line(code.co_filename, code.co_firstlineno)) if is_known else None
+
+    def manifold_of(self, instance: "Instance") -> Manifold:
+        """With the instance's fixed parts and bounds."""
+        restriction = instance.inputs.restriction
+        return restriction.of(self.manifold) if restriction else self.manifold
 
     def oracle(self, instance: "Instance", faults: Faults = NO_FAULTS) -> LiveOracle:
         """The user's own functions, with this instance's `args`."""

@@ -126,7 +126,7 @@ def _comparisons(
     draws = None
     if Needs.NOISE in task.needs:
         draws = SameDraws([*default_generators(instance.like.device), *generators])
-    return Comparisons(task.manifold, task.first_oracle(instance), task.hessian, draws)
+    return Comparisons(task.manifold_of(instance), task.first_oracle(instance), task.hessian, draws)
 
 
 class _Examination:
@@ -367,7 +367,7 @@ def verify_result(
         may_call = is_plain_call or not plan.is_cost_recorded
         if not (end.has_stalled or (may_call and plan.may_evade_autograd)):
             return None
-        compare = Comparisons(task.manifold, live, task.hessian)
+        compare = Comparisons(task.manifold_of(instance), live, task.hessian)
         last = compare.evaluate(end.point)
         if _gradient_is_wrong(task, compare, last, instance.limits.min_gradient_norm):
             if not live.uses_autodiff or live.has_custom_backward(last.point):
@@ -394,7 +394,7 @@ def _is_comparable(
     elif plan.is_cost_recorded and not same_value(end.cost, cost := live.cost(end.point), 0):
         magnitude = max(plan.magnitude, end.first_cost().abs().sum().item())
         if not same_value(end.cost, cost, magnitude):
-            compare = Comparisons(task.manifold, live, task.hessian)
+            compare = Comparisons(task.manifold_of(instance), live, task.hessian)
             if compare.is_random(last := compare.evaluate(end.point)):
                 if Needs.NOISE in task.needs:
                     return False
