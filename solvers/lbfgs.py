@@ -54,15 +54,23 @@ class LBFGS(NamedTuple):
 
     def step(self, problem: Problem, state: State) -> State:
         M, old, ring = problem.manifold, state.iterate, state.ring
-        direction = _times_inverse_hessian(problem, old.point, ring, scale(-1, old.gradient))
-        search = self.line_search.search(problem, old, direction, torch.ones_like(ring.gamma))
+        line_search = self.line_search
+        if problem.box:
+            direction, reach = _within_bounds(problem, old, ring)
+            longest = torch.fmin(line_search.max_step_size, reach * M.norm(old.point, direction))
+            line_search = line_search._replace(max_step_size=longest)
+        else:
+            direction = _times_inverse_hessian(problem, old.point, ring, scale(-1, old.gradient))
+        search = line_search.search(problem, old, direction, torch.ones_like(ring.gamma))
         new, x = search.iterate, search.iterate.point
 
         def carried(u: Tree) -> Tree:
             return M.transport(old.point, x, u)
 
         s = carried(scale(search.t, direction))
-        y = add_scaled(new.gradient, -1, carried(old.gradient))
+        y = add_scaled(
+            problem.unprojected_gradient(new), -1, carried(problem.unprojected_gradient(old))
+        )
         s_y = M.inner_product(x, s, y)
         # A pair without clear curvature would leave the approximation indefinite, or enormous.
         # The test is of the angle, so that the cost's scale plays no part.
@@ -72,8 +80,12 @@ class LBFGS(NamedTuple):
         newest = torch.where(is_kept, _wrapped(ring.newest + 1, self.memory), ring.newest)
         pairs = ring.pairs._replace(s=carried(ring.pairs.s), y=carried(ring.pairs.y))
         pairs = select_rows(is_kept & (positions(pairs) == newest), Pair(s, y, s_y), pairs)
+        optimism = self.line_search.optimism
+        if problem.box:  # which may have cut the search short, and hides the change where x stays
+            optimism = torch.where(search.t >= 1, 4, optimism)
+            y = problem.box.map(lambda _, __, y, s: y.where(s != 0, 0), y, s)
         gamma = s_y / M.inner_product(x, y, problem.precondition(x, y))
-        gamma = torch.where(is_kept, gamma, self.line_search.optimism * search.t * ring.gamma)
+        gamma = torch.where(is_kept, gamma, optimism * search.t * ring.gamma)
         stored = torch.where(search.found, (ring.stored + is_kept).clamp(max=self.memory), 0)
         return State(
             iterate=new,
@@ -108,11 +120,44 @@ def _times_inverse_hessian(problem: Problem, x: Tree, ring: Ring, q: Tree) -> Tr
     return M.to_tangent_space(x, r)
 
 
+def _within_bounds(problem: Problem, at: Iterate, ring: Ring) -> tuple[Tree, Tensor]:
+    """A direction that stays in the box, and the multiple of it that does, which is at least 1.
+
+    Entries that a gradient step would take to a bound go there. The others take the quasi-Newton
+    step of their own subspace (Bertsekas, 1982).
+    """
+    M, box, x = problem.manifold, problem.box, at.point
+    assert box is not None
+    plain = scale(-ring.gamma, at.gradient)
+    is_held = box.with_blocked(problem.active(at), M.retraction(x, plain), plain)
+    face = problem.holding(is_held)
+
+    def free(u: Tree) -> Tree:
+        return box.map(lambda _, __, u, held: u.where(~held, 0), u, is_held)
+
+    s, y = free(ring.pairs.s), free(ring.pairs.y)
+    s_y = M.inner_product(x, s, y)
+    is_curved = s_y > torch.finfo(s_y.dtype).eps ** 0.5 * M.norm(x, s) * M.norm(x, y)
+    ring = ring._replace(pairs=Pair(s, y, s_y.where(is_curved, torch.inf)))
+    newton = _times_inverse_hessian(face, x, ring, scale(-1, free(at.gradient)))
+    wanted = box.map(lambda _, __, a, b, held: b.where(held, a), newton, plain, is_held)
+
+    def clipped(t: Tensor) -> Tree:
+        return box.clipped_step(x, scale(t, wanted))
+
+    def is_too_bent(t: Tensor) -> Tensor:
+        slope = M.inner_product(x, at.gradient, clipped(t))
+        return (slope > 0.1 * t * M.inner_product(x, at.gradient, newton)) & (t > 1e-12)
+
+    direction = clipped(while_loop(is_too_bent, lambda t: t / 2, torch.ones_like(at.cost)))
+    return direction, box.breakpoints(x, direction, M.zero_vector(x)).amin().clamp(min=1)
+
+
 def _wrapped(index: Tensor, memory: int) -> Tensor:
     return torch.where(index >= memory, index - memory, index)
 
 
-@solver(*FIRST_ORDER, "preconditioner")
+@solver(*FIRST_ORDER, "preconditioner", "bounds")
 def lbfgs(
     M: Manifold,
     *,
@@ -127,6 +172,7 @@ def lbfgs(
 
     Besides the options of every solver, and those of `gradient_descent`'s line search, it takes:
 
+    bounds: a pair (lower, upper) for the Euclidean entries. Each is a number, None, or like x.
     memory: how many past steps shape the next. Each holds two tangent vectors.
     preconditioner: a function of `(x, v, *args)` that approximates Hess⁻¹ v. It must be symmetric
         and positive definite. The past steps then correct it.

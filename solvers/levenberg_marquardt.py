@@ -1,5 +1,6 @@
 """Levenberg and Marquardt's method as a scaled trust region (Moré, 1978)."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from ..helpers.trees import Tree
 from ..manifolds import Manifold
 from ..method.settings import ByDtype, Setting, count, not_negative, one_of
 from ..problem import Evaluations, Iterate, Needs, Problem
+from .bounded_step import bounded_step
 from .gauss_newton import Dense, MatrixFree, ModelStep
 from .sparse_gauss_newton import RequiredSparse, Sparse
 
@@ -61,7 +63,8 @@ class LevenbergMarquardt(NamedTuple):
 
     def step(self, problem: Problem, state: State) -> State:
         M, current = problem.flat, state.iterate
-        model = self.subproblem.solve(problem, current, state.scales, state.radius, state.is_near)
+        solve = partial(bounded_step, self.subproblem) if problem.box else self.subproblem.solve
+        model = solve(problem, current, state.scales, state.radius, state.is_near)
         candidate = problem.evaluate(M.retraction(current.point, model.step))
 
         actual = current.cost - candidate.cost
@@ -138,7 +141,7 @@ def _may_be_roundoff(decrease: Tensor, at: Iterate, model: ModelStep) -> Tensor:
     return (decrease.abs() <= noise) & (-decrease <= eps**0.5 * at.cost)
 
 
-@solver("jacobian", "robust", "robust_scale")
+@solver("jacobian", "robust", "robust_scale", "bounds")
 def levenberg_marquardt(
     M: Manifold,
     *,
@@ -157,6 +160,7 @@ def levenberg_marquardt(
     robust: "huber", "soft_l1", "cauchy", "tukey" or a function ρ. The cost is then
         ½ Σ s²ρ(‖rᵢ‖²/s²), where s is `robust_scale`, and rᵢ is one entry of a vector of residuals,
         or one row of a tensor with more axes. For a list of tensors, both may be lists.
+    bounds: a pair (lower, upper) for the Euclidean entries. Each is a number, None, or like x.
     step_tolerance: it has converged when the undamped step δ has ‖Dδ‖ ≤ step_tolerance·‖Dx‖, and
         would barely lower the cost. D holds the norms of the Jacobian's columns. By default 1e-9,
         and 1e-5 in float32. Passing `min_gradient_norm` or `stop` replaces this test.

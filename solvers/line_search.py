@@ -43,7 +43,7 @@ class _Line:
         M, start = self._problem.manifold, self._start
         trial = self._problem.evaluate(M.retraction(start.point, scale(t, self._direction)))
         carried = M.transport(start.point, trial.point, self._direction)
-        slope = M.inner_product(trial.point, trial.gradient, carried)
+        slope = M.inner_product(trial.point, self._problem.unprojected_gradient(trial), carried)
         change = trial.cost - start.cost
         # Where roundoff hides the change, the trapezoidal rule gives it from the two slopes
         # (Hager and Zhang's approximate Wolfe condition).

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..helpers.trees import Tree, as_tensor, leaves, map_leaves, unflatten
+from ..helpers.trees import Tree, as_tensor, leaves, map_leaves, to_vector, unflatten
 from .euclidean import Euclidean
 from .factors import factors_of, for_each_factor
 from .manifold import Device, Manifold
@@ -25,12 +25,6 @@ class Box:
     def __init__(self, M: Manifold, lower: Sequence[Tensor], upper: Sequence[Tensor]) -> None:
         """`lower` and `upper` have a tensor for each Euclidean factor of `M`."""
         self._factors, self._lower, self._upper = factors_of(M), lower, upper
-
-    def entries(self, tree: Tree) -> list[Tensor]:
-        """Those tensors of a point or a vector that have bounds."""
-        found: list[Tensor] = []
-        self.map(lambda _, __, leaf: found.append(leaf), tree)
-        return found
 
     def map(self, function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
         """`tree`, with `function(lower, upper, *leaves)` in the place of each bounded tensor."""
@@ -72,13 +66,16 @@ class Box:
     def clipped_step(self, point: Tree, step: Tree) -> Tree:
         return self.map(lambda lower, upper, v, x: v.clamp(lower - x, upper - x), step, point)
 
-    def breakpoints(self, point: Tree, direction: Tree) -> list[Tensor]:
-        """For each of `entries`, the multiple of `direction` at which it meets a bound."""
+    def breakpoints(self, point: Tree, direction: Tree, step: Tree) -> Tensor:
+        """For each bounded entry, the t at which point + step + t·direction meets a bound."""
+        found: list[Tensor] = []
 
-        def reach(lower: Tensor, upper: Tensor, v: Tensor, x: Tensor) -> Tensor:
-            return ((upper.where(v > 0, lower) - x) / v).where(v != 0, math.inf)
+        def reach(lower: Tensor, upper: Tensor, v: Tensor, x: Tensor, s: Tensor) -> Tensor:
+            found.append(((upper.where(v > 0, lower) - x - s) / v).where(v != 0, math.inf))
+            return v
 
-        return self.entries(self.map(reach, direction, point))
+        self.map(reach, direction, point, step)
+        return to_vector(found)
 
     # For starts and probes.
 
@@ -102,6 +99,10 @@ class Box:
             return x.clamp(lower + margin, upper - margin)
 
         return self.map(inside, point)
+
+    def with_room(self, point: Tree, step: Tree) -> Tree:
+        """The nearest point from which `step` can be taken both ways."""
+        return self.map(lambda low, high, x, v: x.clamp(low + v.abs(), high - v.abs()), point, step)
 
     def just_inside(self, point: Tree) -> Tree:
         """Off the bounds by next to nothing, so that a root there has a finite derivative."""

@@ -4,7 +4,7 @@ A function goes in, and its slope along one direction, or along each entry of a 
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from torch import Tensor
 from ..helpers.trees import Tree, from_vector, to_vector
 
 Step = TypeVar("Step", float, Tensor)
+EntryLimits: TypeAlias = Callable[[Tree], tuple[Tree, Tree]] | None
+"""Gives the least and the greatest value of each entry of a point, for fixed= and bounds=."""
 
 MAX_DIFFERENCED_ENTRIES = 1000
 
@@ -26,16 +28,24 @@ def best_step(size: Tensor) -> Tensor:
     return torch.finfo(size.dtype).eps ** (1 / 3) * size
 
 
-def jacobian(function: Callable[[Tree], Tensor], point: Tree, least_size: float) -> Tensor:
+def jacobian(
+    function: Callable[[Tree], Tensor], point: Tree, least_size: float, limits: EntryLimits = None
+) -> Tensor:
     """With a last axis over the entries of `point`, at two evaluations for each."""
     x = to_vector(point)
     sizes, positions = x.abs(), torch.arange(len(x), device=x.device)
     steps = (sizes + best_step(sizes.clamp(min=least_size))) - sizes  # which x ± step holds exactly
 
-    def column(entry: int) -> Tensor:
-        def moved(t: Tensor) -> Tensor:
-            return function(from_vector(point, x + t * (positions == entry))).detach()
+    ahead, behind, widths = x + steps, x - steps, 2 * steps
+    if limits:
+        lower, upper = map(to_vector, limits(point))
+        ahead, behind = ahead.clamp(max=upper), behind.clamp(min=lower)
+        widths = (ahead - behind).where(ahead > behind, 1.0)
 
-        return central_difference(moved, steps[entry])
+    def column(entry: int) -> Tensor:
+        def at(end: Tensor) -> Tensor:
+            return function(from_vector(point, end.where(positions == entry, x))).detach()
+
+        return (at(ahead) - at(behind)) / widths[entry]
 
     return torch.stack([column(entry) for entry in range(len(x))], -1)

@@ -16,7 +16,7 @@ from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree, as_tensor, from_vector, leaves, map_leaves, unflatten, variable
 from ..manifolds import Manifold
 from ..manifolds.internal import conform_point, conform_tangent
-from .differences import jacobian
+from .differences import EntryLimits, jacobian
 from .functions import (
     CURVATURE,
     EVALUATE,
@@ -44,6 +44,7 @@ class LiveOracle:
     differences_gradient: bool = False
     differences_jacobian: bool = False  # of residuals or constraints
     training: Training | None = None
+    limits: EntryLimits = None  # within which differences stay
 
     @property
     def uses_autodiff(self) -> bool:
@@ -58,6 +59,8 @@ class LiveOracle:
     def vector_function(self) -> VectorFunction:
         given = self._functions
         own = _vector_function(given, self._args, self._needs, self.differences_jacobian)
+        if isinstance(own, Differenced):
+            own.limits = self.limits
         return own if given.robust is None else Reweighted(own, given.robust, given.robust_scale)
 
     @property
@@ -137,7 +140,7 @@ class LiveOracle:
 
     def _cost_and_gradient(self, point: Tree) -> tuple[Tensor, Tree]:
         if self.differences_gradient:
-            return self.cost(point), from_vector(point, jacobian(self.cost, point, least_size=1))
+            return self.cost(point), from_vector(point, jacobian(self.cost, point, 1, self.limits))
         if self.uses_autodiff:
             return self._differentiate(variable(point), twice=False)
         cost, gradient = self.cost(point), self._call(self._gradient_name, point)

@@ -1,7 +1,7 @@
 """What a solver may ask of a problem."""
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from ..manifolds import Manifold
 from ..manifolds.box import Box
 from ..manifolds.flat import Boundary, boundary_at, flattened
 from ..manifolds.internal import Slope, falls_inward
-from ..manifolds.restricted import Restricted
+from ..manifolds.restricted import Restricted, unrestricted
 from .differences import best_step, central_difference
 from .functions import (
     CURVATURE,
@@ -110,6 +110,25 @@ class Problem:
     def free_dim(self) -> Tensor | int:
         """The dimension, without the parts that are fixed."""
         return self.manifold.free_dim if type(self.manifold) is Restricted else self.manifold.dim
+
+    def active(self, at: Iterate) -> Tree:
+        """With bounds: masks of what is fixed, or on a bound that the gradient does not leave."""
+        M: Any = self.manifold
+        return M.box.with_blocked(M.is_fixed, at.point, scale(-1, at.gradient))
+
+    def holding(self, is_fixed: Tree) -> "Problem":
+        """The same problem, with these parts fixed."""
+        return replace(self, manifold=Restricted(unrestricted(self.manifold), is_fixed, self.box))
+
+    def without_bounds(self) -> "Problem":
+        M: Any = self.manifold
+        return replace(self, manifold=Restricted(M.whole, M.is_fixed)) if self.box else self
+
+    def unprojected_gradient(self, at: Iterate) -> Tree:
+        """The gradient, with the slopes of those entries that are on a bound."""
+        if (box := self.box) is None:
+            return at.gradient
+        return box.map(lambda _, __, ___, slope: slope, at.gradient, at.euclidean_gradient)
 
     def cost(self, point: Tree) -> Tensor:
         return self.oracle.call(EVALUATE, point)[0]
@@ -218,7 +237,14 @@ class Problem:
         length = torch.where(length > 0, length, 1.0)
         size = dot(map_leaves(torch.abs, point), map_leaves(torch.abs, v)) / length
         step = best_step(size.clamp(min=1e-3)) / length
-        return central_difference(lambda t: torch.cat(self.values(add_scaled(point, t, v))), step)
+        box = self.box
+        centre = box.with_room(point, scale(step, v)) if box else point
+
+        def values(t: Tensor) -> Tensor:
+            moved = add_scaled(centre, t, v)
+            return torch.cat(self.values(box.clipped(moved) if box else moved))
+
+        return central_difference(values, step)
 
     def curvature(self, point: Tree, weights: Tensor, tangent: Tree) -> Tree:
         """The Euclidean Hessian of ⟨weights, c⟩ along a tangent vector."""

@@ -17,7 +17,7 @@ from ..helpers.trees import (
     unflatten,
     variable,
 )
-from .differences import jacobian
+from .differences import EntryLimits, jacobian
 
 
 class VectorFunction:
@@ -158,5 +158,7 @@ class WithJacobian(_WithMatrix):
 class Differenced(_WithMatrix):
     """Takes central differences, at two evaluations for each entry of the point."""
 
+    limits: EntryLimits = None
+
     def _jacobian_at(self, point: Tree) -> Tensor:
-        return jacobian(self.value, point, least_size=1e-3)
+        return jacobian(self.value, point, 1e-3, self.limits)

@@ -148,7 +148,10 @@ class Task:
         """The user's own functions, with this instance's `args`."""
         differences = "gradient_by_differences" in faults
         problem = self.manifold, self.functions, instance.arguments.values, self.needs
-        return LiveOracle(*problem, differences, differences or self.takes_numpy, self.training)
+        restriction = instance.inputs.restriction
+        limits = restriction.of(self.manifold).entry_limits if restriction else None
+        choices = differences, differences or self.takes_numpy
+        return LiveOracle(*problem, *choices, self.training, limits)
 
     def first_minibatch(self, instance: "Instance") -> Tensor | None:
         if self.minibatches is None:
