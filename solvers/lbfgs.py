@@ -45,7 +45,7 @@ class LBFGS(NamedTuple):
         return Needs.GRADIENT
 
     def init(self, problem: Problem, start: Tree) -> State:
-        M, first = problem.manifold, problem.evaluate(start)
+        M, first = problem.manifold, problem.evaluate_start(start)
         zero, none = torch.zeros_like(first.cost), torch.zeros_like(first.cost, dtype=torch.int64)
         blank = Pair(M.zero_vector(start), M.zero_vector(start), zero)
         gamma = self.initial_step_size / M.norm(start, problem.precondition(start, first.gradient))

@@ -54,7 +54,7 @@ class LevenbergMarquardt(NamedTuple):
         return self._replace(subproblem=MatrixFree(*self.subproblem))
 
     def init(self, problem: Problem, start: Tree) -> State:
-        first = problem.evaluate(start)
+        first = problem.evaluate_start(start)
         zero, scales = torch.zeros_like(first.cost), self.subproblem.no_scales(problem, start)
         no, eps = zero.bool(), torch.finfo(zero.dtype).eps
         size = problem.flat.point_magnitude(start).clamp(max=1)

@@ -133,8 +133,8 @@ def compile(
 
     Call the result as `solve(x0, *args)`, with new values of the same shapes, and with new
     `max_iterations`, `min_gradient_norm`, `max_time`, `generator`, `checkpoint` or `resume` if need
-    be. It reads the tensors that the functions capture as they are then. Python values that they
-    capture are fixed now.
+    be. If `fixed` or `bounds` is given here, a call may give another. It reads the tensors that the
+    functions capture as they are then. Python values that they capture are fixed now.
     """
     return CompiledSolve(make_request(solver, M, cost, grad, options), x0)
 
@@ -182,6 +182,8 @@ class CompiledSolve:
         generator: torch.Generator | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         resume: str | os.PathLike[str] | Result | None = None,
+        fixed: Tree = None,
+        bounds: Tree = None,
     ) -> Result:
         """Solve again. What is left out is as it was given to `mo.compile`.
 
@@ -195,6 +197,8 @@ class CompiledSolve:
             "generator": generator,
             "checkpoint": checkpoint,
             "resume": resume,
+            "fixed": fixed,
+            "bounds": bounds,
         }
         changes: dict[str, Any] = {name: new for name, new in given.items() if new is not None}
         if max_iterations is not None:
@@ -219,6 +223,12 @@ class CompiledSolve:
 
     def _call(self, x0: Tree | None, args: tuple[Any, ...], changes: dict[str, Any]) -> Call:
         first, request = self._first, self._first.request
+        for name in ("fixed", "bounds"):
+            if name in changes and getattr(first.options, name) is None:
+                raise TypeError(
+                    f"The solve was compiled without {name}=. Pass any value of it to mo.compile, "
+                    "and each call may then give another."
+                )
         if changes:
             request = request._replace(options=dataclasses.replace(first.options, **changes))
         call = prepare(request, x0, first, args)

@@ -40,8 +40,6 @@ _TAKE_POINTS = {
     "riemannian_hessian",
     "preconditioner",
     "jacobian",
-    "fixed",
-    "bounds",
 }
 
 
@@ -76,6 +74,11 @@ def fit(
             raise TypeError(
                 f"fit takes no {name}=, since it writes one solution into the parameters. Call the "
                 "solver itself, with torch.func.functional_call. For minibatches, use batch_size=."
+            )
+        if name in ("fixed", "bounds") and value is not None:
+            raise TypeError(
+                f"fit takes no {name}=. Call the solver itself to pass it. To hold a whole "
+                "parameter, call its requires_grad_(False)."
             )
         if name in _TAKE_POINTS or (name == "hess" and callable(value)):
             raise TypeError(f"fit takes no {name}=. Call the solver itself to pass one.")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..helpers.control import branch
 from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree, add_scaled, dot, leaves, map_leaves, scale
 from ..manifolds import Manifold
@@ -135,6 +136,18 @@ class Problem:
 
     def evaluate(self, point: Tree) -> Iterate:
         return self.iterate(point, *self.oracle.call(EVALUATE, point))
+
+    def evaluate_start(self, start: Tree) -> Iterate:
+        """A start on a bound moves a little inward if a root or a logarithm is singular there."""
+        first, M, box = self.evaluate(start), self.manifold, self.box
+        if box is None:
+            return first
+
+        def further_in() -> Iterate:
+            inside = box.away_from_bounds(start, torch.finfo(first.cost.dtype).eps ** 0.25)
+            return self.evaluate(M.retraction(start, M.inverse_retraction(start, inside)))
+
+        return branch(first.is_finite, lambda: map_leaves(torch.clone, first), further_in)
 
     def iterate(self, point: Tree, cost: Tensor, euclidean: Tree) -> Iterate:
         """From a cost and its Euclidean gradient."""
