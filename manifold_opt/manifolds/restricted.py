@@ -20,7 +20,7 @@ from .manifold import Device, Manifold
 from .positive import Positive
 from .product import Product
 from .real_view import Parts, RealView
-from .spheres import Spheres
+from .spheres import ComplexCircle, Spheres
 from .tensors import TensorManifold
 
 
@@ -202,8 +202,8 @@ def fixed_masks(M: Manifold, fixed: object, device: Device = None) -> Tree:
 def _independent_axes(M: TensorManifold) -> list[int]:
     """Those along which one part of a point can move while the others stay."""
     if isinstance(M, Spheres):
-        zero = torch.zeros(M.shape, device="meta")
-        return [i for i, n in enumerate(M._dot(zero, zero).shape) if n > 1]
+        unit_axes = () if isinstance(M, ComplexCircle) else M._unit_axes
+        return [i for i in range(len(M.shape)) if i - len(M.shape) not in unit_axes]
     rank = 2 if isinstance(M, (Symmetric, SkewSymmetric)) else M._rank
     if rank == 0 and type(M) not in (Euclidean, ComplexEuclidean, Positive):
         return []  # a subclass may well be a smaller set
