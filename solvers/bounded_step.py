@@ -1,8 +1,8 @@
 """The Gauss-Newton step within bounds, by any of the linear solvers (Lin and Moré, 1999).
 
-levenberg_marquardt.py passes its subproblem and an iterate, and gets a `ModelStep` that stays in the
-box. Each pass holds the entries that are on a bound, solves for the others, and searches the model
-along the projection of that direction. Most steps meet no new bound, and take one pass.
+levenberg_marquardt.py passes its subproblem and an iterate, and gets a `ModelStep` that stays in
+the box. Each pass holds the entries that are on a bound, solves for the others, and searches the
+model along the projection of that direction. Most steps meet no new bound, and take one pass.
 """
 
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ class _Pass(NamedTuple):
     is_held: Tree
     slope: Tree  # the model's Euclidean gradient at the end of the step
     is_done: Tensor
-    count: Tensor
+    number: Tensor
 
 
 def bounded_step(
@@ -36,7 +36,7 @@ def bounded_step(
     inside = box.just_inside(x)
 
     def improve(old: _Pass) -> _Pass:
-        is_first, before = old.count == 0, old.model
+        is_first, before = old.number == 0, old.model
         face = problem.holding(old.is_held)
         there = face.without_bounds().iterate(inside, at.cost, old.slope)
         new = subproblem.solve(face, there, before.scales, before.radius, is_near)
@@ -58,14 +58,14 @@ def bounded_step(
         )
         is_held = box.map(with_reached, old.is_held, x, search.step, new.step)
         is_done = (to_vector(is_held) == to_vector(old.is_held)).all()
-        is_done = is_done | (model.length >= model.radius) | (old.count + 1 >= _MAX_PASSES)
+        is_done = is_done | (model.length >= model.radius) | (old.number + 1 >= _MAX_PASSES)
 
         def next_slope() -> Tree:
             bend = problem.pull(inside, problem.push(inside, search.step))
             return add_scaled(at.euclidean_gradient, 1, bend)
 
         slope = branch(is_done, lambda: map_leaves(torch.clone, old.slope), next_slope)
-        return _Pass(model, is_held, slope, is_done, old.count + 1)
+        return _Pass(model, is_held, slope, is_done, old.number + 1)
 
     zero = torch.zeros_like(at.cost)
     no, none = zero.bool(), zero.long()

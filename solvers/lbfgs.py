@@ -80,8 +80,9 @@ class LBFGS(NamedTuple):
         newest = torch.where(is_kept, _wrapped(ring.newest + 1, self.memory), ring.newest)
         pairs = ring.pairs._replace(s=carried(ring.pairs.s), y=carried(ring.pairs.y))
         pairs = select_rows(is_kept & (positions(pairs) == newest), Pair(s, y, s_y), pairs)
-        optimism = self.line_search.optimism
-        if problem.box:  # which may have cut the search short, and hides the change where x stays
+        optimism: Tensor | int = self.line_search.optimism
+        if problem.box:
+            # A bound may have cut the search short. The scale is that of the entries that move.
             optimism = torch.where(search.t >= 1, 4, optimism)
             y = problem.box.map(lambda _, __, y, s: y.where(s != 0, 0), y, s)
         gamma = s_y / M.inner_product(x, y, problem.precondition(x, y))

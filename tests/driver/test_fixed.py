@@ -34,6 +34,8 @@ def answer(mask, x0=X0, b=B):
 @pytest.mark.parametrize("solver", ALL, ids=name_of)
 def test_every_solver_minimises_over_the_free_entries(solver):
     options = options_for(solver) | REPLAY | {"args": (B,)}
+    if solver is mo.particle_swarm:
+        options["population_size"] = 8
     if solver is mo.augmented_lagrangian:
         options["inequality"] = lambda x, b: x.sum() - 100
     result = solver(E, cost_for(solver, residuals), None, X0, fixed=MASK, **options)
@@ -96,7 +98,7 @@ def test_minibatches_report_the_gradient_of_the_free_entries():
 
     options = {"args": (A, B), "batch_size": 2, "max_iterations": 5} | REPLAY
     result = mo.adam(E, loss, None, X0, fixed=MASK, **options)
-    gradient = torch.func.grad(loss)(result.point, A, B)
+    gradient = A.T @ residuals(result.point, B) / 2
     torch.testing.assert_close(result.gradient_norm, gradient[~MASK].norm())
 
 

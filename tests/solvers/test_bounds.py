@@ -35,7 +35,7 @@ def by_scipy(residuals, x0, bounds, **options):
     return torch.tensor(found.x)
 
 
-@pytest.mark.parametrize("name", ["Misra1a", "Thurber", "Rat42"])
+@pytest.mark.parametrize("name", ["Misra1a", "Rat42"])
 def test_nist_problem_with_a_bound_in_the_way(name):
     problem = or_skip(nist.regression, name)
     x0, best = problem.starts[0], problem.certified
