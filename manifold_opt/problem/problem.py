@@ -1,17 +1,20 @@
 """What a solver may ask of a problem."""
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..helpers.control import branch
 from ..helpers.precision import PRECISION
 from ..helpers.trees import Tree, add_scaled, dot, leaves, map_leaves, scale
 from ..manifolds import Manifold
+from ..manifolds.box import Box
 from ..manifolds.flat import Boundary, boundary_at, flattened
 from ..manifolds.internal import Slope, falls_inward
+from ..manifolds.restricted import Restricted, unrestricted
 from .differences import best_step, central_difference
 from .functions import (
     CURVATURE,
@@ -99,11 +102,52 @@ class Problem:
     training: Training | None = None
     sampler: Callable[[Tree, Tree], tuple[Iterate, Tree]] | None = None  # in place of `sample`
 
+    @property
+    def box(self) -> Box | None:
+        """The bounds. With them, the gradient of an iterate is the projected one."""
+        return self.manifold.box if type(self.manifold) is Restricted else None
+
+    @property
+    def free_dim(self) -> Tensor | int:
+        """The dimension, without the parts that are fixed."""
+        return self.manifold.free_dim if type(self.manifold) is Restricted else self.manifold.dim
+
+    def active(self, at: Iterate) -> Tree:
+        """With bounds: masks of what is fixed, or on a bound that the gradient does not leave."""
+        M: Any = self.manifold
+        return M.box.with_blocked(M.is_fixed, at.point, scale(-1, at.gradient))
+
+    def holding(self, is_fixed: Tree) -> "Problem":
+        """The same problem, with these parts fixed."""
+        return replace(self, manifold=Restricted(unrestricted(self.manifold), is_fixed, self.box))
+
+    def without_bounds(self) -> "Problem":
+        M: Any = self.manifold
+        return replace(self, manifold=Restricted(M.whole, M.is_fixed)) if self.box else self
+
+    def unprojected_gradient(self, at: Iterate) -> Tree:
+        """The gradient, with the slopes of those entries that are on a bound."""
+        if (box := self.box) is None:
+            return at.gradient
+        return box.map(lambda _, __, ___, slope: slope, at.gradient, at.euclidean_gradient)
+
     def cost(self, point: Tree) -> Tensor:
         return self.oracle.call(EVALUATE, point)[0]
 
     def evaluate(self, point: Tree) -> Iterate:
         return self.iterate(point, *self.oracle.call(EVALUATE, point))
+
+    def evaluate_start(self, start: Tree) -> Iterate:
+        """A start on a bound moves a little inward if a root or a logarithm is singular there."""
+        first, M, box = self.evaluate(start), self.manifold, self.box
+        if box is None:
+            return first
+
+        def further_in() -> Iterate:
+            inside = box.away_from_bounds(start, torch.finfo(first.cost.dtype).eps ** 0.25)
+            return self.evaluate(M.retraction(start, M.inverse_retraction(start, inside)))
+
+        return branch(first.is_finite, lambda: map_leaves(torch.clone, first), further_in)
 
     def iterate(self, point: Tree, cost: Tensor, euclidean: Tree) -> Iterate:
         """From a cost and its Euclidean gradient."""
@@ -111,11 +155,17 @@ class Problem:
         if not leaves(euclidean):
             return Iterate.without_gradient(point, cost)
         if type(euclidean) is Riemannian:
-            gradient = euclidean = euclidean.gradient
+            gradient = euclidean.gradient
+            euclidean = M.to_tangent_space(point, gradient) if type(M) is Restricted else gradient
         else:
+            euclidean = M.free_entries(euclidean) if type(M) is Restricted else euclidean
             gradient = M.euclidean_to_riemannian_gradient(point, euclidean)
         # Near a solution the projection cancels most digits, and what is left is not tangent.
         gradient = M.to_tangent_space(point, gradient)
+        if box := self.box:
+            gradient = box.projected_gradient(point, gradient)
+            # In an active entry the slope may be infinite, as that of a root is at 0.
+            euclidean = box.map(lambda _, __, e, g: e.where(e.isfinite(), g), euclidean, gradient)
         return Iterate(point, cost, gradient, M.norm(point, gradient), euclidean)
 
     def sample(self, point: Tree, last_batch: Tree = None) -> tuple[Iterate, Tree]:
@@ -200,7 +250,14 @@ class Problem:
         length = torch.where(length > 0, length, 1.0)
         size = dot(map_leaves(torch.abs, point), map_leaves(torch.abs, v)) / length
         step = best_step(size.clamp(min=1e-3)) / length
-        return central_difference(lambda t: torch.cat(self.values(add_scaled(point, t, v))), step)
+        box = self.box
+        centre = box.with_room(point, scale(step, v)) if box else point
+
+        def values(t: Tensor) -> Tensor:
+            moved = add_scaled(centre, t, v)
+            return torch.cat(self.values(box.clipped(moved) if box else moved))
+
+        return central_difference(values, step)
 
     def curvature(self, point: Tree, weights: Tensor, tangent: Tree) -> Tree:
         """The Euclidean Hessian of ⟨weights, c⟩ along a tangent vector."""
