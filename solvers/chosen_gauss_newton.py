@@ -35,7 +35,7 @@ class ChosenDense(NamedTuple):
         model = Dense().solve(problem, at, of_entries, radius, is_near)
         return model._replace(
             scales=map_leaves(_largest, scales, from_vector(at.gradient, model.scales)),
-            products=torch.full_like(radius, model.products, dtype=torch.int64),
+            products=torch.zeros_like(radius, dtype=torch.int64) + model.products,
         )
 
 
