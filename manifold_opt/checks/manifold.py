@@ -25,6 +25,8 @@ from ..problem.functions import Function, Functions, Hessian, as_solvers_call
 from ..problem.live import LiveOracle
 
 _MAX_ENTRIES = 2000
+_MAX_BASIS_ENTRIES = 500  # the generic basis costs their cube
+_BASIS_TOLERANCE = 1e-6  # it loses as many digits as the metric's condition number has
 _STEP = 1e-4
 _WALK = 120  # steps
 _SHORT = 0.02  # of a geodesic, which on some manifolds soon ends, or stops being shortest
@@ -317,6 +319,23 @@ def _float32(s: _Site) -> None:
     _metric(s)
 
 
+def _coordinates(s: _Site) -> None:
+    M, x, y = s.M, s.x, s.moved(0.3)
+    if len(to_vector(s.u)) > _MAX_BASIS_ENTRIES:
+        raise NotImplementedError(f"Use a size of at most {_MAX_BASIS_ENTRIES} entries.")
+    a, b = M.to_coordinates(x, s.u), M.to_coordinates(x, s.v)
+    _require(a.shape == (M.dim,), f"to_coordinates gives shape {tuple(a.shape)}, not ({M.dim},).")
+    metric = torch.stack([s.inner(s.u, s.u), s.inner(s.u, s.v)])
+    s.near(torch.stack([a @ a, a @ b]), metric, "The basis is not orthonormal", _BASIS_TOLERANCE)
+    fault = "from_coordinates does not undo to_coordinates"
+    s.near(M.from_coordinates(x, a), s.u, fault, _BASIS_TOLERANCE)
+    w = M.from_coordinates(y, b)
+    points, vectors, both = _stacked([(x, s.u, a), (y, w, b)] * 3)
+    fault = "mixes up a stack of points"
+    s.near(M.to_coordinates(points, vectors), both, f"to_coordinates {fault}", _BASIS_TOLERANCE)
+    s.near(M.from_coordinates(points, both), vectors, f"from_coordinates {fault}", _BASIS_TOLERANCE)
+
+
 _TESTS: dict[str, Callable[[_Site], None]] = {
     "points": _points,
     "projection": _projection,
@@ -331,4 +350,5 @@ _TESTS: dict[str, Callable[[_Site], None]] = {
     "dist": _dist,
     "leading axes": _leading_axes,
     "float32": _float32,
+    "coordinates": _coordinates,
 }

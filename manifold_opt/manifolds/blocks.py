@@ -1,144 +1,182 @@
-"""`Blocks`: a manifold as many small independent blocks, each with an orthonormal tangent basis.
+"""`Blocks`: a manifold as many small independent blocks, in the basis of `to_coordinates`.
 
-A block is one copy in a stack, or one row of a Euclidean tensor. The sparse linear solver finds
-which blocks each residual depends on, and works in their coordinates.
+A block is one copy in a stack, one row of a Euclidean tensor, or a whole small factor. The sparse
+linear solver finds which blocks each residual depends on, and works in their coordinates.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..helpers.trees import Tree, leaves, unflatten
+from ..helpers.trees import Tree, leaves, map_leaves, unflatten
+from .coordinates import has_closed_basis
 from .euclidean import Euclidean
-from .groups import SpecialOrthogonalGroup
+from .flat import flattened
 from .manifold import Manifold
 from .power import Power
 from .product import Product
-from .quaternions import UnitQuaternions
-from .spheres import Sphere
-from .stiefel import Stiefel
-from .tensors import TensorManifold
+from .real_view import RealView, joined, split
+from .spheres import Oblique
+from .subclasses import is_built_in
 
-MAX_ENTRIES = 16
-"""In one block."""
+MAX_SIZE = 16
+"""The most coordinates of one block."""
 
-
-class _Factor(NamedTuple):
-    manifold: Manifold  # of one copy, or of a stack of them
-    shape: tuple[int, ...]
-    block: tuple[int, ...]  # the last axes of that
-    size: int  # of a block's coordinates
-
-    @property
-    def copies(self) -> int:
-        return math.prod(self.shape) // math.prod(self.block)
-
-    def basis(self, x: Tensor) -> Tensor | None:
-        """Its first axis runs over the coordinates of a block. None stands for the unit vectors."""
-        M, entries = self.manifold, math.prod(self.block)
-        if type(M) is Euclidean:
-            return None
-        units = torch.eye(entries, dtype=x.dtype, device=x.device)
-        units = units.view(entries, *[1] * (x.ndim - len(self.block)), *self.block)
-        if type(M) is SpecialOrthogonalGroup:
-            n = self.block[0]
-            above = torch.stack([units[i * n + j] for i in range(n) for j in range(i + 1, n)])
-            return (above - above.mT) / math.sqrt(2)
-        # Gram and Schmidt's method on the projected unit vectors, the longest first.
-        axes, found = tuple(range(-len(self.block), 0)), []
-        left = M.projection(x, units.expand(entries, *x.shape))
-        order = torch.arange(entries, device=x.device).view(-1, *[1] * x.ndim)
-        for _ in range(self.size):
-            squares = left.square().sum(axes, keepdim=True)
-            longest = squares.amax(0)
-            first = order.where(squares == longest, entries).amin(0)
-            found.append(left.where(order == first, 0).sum(0) / longest.sqrt())
-            left = left - (left * found[-1]).sum(axes, keepdim=True) * found[-1]
-        return torch.stack(found)
+_PUBLIC = {"to_coordinates", "from_coordinates", "squared_component_norms"}
 
 
-def _factor(M: Manifold, x: Tensor) -> _Factor | None:
-    shape = tuple(x.shape)
-    while type(M) is Power:
-        M = M.manifold
-    if type(M) is Euclidean:
-        block = shape[1:] if math.prod(shape[1:]) <= MAX_ENTRIES else ()
-        return _Factor(M, shape, block, math.prod(block))
-    if type(M) not in (SpecialOrthogonalGroup, Stiefel, Sphere, UnitQuaternions):
-        return None
-    assert isinstance(M, TensorManifold)
-    block = M.shape[-(M._rank or len(M.shape)) :]
-    size = M.dim * math.prod(block) // math.prod(M.shape)
-    return _Factor(M, shape, block, size) if size and math.prod(block) <= MAX_ENTRIES else None
+def splits_as_built(M: Manifold) -> bool:
+    """Whether M's copies or factors, and their coordinates, are those of its built-in class."""
+    theirs = [vars(M), *(vars(kind) for kind in type(M).__mro__ if not is_built_in(kind))]
+    return has_closed_basis(M) and all(map(_PUBLIC.isdisjoint, theirs))
 
 
-def _manifolds(M: Manifold) -> list[Manifold]:
-    """One for each tensor of a point."""
-    if isinstance(M, Product):
-        return [each for factor in leaves(M.manifolds) for each in _manifolds(factor)]
-    return _manifolds(M.manifold) if type(M) is Power else [M]
+class Basis(NamedTuple):
+    point: Tree
+    vectors: list[Tensor]  # for each tensor of a tangent vector; the first axis is the coordinate
+
+
+class _Factor:
+    """A manifold that is no `Product` or `Power`, inside powers of sizes `counts`."""
+
+    def __init__(self, M: Manifold, counts: tuple[int, ...], point: Tree) -> None:
+        self.manifold, self.counts, self._is_stack = M, counts, splits_as_built(M)
+        self.is_flat = self._is_stack and isinstance(M, Euclidean) and not M.has_complex_points
+        stack = M._stack_shape if self._is_stack else ()
+        first = 0 if counts else 1  # a row lies along the first axis of the whole tensor
+        if self.is_flat and math.prod(stack[first:]) <= MAX_SIZE:
+            stack = stack[:first]
+        self.copies, self.size = counts + stack, M.dim // math.prod(stack)
+        self.point_ranks = [leaf.ndim for leaf in leaves(point)]
+
+    def spread(self, by_block: Tensor, rank: int) -> Tensor:
+        """Shaped to broadcast against a tensor of a point or vector that has `rank` axes."""
+        if self._is_stack and isinstance(self.manifold, Oblique):
+            return by_block.reshape(self.copies).unsqueeze(-2)
+        return by_block.reshape(self.copies + (1,) * (rank - len(self.copies)))
+
+    def basis(self, point: Tree) -> Basis:
+        M, like = self.manifold, leaves(point)[0]
+        if self.is_flat:
+            return Basis(point, [])
+        units = torch.eye(self.size, dtype=like.dtype.to_real(), device=like.device)
+        units = units.view(self.size, *[1] * len(self.copies), self.size)
+        # All copies share `units`, so a basis that is the same at each point stays that small.
+        vectors = (M._from_closed_basis if self._is_stack else M.from_coordinates)(point, units)
+        return Basis(point, leaves(split(vectors)))
+
+    def vector(self, basis: Basis, coordinates: Tensor) -> list[Tensor]:
+        if self.is_flat:
+            return [coordinates.reshape(basis.point.shape)]
+        columns = coordinates.reshape(*self.copies, self.size).unbind(-1)
+        terms = (zip(columns, vectors, strict=True) for vectors in basis.vectors)
+        return [sum(self.spread(c, e.ndim) * e for c, e in pairs) for pairs in terms]
+
+    def means(self, values: Tensor, like: list[Tensor]) -> list[Tensor]:
+        if self.is_flat:
+            return [values.reshape(like[0].shape)]
+        means = values.reshape(*self.copies, self.size).mean(-1)
+        return [self.spread(means, leaf.ndim).expand_as(leaf).clone() for leaf in like]
+
+    def repeated(self, means: list[Tensor]) -> Tensor:
+        each = means[0]
+        if not self.is_flat:
+            each = each.reshape(*self.copies, -1).mean(-1, keepdim=True)
+            each = each.expand(*self.copies, self.size)
+        return each.reshape(*self.counts, -1)
+
+
+def _factors(
+    M: Manifold, x: Tree, counts: tuple[int, ...] = ()
+) -> Iterator[tuple[Manifold, tuple[int, ...], Tree]]:
+    if isinstance(M, Product) and splits_as_built(M):
+        found: list[tuple[Manifold, Tree]] = []
+        map_leaves(lambda *pair: found.append(pair), M.manifolds, x)
+        for factor, part in found:
+            yield from _factors(factor, part, counts)
+    elif isinstance(M, Power) and splits_as_built(M):
+        yield from _factors(M.manifold, x, (*counts, M.n))
+    else:
+        yield M, counts, x
+
+
+def _cut(M: Manifold, values: Tensor) -> list[Tensor]:
+    """From a number for each coordinate to those of each factor, after the axes of its powers."""
+    if isinstance(M, Product) and splits_as_built(M):
+        parts = values.split([factor.dim for factor in M._factors], -1)
+        return [piece for pieces in map(_cut, M._factors, parts) for piece in pieces]
+    if isinstance(M, Power) and splits_as_built(M):
+        return _cut(M.manifold, values.unflatten(-1, (M.n, M.manifold.dim)))
+    return [values]
+
+
+def _uncut(M: Manifold, pieces: Iterator[Tensor]) -> Tensor:
+    if isinstance(M, Product) and splits_as_built(M):
+        return torch.cat([_uncut(factor, pieces) for factor in M._factors], -1)
+    if isinstance(M, Power) and splits_as_built(M):
+        return _uncut(M.manifold, pieces).flatten(-2)
+    return next(pieces)
 
 
 class Blocks:
-    def __init__(self, factors: Sequence[_Factor]) -> None:
-        self._factors = factors
+    """Each block has consecutive coordinates. Points and vectors are real, as solvers have them."""
+
+    def __init__(self, M: Manifold, x: Tree) -> None:
+        self._manifold = M.complex if isinstance(M, RealView) else M
+        self._factors = [_Factor(*each) for each in _factors(self._manifold, x)]
 
     @classmethod
-    def of(cls, M: Manifold, x: Tree) -> "Blocks | None":
-        """None if `M` does not consist of small blocks."""
-        if len(manifolds := _manifolds(M)) != len(leaves(x)):
+    def of(cls, M: Manifold, x: Tree, *, may_be_open: bool = False) -> "Blocks | None":
+        """None if `M` does not consist of small blocks, or if a solver must flatten it."""
+        if not may_be_open and flattened(M) is not M:
             return None
-        factors = [*filter(None, map(_factor, manifolds, leaves(x)))]
-        return cls(factors) if len(factors) == len(manifolds) else None
+        blocks = cls(M, x)
+        return blocks if all(0 < each.size <= MAX_SIZE for each in blocks._factors) else None
 
     @property
     def sizes(self) -> Tensor:
         """The number of coordinates of each block."""
-        return torch.cat([torch.full((x.copies,), x.size) for x in self._factors])
+        return self._block_of_coordinates().bincount()[1:]
 
     def numbers(self) -> list[Tensor]:
         """For each tensor of a point, the block of each entry. They count from 1."""
-        counts = [x.copies for x in self._factors]
-        parts = torch.arange(1, sum(counts) + 1, dtype=torch.int32).split(counts)
-        return [_spread(part, x) for part, x in zip(parts, self._factors, strict=True)]
+        parts = _cut(self._manifold, self._block_of_coordinates().int())
+        return [
+            factor.spread(part[..., :: factor.size].contiguous(), rank)
+            for factor, part in zip(self._factors, parts, strict=True)
+            for rank in factor.point_ranks
+        ]
 
-    def bases(self, x: Tree) -> list[Tensor | None]:
-        return [*map(_Factor.basis, self._factors, leaves(x))]
+    def bases(self, x: Tree) -> list[Basis]:
+        points = (point for _, _, point in _factors(self._manifold, joined(x)))
+        return [*map(_Factor.basis, self._factors, points)]
 
-    def vector(self, bases: Sequence[Tensor | None], coordinates: Tensor, like: Tree) -> Tree:
-        found, parts = [], coordinates.split([x.copies * x.size for x in self._factors])
-        for x, basis, part in zip(self._factors, bases, parts, strict=True):
-            if basis is not None:
-                columns = part.view(x.copies, x.size).unbind(1)
-                part = sum(_spread(c, x) * e for c, e in zip(columns, basis, strict=True))
-            found.append(part.reshape(x.shape))
-        return unflatten(like, found)
+    def vector(self, bases: Sequence[Basis], coordinates: Tensor, like: Tree) -> Tree:
+        parts = map(_Factor.vector, self._factors, bases, _cut(self._manifold, coordinates))
+        return unflatten(like, leaves([*parts]))
 
-    def coordinates(self, bases: Sequence[Tensor | None], vector: Tree) -> Tensor:
-        parts = []
-        for x, basis, part in zip(self._factors, bases, leaves(vector), strict=True):
-            if basis is not None:
-                part = (basis * part).sum(tuple(range(-len(x.block), 0))).movedim(0, -1)
-            parts.append(part.reshape(-1))
-        return torch.cat(parts)
+    def coordinates(self, bases: Sequence[Basis], vector: Tree) -> Tensor:
+        parts = zip(bases, _factors(self._manifold, joined(vector)), strict=True)
+        return _uncut(self._manifold, (M.to_coordinates(b.point, v) for b, (M, _, v) in parts))
 
     def means(self, values: Tensor, like: Tree) -> Tree:
         """From a number for each coordinate to the shapes of `squared_component_norms`."""
-        parts = values.split([x.copies * x.size for x in self._factors])
-        pairs = zip(parts, leaves(like), strict=True)
-        return unflatten(like, [part.view(*x.shape, -1).mean(-1) for part, x in pairs])
+        parts = _cut(self._manifold, values), self._by_factor(like)
+        return unflatten(like, leaves([*map(_Factor.means, self._factors, *parts)]))
 
     def repeated(self, means: Tree) -> Tensor:
         """From those shapes to a number for each coordinate."""
-        pairs = zip(self._factors, leaves(means), strict=True)
-        return torch.cat(
-            [part.reshape(x.copies, -1).expand(-1, x.size).flatten() for x, part in pairs]
+        return _uncut(self._manifold, map(_Factor.repeated, self._factors, self._by_factor(means)))
+
+    def _by_factor(self, vector: Tree) -> list[list[Tensor]]:
+        return [leaves(part) for _, _, part in _factors(self._manifold, vector)]
+
+    def _block_of_coordinates(self) -> Tensor:
+        starts = (
+            (torch.arange(each.manifold.dim) % each.size == 0).expand(*each.counts, -1)
+            for each in self._factors
         )
-
-
-def _spread(by_block: Tensor, factor: _Factor) -> Tensor:
-    leading = factor.shape[: len(factor.shape) - len(factor.block)]
-    return by_block.reshape((*leading, *[1] * len(factor.block)))
+        return _uncut(self._manifold, starts).cumsum(0)

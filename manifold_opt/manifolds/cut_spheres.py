@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import as_tensor
+from .coordinates import Complement, coordinates_across, vector_across
 from .matrices import or_one
 from .spheres import Spheres
 from .tensors import real_matrix
@@ -75,8 +76,27 @@ class SphereSubspaceIntersection(_CutSphere):
 
     _is_complement = False
 
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        basis = self._basis.to(point)
+        return coordinates_across(point @ basis, vector @ basis)
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        basis = self._basis.to(point)
+        return vector_across(point @ basis, coordinates) @ basis.mT
+
 
 class SphereSubspaceComplementIntersection(_CutSphere):
     """The unit vectors that are orthogonal to the columns of `matrix`."""
 
     _is_complement = True
+
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        outside = Complement(self._basis.to(point))
+        return coordinates_across(
+            *(outside.coordinates(z[..., None])[..., 0] for z in (point, vector))
+        )
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        outside = Complement(self._basis.to(point))
+        vector = vector_across(outside.coordinates(point[..., None])[..., 0], coordinates)
+        return outside.columns(vector[..., None])[..., 0]

@@ -5,6 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from .coordinates import (
+    of_real_entries,
+    real_entries,
+    skew_coordinates,
+    skew_matrix,
+    symmetric_coordinates,
+    symmetric_matrix,
+)
 from .embedded import EmbeddedManifold
 from .matrices import real_product, skew_part, symmetric_part
 from .tensors import copies, positive_sizes
@@ -12,6 +20,7 @@ from .tensors import copies, positive_sizes
 
 class _LinearSpace(EmbeddedManifold):
     _rank = 0
+    _basis_rests_on = EmbeddedManifold._basis_rests_on | {"project_point"}
 
     def projection(self, point: Tensor, vector: Tensor) -> Tensor:
         return self.project_point(vector)
@@ -46,6 +55,12 @@ class Euclidean(_LinearSpace):
     def _violation(self, point: Tensor) -> Tensor:
         return point - point  # NaN for an entry that is not finite
 
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return real_entries(vector, 0)
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        return of_real_entries(coordinates, (), self.has_complex_points)
+
 
 class ComplexEuclidean(Euclidean):
     """All complex tensors of one shape."""
@@ -63,6 +78,16 @@ class Symmetric(_LinearSpace):
     def project_point(self, point: Tensor) -> Tensor:
         return symmetric_part(point)
 
+    @property
+    def _stack_shape(self) -> tuple[int, ...]:
+        return self.shape[:-2]
+
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return symmetric_coordinates(vector)
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        return symmetric_matrix(coordinates, self.shape[-1])
+
 
 class SkewSymmetric(_LinearSpace):
     """Skew-symmetric n×n matrices; for k > 1, stacks of k of them."""
@@ -73,3 +98,13 @@ class SkewSymmetric(_LinearSpace):
 
     def project_point(self, point: Tensor) -> Tensor:
         return skew_part(point)
+
+    @property
+    def _stack_shape(self) -> tuple[int, ...]:
+        return self.shape[:-2]
+
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return skew_coordinates(vector)
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        return skew_matrix(coordinates, self.shape[-1])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree
+from .coordinates import Complement, end_to_end
 from .internal import conform_tree, not_real
 from .jacobi import svd
 from .manifold import Device, Manifold, standard_normal
@@ -214,6 +215,17 @@ class FixedRankEmbedded(Manifold):
     def point_invariants(self, point: Tree) -> Tensor:
         u, s, vt = point
         return (u * s[..., None, :] @ vt).flatten()
+
+    def _in_closed_basis(self, point: Tree, vector: Tree) -> Tensor:
+        (u, _, vt), (Up, M, Vp) = point, vector
+        parts = Complement(u).coordinates(Up), M, Complement(vt.mT).coordinates(Vp)
+        return end_to_end([part.flatten(-2) for part in parts])
+
+    def _from_closed_basis(self, point: Tree, coordinates: Tensor) -> Tree:
+        (u, _, vt), m, n, k = point, self._m, self._n, self._k
+        left, core, right = coordinates.unflatten(-1, (m + n - k, k)).split([m - k, k, n - k], -2)
+        Up, Vp = Complement(u).columns(left), Complement(vt.mT).columns(right)
+        return Tangent(Up, core.expand(*Up.shape[:-2], k, k), Vp)
 
     def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Point:
         m, n, k = self._m, self._n, self._k

@@ -84,6 +84,13 @@ class _Generalized(TensorManifold):
     def point_invariants(self, point: Tensor) -> Tensor:
         return self._plain.point_invariants(self._whitened(point))
 
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return self._plain._in_closed_basis(self._whitened(point), self._whitened(vector))
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        vector = self._plain._from_closed_basis(self._whitened(point), coordinates)
+        return self._inverse_root.to(vector) @ vector
+
 
 class GeneralizedStiefel(_Generalized):
     """n×p matrices with XᵀBX = I, for a positive definite B; for k > 1, stacks of k of them."""

@@ -61,6 +61,12 @@ class Grassmann(OrthonormalColumns):
     def point_invariants(self, point: Tensor) -> Tensor:
         return super().point_invariants(point @ point.mH)
 
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return self._normal_coordinates(point, vector)
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        return self._normal_part(point, coordinates)
+
 
 def _doubled(normal: Tensor) -> Spectrum:
     """A spectrum with the eigenvalues 4 sin²θ: the squared chords of twice the principal angles."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import motions
+from .coordinates import skew_coordinates, skew_matrix
 from .euclidean import Euclidean
 from .matrices import alike, identity_like, matrix_exp, skew_part, symmetric_part
 from .motions import require_last_axes
@@ -82,6 +83,12 @@ class _Group(TensorManifold):
 
     def _violation(self, point: Tensor) -> Tensor:
         return point.mH @ point - identity_like(point)
+
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return skew_coordinates(vector)
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        return skew_matrix(coordinates, self.shape[-1], self.has_complex_points)
 
 
 class SpecialOrthogonalGroup(_Group):

@@ -200,6 +200,12 @@ class PoincareBall(_Hyperbolic):
     def _violation(self, point: Tensor) -> Tensor:
         return unless(self._dot(point, point) < 1)
 
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return vector * self.conformal_factor(point)
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        return coordinates / self.conformal_factor(point)
+
 
 def _flipped(vector: Tensor) -> Tensor:
     is_time = torch.arange(vector.shape[-1], device=vector.device) == 0
@@ -309,3 +315,10 @@ class Lorentz(_Hyperbolic):
 
     def _violation(self, point: Tensor) -> Tensor:
         return point[..., :1] / self.project_point(point)[..., :1] - 1
+
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return self._at_origin(point, vector)[0]
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        time = _dot(point[..., 1:], coordinates) / self._radius(point)
+        return torch.cat([time, coordinates + point[..., 1:] * (time / self._lift(point))], -1)

@@ -16,7 +16,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..helpers.trees import Tree, as_tensor, map_leaves
+from ..helpers.trees import Tree, as_tensor, leaves, map_leaves
 from .subclasses import BUILT_IN, is_built_in, key_of_subclass
 
 if TYPE_CHECKING:
@@ -179,6 +179,21 @@ def conform_tree(
         shapes = map_leaves(lambda example: [*counts, *example.shape], like)
         raise TypeError(f"{name} must hold tensors of shapes {shapes} for {owner}.")
     return map_leaves(conform, like, value)
+
+
+def conform_coordinates(M: Manifold, point: Tree, value: object) -> tuple[Tree, Tensor]:
+    """The arguments of `from_coordinates` as tensors, in the precision of the point."""
+    point, coordinates = map_leaves(_from_array, point), as_tensor(value)
+    if coordinates is None or coordinates.is_complex():
+        raise TypeError(f"The coordinates for {M} must be a real tensor, but are {value!r}.")
+    if coordinates.shape[-1:] != (M.dim,):
+        raise ValueError(
+            f"The coordinates have shape {tuple(coordinates.shape)}, but {M} needs a last axis "
+            f"of length {M.dim}, its dim."
+        )
+    like = leaves(point)[0]
+    is_exact = not (like.is_floating_point() or like.is_complex())
+    return point, coordinates.to(like.device, torch.float64 if is_exact else like.dtype.to_real())
 
 
 def not_real(M: Manifold, name: str, arguments: str = "") -> TypeError:

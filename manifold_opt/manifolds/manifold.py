@@ -16,7 +16,14 @@ from torch import Tensor
 
 from ..helpers.matmul_precision import in_full_precision
 from ..helpers.trees import Tree, largest_entry, leaves, map_leaves, scale, to_vector
-from .internal import Slope, conform_tree, converting_arguments, remember_members
+from .coordinates import GenericBasis, has_closed_basis
+from .internal import (
+    Slope,
+    conform_coordinates,
+    conform_tree,
+    converting_arguments,
+    remember_members,
+)
 from .matrices import or_one, safe_sqrt
 from .subclasses import require_declared_if_complex
 
@@ -29,7 +36,7 @@ _ON_POINTS = {
     *("inner_product", "norm", "projection", "to_tangent_space", "embedding", "zero_vector"),
     *("euclidean_to_riemannian_gradient", "euclidean_to_riemannian_hessian", "weingarten"),
     *("retraction", "inverse_retraction", "transport", "exp", "log", "squared_dist", "dist"),
-    *("contains", "project_point", "random_tangent_vector"),
+    *("contains", "project_point", "random_tangent_vector", "to_coordinates"),
     *("compose", "inverse", "act", "to_matrix", "from_matrix", "group_exp", "group_log"),
 }
 
@@ -60,6 +67,8 @@ class Manifold(ABC):
 
     _has_components: Any = False
     _has_units = True  # whether lengths grow with a point's entries; see `point_magnitude`
+    # A subclass that overrides one of these gets the generic basis, and not its base's closed form.
+    _basis_rests_on = frozenset({"inner_product", "_terms", "projection", "embedding"})
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Wrap a subclass's methods, so that they keep full precision when TF32 is on."""
@@ -194,6 +203,23 @@ class Manifold(ABC):
         length = or_one(self.norm(point, vector))
         return map_leaves(lambda leaf: leaf / spread_over(length, leaf), vector)
 
+    @in_full_precision
+    @converting_arguments
+    def to_coordinates(self, point: Tree, tangent_vector: Tree) -> Tensor:
+        """The `dim` real coordinates of a tangent vector, in an orthonormal basis at `point`."""
+        if not has_closed_basis(self):
+            return GenericBasis(self, point).coordinates(tangent_vector)
+        return self._in_closed_basis(point, tangent_vector).flatten(-len(self._stack_shape) - 1)
+
+    @in_full_precision
+    def from_coordinates(self, point: Tree, coordinates: Tensor) -> Tree:
+        """The tangent vector at `point` that has these coordinates. It undoes `to_coordinates`."""
+        point, coordinates = conform_coordinates(self, point, coordinates)
+        if not has_closed_basis(self):
+            return GenericBasis(self, point).vector(coordinates)
+        by_copy = *self._stack_shape, self.dim // math.prod(self._stack_shape)
+        return self._from_closed_basis(point, coordinates.unflatten(-1, by_copy))
+
     # Few manifolds need to override the next five methods. Solvers and checks call them.
 
     def point_velocity(self, point: Tree, tangent_vector: Tree) -> Tree:
@@ -251,6 +277,17 @@ class Manifold(ABC):
 
     def _falls_inward(self, point: Tree, gradient: Tree, slope: Slope) -> Tensor | None:
         return None
+
+    @property
+    def _stack_shape(self) -> tuple[int, ...]:
+        """The axes of the independent copies. The next two methods keep them before the last."""
+        return ()
+
+    def _in_closed_basis(self, point: Tree, vector: Tree) -> Tensor:
+        raise NotImplementedError
+
+    def _from_closed_basis(self, point: Tree, coordinates: Tensor) -> Tree:
+        raise NotImplementedError
 
     def _second_order_step(self, point: Tree, tangent_vector: Tree) -> Tree:
         try:

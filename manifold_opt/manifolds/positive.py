@@ -68,6 +68,12 @@ class Positive(TensorManifold):
     def _violation(self, point: Tensor) -> Tensor:
         return point - point + unless(point > 0)
 
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return (vector / point)[..., None]
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        return point * coordinates[..., 0]
+
 
 def made_positive(point: Tensor) -> Tensor:
     """Replace each entry that is not positive by √eps, from which a solver can still grow it."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.derivatives import frozen
+from .coordinates import coordinates_across, symmetric_coordinates, symmetric_matrix, vector_across
 from .internal import Slope
 from .matrices import (
     alike,
@@ -110,6 +111,14 @@ class SymmetricPositiveDefinite(PositiveDefinite):
         """Put a point that roundoff has moved back on the manifold."""
         return symmetric_part(point)
 
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return symmetric_coordinates(_whitened(point, vector))
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        whitened = symmetric_matrix(coordinates, self.shape[-1], self.has_complex_points)
+        low = cholesky(point)
+        return symmetric_part(low @ whitened @ low.mH)
+
 
 def _whitened(point: Tensor, matrix: Tensor) -> Tensor:
     W = whitening(point)
@@ -162,6 +171,17 @@ class SpecialHermitianPositiveDefinite(HermitianPositiveDefinite):
 
     def _violation(self, point: Tensor) -> Tensor:
         return super()._violation(point) + _mean_log_eigenvalue(point).abs()
+
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        whole, n = super()._in_closed_basis(point, vector), self.shape[-1]
+        traceless = coordinates_across(whole.new_ones(n), whole[..., :n])
+        return torch.cat([traceless, whole[..., n:]], -1)
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        n = self.shape[-1]
+        diagonal = vector_across(coordinates.new_ones(n), coordinates[..., : n - 1])
+        whole = torch.cat([diagonal, coordinates[..., n - 1 :]], -1)
+        return super()._from_closed_basis(point, whole)
 
 
 def _mean_log_eigenvalue(point: Tensor) -> Tensor:

@@ -105,6 +105,16 @@ class Power(Manifold):
     ) -> Tree:
         return self.manifold._random_points((*counts, self.n), generator, dtype, device)
 
+    @property
+    def _stack_shape(self) -> tuple[int, ...]:
+        return (self.n,)
+
+    def _in_closed_basis(self, point: Tree, vector: Tree) -> Tensor:
+        return self.manifold.to_coordinates(point, vector)
+
+    def _from_closed_basis(self, point: Tree, coordinates: Tensor) -> Tree:
+        return self.manifold.from_coordinates(point, coordinates)
+
     def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
         return self.manifold._conform(value, name, (*counts, self.n))
 

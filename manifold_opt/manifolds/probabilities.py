@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.control import while_loop
+from .coordinates import Complement, coordinates_across, vector_across
 from .internal import Slope
 from .matrices import identity_like, whitening
 from .positive import made_positive
@@ -100,6 +101,12 @@ class Simplex(_Fisher):
     def _violation(self, point: Tensor) -> Tensor:
         return point.sum(-1, keepdim=True) - 1 + unless(point > 0)
 
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return coordinates_across(point.sqrt(), vector / point.sqrt())
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        return point.sqrt() * vector_across(point.sqrt(), coordinates)
+
 
 class DoublyStochastic(_Fisher):
     """Positive n×n matrices whose rows and columns each sum to 1; for k > 1, stacks of k."""
@@ -144,6 +151,21 @@ class DoublyStochastic(_Fisher):
     def _violation(self, point: Tensor) -> Tensor:
         rows, columns = _sums(point)
         return (rows - 1).abs() + (columns.mT - 1).abs() + unless(point > 0)
+
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        scaled = (vector / point.sqrt()).flatten(-2)
+        return _keeping_sums(point).coordinates(scaled[..., None])[..., 0]
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        scaled = _keeping_sums(point).columns(coordinates[..., None])[..., 0]
+        return point.sqrt() * scaled.unflatten(-1, self.shape[-2:])
+
+
+def _keeping_sums(point: Tensor) -> Complement:
+    """The matrices whose product with √point has rows and columns that sum to 0."""
+    root, unit = point.sqrt()[..., None], identity_like(point)
+    # The sum of the last column follows from the others.
+    return Complement(torch.cat([root * unit[:, None], root * unit[:, :-1]], -1).flatten(-3, -2))
 
 
 def _sums(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..helpers.trees import Tree, leaves, map_leaves
+from ..helpers.trees import Tree, leaves, map_leaves, unflatten
+from .coordinates import end_to_end
 from .internal import Slope, manifold_key, restore_pickled
 from .manifold import Device, Manifold
 from .tangents import as_tangent
@@ -165,6 +166,13 @@ class Product(Manifold):
         return self._each(
             "_random_points", counts=counts, generator=generator, dtype=dtype, device=device
         )
+
+    def _in_closed_basis(self, point: Tree, vector: Tree) -> Tensor:
+        return end_to_end(leaves(self._each("to_coordinates", point, vector)))
+
+    def _from_closed_basis(self, point: Tree, coordinates: Tensor) -> Tree:
+        parts = coordinates.split([factor.dim for factor in self._factors], -1)
+        return self._tangent("from_coordinates", point, unflatten(self.manifolds, parts))
 
     def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
         return _conform(self.manifolds, value, name, lambda M, *given: M._conform(*given, counts))

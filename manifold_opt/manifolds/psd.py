@@ -4,10 +4,13 @@ Y and YQ stand for the same matrix if Q is orthogonal, so tangent vectors are th
 turn it: YᵀV is symmetric (Journée, Bach, Absil and Sepulchre, 2010).
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ..helpers.derivatives import frozen, with_derivatives_of
+from .coordinates import Complement, of_real_entries, real_entries, skew_matrix
 from .embedded import EmbeddedManifold
 from .jacobi import solve_lyapunov
 from .matrices import alike, identity_like, real_product, skew_part
@@ -35,6 +38,15 @@ class _Factors(EmbeddedManifold):
 
     def point_invariants(self, point: Tensor) -> Tensor:
         return super().point_invariants(point @ point.mH)
+
+    def _horizontal(self, point: Tensor, coordinates_of: Callable[[Tensor], Tensor]) -> Complement:
+        """What is orthogonal to all turns YΩ, in some coordinates of the factor Y."""
+        k = self.shape[-1]
+        count = k * k if self.has_complex_points else k * (k - 1) // 2
+        units = torch.eye(count, dtype=point.dtype.to_real(), device=point.device)
+        units = units.view(count, *[1] * (point.ndim - 2), count)
+        turns = point @ skew_matrix(units, k, self.has_complex_points)
+        return Complement(coordinates_of(turns).movedim(0, -1))
 
 
 class PSDFixedRank(_Factors):
@@ -83,6 +95,15 @@ class PSDFixedRank(_Factors):
         log = self.log(point_a, point_b)
         return self._total(real_product(log, log))
 
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        horizontal = self._horizontal(point, lambda turns: real_entries(turns, 2))
+        return horizontal.coordinates(real_entries(vector, 2)[..., None])[..., 0]
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        horizontal = self._horizontal(point, lambda turns: real_entries(turns, 2))
+        entries = horizontal.columns(coordinates[..., None])[..., 0]
+        return of_real_entries(entries, self.shape, self.has_complex_points)
+
 
 class PSDFixedRankComplex(PSDFixedRank):
     """As `PSDFixedRank`, for Hermitian matrices YYᴴ."""
@@ -125,3 +146,15 @@ class Elliptope(_Factors):
 
     def exp(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
         return self._spheres.exp(point.mT, tangent_vector.mT).mT
+
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        horizontal = self._horizontal(point, lambda turns: self._of_rows(point, turns))
+        return horizontal.coordinates(self._of_rows(point, vector)[..., None])[..., 0]
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        horizontal = self._horizontal(point, lambda turns: self._of_rows(point, turns))
+        of_rows = horizontal.columns(coordinates[..., None])[..., 0]
+        return self._spheres.from_coordinates(point.mT, of_rows).mT
+
+    def _of_rows(self, point: Tensor, vector: Tensor) -> Tensor:
+        return self._spheres.to_coordinates(point.mT, vector.mT)

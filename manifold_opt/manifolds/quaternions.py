@@ -44,6 +44,14 @@ class UnitQuaternions(Spheres):
     def _nearer(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.where(self._dot(a, b) < 0, -b, b)
 
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        (w, u), (s, v) = self._parts(point), self._parts(vector)
+        return w * v - s * u - cross(u, v)
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        w, u = self._parts(point)
+        return torch.cat([-self._dot(u, coordinates), w * coordinates + cross(u, coordinates)], -1)
+
     def compose(self, a: Tensor, b: Tensor) -> Tensor:
         """The rotation that does `b`, and then `a`."""
         (s, u), (t, v) = self._parts(a), self._parts(b)

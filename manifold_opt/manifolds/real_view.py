@@ -78,6 +78,8 @@ class RealView(Manifold):
     project_point = _on_parts("project_point")
     random_point = _on_parts("random_point")
     random_tangent_vector = _on_parts("random_tangent_vector")
+    to_coordinates = _on_parts("to_coordinates")
+    from_coordinates = _on_parts("from_coordinates")
     point_velocity = _on_parts("point_velocity")
     point_as_tangent = _on_parts("point_as_tangent")
     point_magnitude = _on_parts("point_magnitude")

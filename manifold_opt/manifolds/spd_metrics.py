@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.derivatives import frozen
+from .coordinates import symmetric_coordinates, symmetric_matrix
 from .jacobi import semidefinite_eigh, solve_lyapunov, symmetric_eigh
 from .matrices import alike, cholesky, identity_like, matrix_exp, symmetric_part, whitening
 from .positive_definite import PositiveDefinite
@@ -80,6 +81,19 @@ class LogEuclidean(PositiveDefinite):
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
         return self._total((Spectrum(point_b).apply(LOG) - Spectrum(point_a).apply(LOG)) ** 2)
 
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        if point.requires_grad:
+            return symmetric_coordinates(_log_derivative(point, vector))
+        chart = _Chart(point)
+        return symmetric_coordinates(chart.back(chart.into(vector) / chart.stretch))
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        change = symmetric_matrix(coordinates, self.shape[-1])
+        if point.requires_grad:
+            return symmetric_part(_exp_derivative(Spectrum(point).apply(LOG), change))
+        chart = _Chart(point)
+        return chart.back(chart.into(change) * chart.stretch)
+
 
 def _refined(
     solve: Callable[[Tensor], Tensor], apply: Callable[[Tensor], Tensor], right_side: Tensor
@@ -149,6 +163,19 @@ class BuresWasserstein(PositiveDefinite):
 
     def point_magnitude(self, point: Tensor) -> Tensor:
         return super().point_magnitude(point).sqrt()
+
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return symmetric_coordinates(_times_pair_sums(point, vector, -0.5))
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        return _times_pair_sums(point, symmetric_matrix(coordinates, self.shape[-1]), 0.5)
+
+
+def _times_pair_sums(point: Tensor, matrix: Tensor, power: float) -> Tensor:
+    """In the eigenbasis of `point`, each entry times a power of 2(λᵢ + λⱼ)."""
+    eigenvalues, basis = semidefinite_eigh(point)
+    factors = (2 * (eigenvalues[..., None] + eigenvalues[..., None, :])) ** power
+    return symmetric_part(basis @ (basis.mT @ matrix @ basis * factors) @ basis.mT)
 
 
 def _lyapunov(point: Tensor, right_side: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .arcs import ANGLE_OVER_SINE, sin_ratio, squared_angle
+from .coordinates import coordinates_across, of_real_entries, real_entries, vector_across
 from .embedded import EmbeddedManifold
 from .matrices import or_one, real_product, safe_sqrt
 from .tensors import positive_sizes
@@ -96,6 +97,13 @@ class Sphere(Spheres):
     def typical_dist(self) -> float:
         return math.pi
 
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return coordinates_across(*(real_entries(z, len(self.shape)) for z in (point, vector)))
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        entries = vector_across(real_entries(point, len(self.shape)), coordinates)
+        return of_real_entries(entries, self.shape, self.has_complex_points)
+
 
 class ComplexSphere(Sphere):
     """Complex tensors of unit Frobenius norm: `ComplexSphere(3)` is the unit sphere in C³."""
@@ -115,6 +123,16 @@ class Oblique(Spheres):
     @property
     def typical_dist(self) -> float:
         return math.pi * math.sqrt(self.shape[1])
+
+    @property
+    def _stack_shape(self) -> tuple[int, ...]:
+        return self.shape[1:]
+
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return coordinates_across(point.mT, vector.mT)
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        return vector_across(point.mT, coordinates).mT
 
 
 class ComplexCircle(Spheres):
@@ -136,3 +154,13 @@ class ComplexCircle(Spheres):
 
     def _dot(self, u: Tensor, v: Tensor) -> Tensor:
         return real_product(u, v)
+
+    @property
+    def _stack_shape(self) -> tuple[int, ...]:
+        return self.shape
+
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return (point.real * vector.imag - point.imag * vector.real)[..., None]
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        return torch.complex(-point.imag, point.real) * coordinates[..., 0]

@@ -5,6 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from .coordinates import (
+    Complement,
+    end_to_end,
+    of_real_entries,
+    real_entries,
+    skew_coordinates,
+    skew_matrix,
+)
 from .embedded import EmbeddedManifold
 from .matrices import identity_like, matrix_exp, symmetric_part
 from .orthonormal import polar_factor, q_factor
@@ -44,6 +52,15 @@ class OrthonormalColumns(EmbeddedManifold):
 
     def _violation(self, point: Tensor) -> Tensor:
         return point.mH @ point - identity_like(point)
+
+    def _normal_coordinates(self, point: Tensor, vector: Tensor) -> Tensor:
+        """Of the part of `vector` that is orthogonal to the columns of `point`."""
+        return real_entries(Complement(point).coordinates(vector), 2)
+
+    def _normal_part(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        n, p = self.shape[-2:]
+        rows = of_real_entries(coordinates, (n - p, p), self.has_complex_points)
+        return Complement(point).columns(rows)
 
 
 def is_polar(retraction: str) -> bool:
@@ -87,6 +104,18 @@ class Stiefel(OrthonormalColumns):
         # One projection serves both terms.
         multipliers = symmetric_part(point.mH @ euclidean_gradient)
         return self.projection(point, euclidean_hessian - tangent_vector @ multipliers)
+
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        turn = skew_coordinates(point.mH @ vector)
+        if self.shape[-2] == self.shape[-1]:
+            return turn
+        return end_to_end([turn, self._normal_coordinates(point, vector)])
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        n, p = self.shape[-2:]
+        turns = p * p if self.has_complex_points else p * (p - 1) // 2
+        turn = point @ skew_matrix(coordinates[..., :turns], p, self.has_complex_points)
+        return turn if n == p else turn + self._normal_part(point, coordinates[..., turns:])
 
 
 class ComplexStiefel(Stiefel):

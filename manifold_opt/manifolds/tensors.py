@@ -8,14 +8,15 @@ import operator
 from abc import abstractmethod
 from collections.abc import Hashable
 
+import numpy
 import torch
 from torch import Tensor
 
 from ..helpers.precision import PRECISION
 from ..helpers.trees import as_tensor
-from .internal import conform_tensor, made_complex, not_real
+from .internal import conform_coordinates, conform_tensor, made_complex, not_real
 from .manifold import Device, Manifold, standard_normal
-from .matrices import real_product
+from .matrices import alike, real_product
 from .subclasses import require_declared_if_complex
 
 
@@ -95,6 +96,34 @@ class TensorManifold(Manifold):
         terms = self._terms(point, tangent_vector, tangent_vector)
         axes = self._axes if self._rank is None else tuple(range(-self._rank, 0))
         return terms.sum(axes, keepdim=True) if axes else terms
+
+    def to_coordinates(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
+        if tangent_vector.shape[tangent_vector.ndim - len(self.shape) :] != self.shape:
+            raise ValueError(
+                f"The tangent vector has shape {tuple(tangent_vector.shape)}, but {self} needs "
+                f"last axes of shape {self.shape}. For some copies of a stack, use the manifold "
+                "of one copy."
+            )
+        if tangent_vector.is_complex() and not self.has_complex_points:
+            require_declared_if_complex(self, tangent_vector, "The tangent vector")
+            raise not_real(self, "The tangent vector", self._arguments)
+        point, vector = alike(self._promoted(point), tangent_vector)
+        return self._at_each(point, super().to_coordinates(point, vector), (self.dim,))
+
+    def from_coordinates(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        point, coordinates = conform_coordinates(self, point, coordinates)
+        point = self._promoted(point)
+        return self._at_each(point, super().from_coordinates(point, coordinates), self.shape)
+
+    def _at_each(self, point: Tensor, result: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """With the leading axes of `point` too, which a basis that is constant has ignored."""
+        leading = point.shape[: max(point.ndim - len(self.shape), 0)]
+        whole = numpy.broadcast_shapes(result.shape, (*leading, *shape))
+        return result if result.shape == whole else result.expand(whole).clone()
+
+    @property
+    def _stack_shape(self) -> tuple[int, ...]:
+        return () if self._rank is None else self.shape[: len(self.shape) - self._rank]
 
     def _total(self, entries: Tensor) -> Tensor:
         # torch reads an empty tuple of axes as all of them.
