@@ -19,6 +19,7 @@ from .manifold import Manifold
 from .power import Power
 from .product import Product
 from .real_view import RealView, joined, split
+from .restricted import unrestricted
 from .spheres import Oblique
 from .subclasses import is_built_in
 
@@ -133,7 +134,7 @@ class Blocks:
         """None if `M` does not consist of small blocks, or if a solver must flatten it."""
         if not may_be_open and flattened(M) is not M:
             return None
-        blocks = cls(M, x)
+        blocks = cls(unrestricted(M), x)
         return blocks if all(0 < each.size <= MAX_SIZE for each in blocks._factors) else None
 
     @property
@@ -162,16 +163,29 @@ class Blocks:
         parts = zip(bases, _factors(self._manifold, joined(vector)), strict=True)
         return _uncut(self._manifold, (M.to_coordinates(b.point, v) for b, (M, _, v) in parts))
 
+    def by_factor(self, values: Tensor) -> list[Tensor]:
+        """From a number for each coordinate to a matrix for each factor, with a row a block.
+
+        In a `Power` of a `Product` the blocks of the factors alternate, so a split will not do.
+        """
+        parts = zip(self._factors, _cut(self._manifold, values), strict=True)
+        return [part.reshape(-1, factor.size) for factor, part in parts]
+
+    def of_factors(self, matrices: Sequence[Tensor]) -> Tensor:
+        """The inverse of `by_factor`."""
+        parts = zip(self._factors, matrices, strict=True)
+        return _uncut(self._manifold, (part.reshape(*each.counts, -1) for each, part in parts))
+
     def means(self, values: Tensor, like: Tree) -> Tree:
         """From a number for each coordinate to the shapes of `squared_component_norms`."""
-        parts = _cut(self._manifold, values), self._by_factor(like)
+        parts = _cut(self._manifold, values), self._tensors(like)
         return unflatten(like, leaves([*map(_Factor.means, self._factors, *parts)]))
 
     def repeated(self, means: Tree) -> Tensor:
         """From those shapes to a number for each coordinate."""
-        return _uncut(self._manifold, map(_Factor.repeated, self._factors, self._by_factor(means)))
+        return _uncut(self._manifold, map(_Factor.repeated, self._factors, self._tensors(means)))
 
-    def _by_factor(self, vector: Tree) -> list[list[Tensor]]:
+    def _tensors(self, vector: Tree) -> list[list[Tensor]]:
         return [leaves(part) for _, _, part in _factors(self._manifold, vector)]
 
     def _block_of_coordinates(self) -> Tensor:

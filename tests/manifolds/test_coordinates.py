@@ -145,6 +145,8 @@ def test_blocks_have_the_same_coordinates(given):
     velocity = M.point_velocity(x, M.from_coordinates(x, c * (numbers == numbers[-1])))
     for part, number in zip(leaves(velocity), blocks.numbers(), strict=True):
         assert not (part * (number != numbers[-1])).any()
+    assert all((rows == rows[:, :1]).all() for rows in blocks.by_factor(numbers))
+    assert_near(blocks.of_factors(blocks.by_factor(c)), c, 0)
     like = M.squared_component_norms(x, v)
     means = blocks.means(numbers, like)
     assert [part.shape for part in leaves(means)] == [part.shape for part in leaves(like)]
