@@ -4,6 +4,7 @@ The names in `__all__` are the public API. The subpackages' other contents may c
 """
 
 from . import _moved, optim  # noqa: F401
+from .checks.covariance import covariance
 from .checks.derivatives import check_gradient, check_hessian, check_retraction
 from .checks.manifold import check_manifold
 from .checks.taylor import CheckResult
@@ -128,6 +129,7 @@ __all__ = [
     "compile",
     "conjugate_gradient",
     "constrain",
+    "covariance",
     "fit",
     "gradient_descent",
     "lbfgs",

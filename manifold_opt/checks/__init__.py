@@ -1,4 +1,5 @@
-"""The tests that users run on their own derivatives, retractions and manifolds.
+"""What users run to examine their derivatives, retractions, manifolds and solutions.
 
-Each takes what a solver would, evaluates it in eager torch, and gives a report. None compiles.
+Each takes what a solver would, and evaluates it in eager torch. None compiles. The tests give a
+report, and covariance.py the uncertainty of a least-squares solution.
 """

@@ -4,8 +4,9 @@ manifold.py holds that interface, and internal.py what the rest of the package d
 tensors.py and embedded.py hold the other base classes. arcs.py, coordinates.py, jacobi.py,
 matrices.py, motions.py, orthonormal.py, rotation_angles.py and spectral.py hold shared numerics.
 foreign.py and wrapped.py take in pymanopt's manifolds, and subclasses.py looks at users' own.
-layout.py fits a manifold to a weight, blocks.py cuts one up for the sparse solver, and nearby.py
-gives the checks their points. The other files hold manifolds.
+layout.py fits a manifold to a weight, blocks.py cuts one up for the sparse solver, copies.py
+finds the coordinates of its copies, and nearby.py gives the checks their points.
+The other files hold manifolds.
 """
 
 from .cut_spheres import SphereSubspaceComplementIntersection, SphereSubspaceIntersection

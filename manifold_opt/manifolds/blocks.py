@@ -169,12 +169,24 @@ class Blocks:
         In a `Power` of a `Product` the blocks of the factors alternate, so a split will not do.
         """
         parts = zip(self._factors, _cut(self._manifold, values), strict=True)
-        return [part.reshape(-1, factor.size) for factor, part in parts]
+        return [part.reshape(math.prod(factor.copies), factor.size) for factor, part in parts]
 
     def of_factors(self, matrices: Sequence[Tensor]) -> Tensor:
         """The inverse of `by_factor`."""
         parts = zip(self._factors, matrices, strict=True)
-        return _uncut(self._manifold, (part.reshape(*each.counts, -1) for each, part in parts))
+        return _uncut(
+            self._manifold, (part.reshape(*each.counts, each.manifold.dim) for each, part in parts)
+        )
+
+    def units(self, sizes: Tensor) -> Tensor:
+        """For each coordinate the largest size in its block, but for a Euclidean entry its own."""
+        parts = zip(self._factors, self.by_factor(sizes), strict=True)
+        return self.of_factors(
+            [
+                part if each.is_flat or not each.size else part.amax(1, True).expand_as(part)
+                for each, part in parts
+            ]
+        )
 
     def means(self, values: Tensor, like: Tree) -> Tree:
         """From a number for each coordinate to the shapes of `squared_component_norms`."""
