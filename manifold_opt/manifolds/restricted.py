@@ -87,6 +87,7 @@ class Restricted(Manifold):
     point_velocity = _as_the_whole("point_velocity")
     point_invariants = _as_the_whole("point_invariants")
     squared_component_norms = _as_the_whole("squared_component_norms")
+    to_coordinates = _as_the_whole("to_coordinates")
     _falls_inward = _as_the_whole("_falls_inward")
     _conform = _as_the_whole("_conform")
     _conform_tangent = _as_the_whole("_conform_tangent")
@@ -96,6 +97,7 @@ class Restricted(Manifold):
     euclidean_to_riemannian_gradient = _of_free_parts("euclidean_to_riemannian_gradient")
     euclidean_to_riemannian_hessian = _of_free_parts("euclidean_to_riemannian_hessian")
     inverse_retraction = _of_free_parts("inverse_retraction")
+    from_coordinates = _of_free_parts("from_coordinates")
     point_as_tangent = _of_free_parts("point_as_tangent")
 
     retraction = _moving_free_parts("retraction")
