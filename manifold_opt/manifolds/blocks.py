@@ -73,8 +73,14 @@ class _Factor:
         if self.is_flat:
             return [coordinates.reshape(basis.point.shape)]
         columns = coordinates.reshape(*self.copies, self.size).unbind(-1)
-        terms = (zip(columns, vectors, strict=True) for vectors in basis.vectors)
-        return [sum(self.spread(c, e.ndim) * e for c, e in pairs) for pairs in terms]
+
+        def combined(vectors: Tensor) -> Tensor:
+            first, *rest = (
+                self.spread(c, e.ndim) * e for c, e in zip(columns, vectors, strict=True)
+            )
+            return sum(rest, first)
+
+        return [*map(combined, basis.vectors)]
 
     def means(self, values: Tensor, like: list[Tensor]) -> list[Tensor]:
         if self.is_flat:
