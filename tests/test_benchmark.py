@@ -1,5 +1,6 @@
 """The benchmark runs, its checks catch wrong answers, and its peers solve the stated problems."""
 
+import importlib
 import json
 import os
 import select
@@ -26,6 +27,7 @@ from benchmarks.workloads.base import map_parts
 from benchmarks.workloads.pose_graphs import pose_graph_of
 from examples.pose_graph import noisy_graph
 from tests import emulator
+from tests.support.sampling import long_tail, sampled
 
 NAMES = ["rayleigh", "brockett", "swish-net", "eigenspace", "maxcut"]
 NAMES += ["thomson", "karcher", "rotations"]
@@ -73,12 +75,16 @@ def test_hand_written_derivatives_match_autodiff(tiny: dict[str, Workload], name
             np.testing.assert_allclose(actual, expected, rtol=1e-10, atol=1e-10)
 
 
+def rolled(names: list[str], shift: int) -> list[str]:
+    return np.roll(names, shift).tolist()
+
+
 @pytest.mark.parametrize(
     ("contestant", "name"),
     [
         (contestant, name)
-        for contestant, entry in CONTESTANTS.items()
-        for name in (["swish-net"] if entry.euclidean_only else NAMES)
+        for k, (contestant, entry) in enumerate(CONTESTANTS.items())
+        for name in (["swish-net"] if entry.euclidean_only else sampled(rolled(NAMES, k), 3))
         # The solver's own tests cover ours, and the script's test its wrapper.
         if not entry.ours and False in entry.batches
     ],
@@ -328,15 +334,24 @@ def printed_by(script: str, *flags: object) -> str:
     return done.stdout
 
 
+@pytest.mark.parametrize("script", ["optimizers", "ranks", "scaling", "solvers.__main__"])
+def test_a_script_of_the_long_tail_can_be_imported(script: str) -> None:
+    pytest.importorskip("geoopt")
+    assert importlib.import_module(f"benchmarks.{script}").main
+
+
+@long_tail
 def test_optimizers_script_runs() -> None:
     pytest.importorskip("geoopt")
     assert printed_by("optimizers", "--scale", 0.02, "--repeats", 1).count("against") == 7
 
 
+@long_tail
 def test_scaling_script_runs() -> None:
     assert printed_by("scaling", "--factors", 0.1, "--repeats", 1).count("\n") == 5
 
 
+@long_tail
 def test_solvers_script_runs(tmp_path: Path) -> None:
     pytest.importorskip("geoopt")
     pytest.importorskip("pymanopt")

@@ -10,6 +10,8 @@ from torch.nn.utils import parameters_to_vector
 import manifold_opt as mo
 from benchmarks.networks import NETWORKS
 
+from .support.sampling import in_long_tail
+
 SIZES = {
     "swish-net": {"points": 30},
     "leapfrog": {"steps": 5, "hidden": 4},
@@ -36,7 +38,14 @@ def fit(network, **options):
     return mo.fit(network.module, network.loss, min_gradient_norm=0, **NATIVE | options)
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+# test_routines.py compares these with eager torch, and each is one network with its other form.
+UNROLLED = "leapfrog-loop", "deep-graph-topological", "scattering-looped"
+each_network = pytest.mark.parametrize(
+    "name", [in_long_tail(name) if name in UNROLLED else name for name in NETWORKS]
+)
+
+
+@each_network
 def test_derivatives_match_eager_torch(name):
     network = in_float64(name)
     # At the start CG would stop at the boundary, where the step does not depend on the Hessian.
@@ -53,7 +62,7 @@ def test_derivatives_match_eager_torch(name):
     torch.testing.assert_close(*ends, rtol=1e-9, atol=1e-11)
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@each_network
 def test_fit_lowers_the_held_out_loss(name):
     network = small(name)
     before = network.held_out_loss().item()

@@ -5,16 +5,27 @@ import pytest
 from nbclient import NotebookClient
 
 from .support.problems import ROOT
+from .support.sampling import in_long_tail
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+LONG_TAIL = "deeponet", "scattering", "swish_net"  # test_networks.py fits the same networks.
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebook_runs(path, monkeypatch):
+def test_notebook_is_small_and_has_its_plots(path):
     notebook = nbformat.read(path, as_version=4)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
     assert path.stat().st_size < 150_000
+
+
+@pytest.mark.parametrize(
+    "path",
+    [in_long_tail(path) if path.stem in LONG_TAIL else path for path in NOTEBOOKS],
+    ids=lambda path: path.stem,
+)
+def test_notebook_runs(path, monkeypatch):
+    notebook = nbformat.read(path, as_version=4)
     monkeypatch.setenv("MANIFOLD_OPT_QUICK", "1")
     # Each notebook asserts its own results.
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": ROOT}}).execute()

@@ -11,6 +11,7 @@ import manifold_opt as mo
 from manifold_opt.helpers.trees import scale
 
 from ..support.manifold_examples import DTYPES, EXAMPLES, seeded
+from ..support.sampling import paired
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 SCALES = [1e-12, 1.0, 1e12]
@@ -44,8 +45,7 @@ def at(M, seed=1, dtype=torch.float64):
     return {"x": x, "v": v, "generator": generator}
 
 
-@each_dtype
-@pytest.mark.parametrize("example", EXAMPLES, ids=str)
+@pytest.mark.parametrize(("example", "dtype"), paired(EXAMPLES, DTYPES), ids=str)
 def test_every_manifold(example, dtype):
     M, f = example.manifold, example.cost(dtype)
     assert mo.check_hessian(M, f, **at(M, dtype=dtype))

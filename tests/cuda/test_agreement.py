@@ -1,6 +1,7 @@
 """Every solver, every manifold and many costs, on both CUDA back ends and on the CPU.
 
-A plain run takes a seeded sample of the costs, and with MANIFOLD_OPT_EXHAUSTIVE set it takes all.
+A plain run takes a seeded sample of the costs, and one back end for each manifold. With
+MANIFOLD_OPT_EXHAUSTIVE set it takes all.
 """
 
 import importlib.util
@@ -15,6 +16,7 @@ import manifold_opt as mo
 from ..support import corpus, random_costs
 from ..support.manifold_examples import EXAMPLES, KINDS, VARIANTS, seeded
 from ..support.problems import EXHAUSTIVE
+from ..support.sampling import paired
 from ..support.solver_examples import ALL, STOCHASTIC, cost_for, name_of
 from .forms import FORMS, running_as
 from .solving import assert_as_native, compiled, on
@@ -41,7 +43,12 @@ def test_every_manifold_class_is_tried():
     assert {type(M).__name__ for M in ONE_OF_EACH} == set(mo.manifolds.__all__) - abstract
 
 
-@pytest.mark.parametrize("M", MANIFOLDS, ids=lambda M: repr(M).replace(" ", "")[:50])
+@pytest.mark.parametrize(
+    ("M", "backend"),
+    paired(MANIFOLDS, ["cuda_kernel", "cuda_graph"]),
+    indirect=["backend"],
+    ids=lambda value: str(value).replace(" ", "")[:50],
+)
 def test_every_manifold(backend, M):
     x0, target = (M.random_point(generator=seeded(seed)) for seed in range(2))
     problem = {"M": M, "x0": x0, "args": (M.point_invariants(target),), "max_iterations": 2}

@@ -15,6 +15,7 @@ from ..support.forks import Fork
 from ..support.manifold_examples import assert_near
 from ..support.problems import ROOT
 from ..support.ranks import SOLVES, regression, trained_by_optimizer
+from ..support.sampling import in_long_tail
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 ENVIRONMENT = os.environ | LOOPBACK
@@ -36,7 +37,7 @@ def results_of(size, folder, name):
     return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(size)]
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=[in_long_tail(2), 3])
 def ranks(request, tmp_path_factory):
     return results_of(request.param, tmp_path_factory.mktemp("ranks"), "solves")
 
@@ -95,7 +96,7 @@ def test_a_lost_rank_ends_the_others_and_the_run_resumes(how, tmp_path):
     ("command", "text"),
     [
         ("examples.distributed_pca", "features: 0.99"),
-        ("benchmarks.ranks --samples 500 --repeats 1", "gain"),
+        in_long_tail("benchmarks.ranks --samples 500 --repeats 1", "gain"),
     ],
 )
 def test_scripts_for_torchrun(command, text):

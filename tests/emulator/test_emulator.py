@@ -1,10 +1,15 @@
-"""The emulated card itself. Each test starts scripts/emulate, on code in tests/emulator/checks."""
+"""The emulated card itself. Each test starts scripts/emulate, on code in tests/emulator/checks.
+
+After a change to the emulator, run these with MANIFOLD_OPT_EXHAUSTIVE=1. Without it, only
+tests/compiler/cuda/test_generated_code.py shows that the sanitizers catch a fault.
+"""
 
 import json
 
 import pytest
 
 from ..support.emulation import assert_checks_pass, emulate, needs_emulator
+from ..support.sampling import long_tail
 from . import bindings_12, why_unavailable
 
 CHECKS = "tests/emulator/checks"
@@ -12,6 +17,7 @@ CHECKS = "tests/emulator/checks"
 pytestmark = needs_emulator
 
 
+@long_tail
 def test_kernels_and_driver_in_workers_of_pytest():
     files = [f"{CHECKS}/{name}_checks.py" for name in ("kernel", "driver")]
     assert_checks_pass("-n", "1", *files, EXPECTED_BINDINGS="13")
@@ -60,6 +66,7 @@ def assert_reports(sanitizer, expected):
         assert words in report if words else not report, (case, report)
 
 
+@long_tail
 def test_thread_sanitizer_catches_planted_races():
     race = "ThreadSanitizer: data race"
     expected = dict.fromkeys(["total:0", "swap_lanes:0", "write_first:0"])
@@ -72,6 +79,7 @@ def test_thread_sanitizer_catches_planted_races():
     assert_reports("thread", expected)
 
 
+@long_tail
 def test_address_sanitizer_catches_planted_writes_out_of_bounds():
     expected = dict.fromkeys(["total:0", "fill:0"])
     expected["fill:1"] = "heap-buffer-overflow"  # a tensor

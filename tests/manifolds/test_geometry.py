@@ -14,6 +14,7 @@ from manifold_opt.manifolds.real_view import joined, real_view, split
 from ..support.manifold_examples import DTYPES, EXAMPLES, KINDS, VARIANTS, assert_near, seeded
 from ..support.problems import normal, tensor
 from ..support.programs import Compiled
+from ..support.sampling import paired, sampled
 
 EVERY = [*(example.manifold for example in EXAMPLES), *KINDS, *VARIANTS]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -57,7 +58,7 @@ def test_the_shared_suite(M):
     assert report.skipped.keys() <= {"exp", "log", "dist"}
 
 
-@each(KINDS)
+@each(sampled(KINDS, 3))  # The shared suite checks every Hessian and retraction.
 def test_public_checks_pass_a_right_cost_and_fail_a_wrong_hessian(M):
     def cost(x):
         return M.point_invariants(x).sin().sum()
@@ -146,13 +147,10 @@ def test_squared_dist_and_log_have_two_right_derivatives(M, length):
 )
 def test_eigenvalues_that_repeat_away_from_coincidence(kind):
     M, identity = kind(3), torch.eye(3, dtype=torch.float64)
-    for gap in (0, 1e-12, 1e-8, 1e-4, 1e-3, 1e-2):
+    costs = [M.squared_dist, lambda x, p: M.log(x, p).sin().sum()]
+    for gap, cost in paired((0, 1e-12, 1e-8, 1e-4, 1e-3, 1e-2), costs):
         target = torch.diag(tensor(2, 2 + gap, 5))
-        for cost in (
-            lambda x, p=target: M.squared_dist(x, p),
-            lambda x, p=target: M.log(x, p).sin().sum(),
-        ):
-            assert mo.check_hessian(M, cost, x=identity, generator=seeded())
+        assert mo.check_hessian(M, cost, x=identity, args=(target,), generator=seeded())
 
 
 @pytest.mark.parametrize(

@@ -23,11 +23,11 @@ def planted_cases():
     """Each pair takes a compiler run, so by default a manifold meets only some of the solvers."""
     for i, M in enumerate([*(example.manifold for example in COMPILED), *KINDS]):
         for j, solver in enumerate(ALL):
-            if (
-                EXHAUSTIVE
-                or solver is mo.trust_regions
-                or (i + j) % (3 if i < len(COMPILED) else 11) == 0
-            ):
+            if solver is mo.trust_regions:  # which meets the others in test_whole_solves_agree
+                is_chosen = i >= len(COMPILED)
+            else:
+                is_chosen = (i + j) % (6 if i < len(COMPILED) else 22) == 0
+            if EXHAUSTIVE or is_chosen:
                 dtype = DTYPES[(i // 2 + j) % 2]
                 yield pytest.param(M, solver, dtype, id=f"{M}-{name_of(solver)}".replace(" ", ""))
 

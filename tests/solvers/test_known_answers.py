@@ -12,6 +12,7 @@ from benchmarks.workloads.base import data_file
 from ..support.data import or_skip
 from ..support.manifold_examples import assert_near, seeded
 from ..support.problems import rosenbrock
+from ..support.sampling import paired, sampled
 
 
 def solve(solver, M, cost, x0, *args, **options):
@@ -28,16 +29,18 @@ def solve_workload(workload, start, solver=mo.trust_regions, **options):
     return result
 
 
-@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+CUTS = {"G1": 12083.19766, "G14": 3191.56680, "G43": 7032.22184}
+
+
 @pytest.mark.parametrize(
-    ("graph", "cut"), [("G1", 12083.19766), ("G14", 3191.56680), ("G43", 7032.22184)]
+    ("graph", "layout"), paired(CUTS, [torch.sparse_coo, torch.sparse_csr]), ids=str
 )
-def test_maxcut_reaches_the_certified_bound(graph, cut, layout):
+def test_maxcut_reaches_the_certified_bound(graph, layout):
     workload = or_skip(workloads.maxcut, graph)
     laplacian = workload.args[0].to_sparse(layout=layout)
     M, start = workload.manifold_from(mo), workload.starts[0]
     result = solve(mo.trust_regions, M, workload.cost, start, laplacian)
-    assert -result.cost.item() == pytest.approx(cut, rel=1e-6)
+    assert -result.cost.item() == pytest.approx(CUTS[graph], rel=1e-6)
     assert workload.fault(result.point) is None
 
 
@@ -87,7 +90,7 @@ def test_swish_net_reaches_a_small_gradient():
         solve_workload(workload, start)
 
 
-@pytest.mark.parametrize("row", range(40))
+@pytest.mark.parametrize("row", sampled(range(39, -1, -1), 5))
 def test_lbfgs_reaches_the_best_known_energy_of_thomsons_problem(row):
     with or_skip(data_file, "thomson.csv").open() as file:
         count, best = [(int(r["N"]), float(r["energy"])) for r in csv.DictReader(file)][row]

@@ -10,6 +10,7 @@ import torch
 import manifold_opt as mo
 
 from ..support.manifold_examples import DTYPES, assert_near, seeded
+from ..support.sampling import sampled
 from ..support.solver_examples import SMOOTH, name_of
 
 BARZILAI_BORWEIN = partial(mo.gradient_descent, step_rule="barzilai_borwein")
@@ -29,9 +30,14 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(params=[*SMOOTH, BARZILAI_BORWEIN], ids=name_of)
-def solve(request, backend):
-    return partial(run, request.param, backend)
+SOLVERS = [*SMOOTH, BARZILAI_BORWEIN]
+# All share the eager back end's loops and branches, so a plain run tries only some on it.
+CASES = [*((s, "native") for s in SOLVERS), *((s, "eager") for s in sampled(SOLVERS, 2))]
+
+
+@pytest.fixture(params=CASES, ids=lambda case: f"{name_of(case[0])}-{case[1]}")
+def solve(request):
+    return partial(run, *request.param)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import manifold_opt as mo
 from manifold_opt.compiler.runtime import inductor
 
 from ...support.problems import normal, symmetric, unit
+from ...support.sampling import in_long_tail
 
 SPARSE = symmetric(5).to_sparse()
 
@@ -17,7 +18,7 @@ def cost(x, weights):
     return x @ (SPARSE @ x) + (weights * padded.diff()[::2].tanh()).sum()
 
 
-@pytest.mark.parametrize("solver", [mo.trust_regions, mo.gradient_descent])
+@pytest.mark.parametrize("solver", [mo.trust_regions, in_long_tail(mo.gradient_descent)])
 def test_inductor_matches_eager(solver):
     options = {"args": (normal(3),), "max_iterations": 15, "strict": True}
     solves = [
