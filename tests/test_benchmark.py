@@ -399,7 +399,8 @@ def test_gpu_script_names_all_that_is_missing(tmp_path: Path) -> None:
         assert done.returncode and not list(tmp_path.iterdir())
         return done.stderr
 
-    assert "torch, numpy, platformdirs, safetensors, tqdm, cuda-bindings, pytest." in complaint()
+    needed = "torch, numpy, platformdirs, pymetis, safetensors, tqdm, cuda-bindings, pytest."
+    assert needed in complaint()
     assert "cuda-bindings." in complaint("many")
     assert "no stage is called mny" in complaint("mny")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from . import processes, runner
 from .stages import plan
 
-_MODULES = ("torch", "numpy", "platformdirs", "safetensors", "tqdm", "cuda.bindings")
+_MODULES = ("torch", "numpy", "platformdirs", "pymetis", "safetensors", "tqdm", "cuda.bindings")
 
 
 def is_installed(module: str) -> bool:
