@@ -8,7 +8,8 @@ from .support.problems import ROOT
 from .support.sampling import in_long_tail
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-LONG_TAIL = "deeponet", "scattering", "swish_net"  # test_networks.py fits the same networks.
+# test_networks.py fits the same networks, and docs/least_squares.md solves the same problems.
+LONG_TAIL = "deeponet", "least_squares", "scattering", "swish_net"
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
