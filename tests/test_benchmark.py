@@ -334,7 +334,9 @@ def printed_by(script: str, *flags: object) -> str:
     return done.stdout
 
 
-@pytest.mark.parametrize("script", ["optimizers", "ranks", "scaling", "solvers.__main__"])
+@pytest.mark.parametrize(
+    "script", ["optimizers", "ranks", "scaling", "solvers.__main__", "training.__main__"]
+)
 def test_a_script_of_the_long_tail_can_be_imported(script: str) -> None:
     pytest.importorskip("geoopt")
     assert importlib.import_module(f"benchmarks.{script}").main

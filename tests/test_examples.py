@@ -20,6 +20,8 @@ from benchmarks.workloads.pose_graphs import MINIMA
 from examples import completion, karcher_mean, learned_weights, pose_graph, rotation_synchronisation
 from examples.g2o import read_g2o
 
+from .support.sampling import in_long_tail
+
 ROOT = Path(__file__).parent.parent
 PLANAR = """VERTEX_SE2 0 0 0 0
 EDGE_SE2 0 1 1 2 0.5 4 0 0 1 0 9
@@ -46,7 +48,9 @@ def assert_equals(actual: torch.Tensor, expected: list[Any]) -> None:
     torch.testing.assert_close(actual, torch.tensor(expected, dtype=actual.dtype))
 
 
-@pytest.mark.parametrize("graph", MINIMA)
+@pytest.mark.parametrize(
+    "graph", ["smallGrid3D", "CSAIL", *map(in_long_tail, ["intel", "sphere2500"])]
+)
 def test_pose_graph_reaches_its_certified_minimum(graph: str) -> None:
     try:
         path = data_file(f"g2o/{graph}.g2o")

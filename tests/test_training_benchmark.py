@@ -11,8 +11,10 @@ from benchmarks.training.base import build
 from benchmarks.training.sides import Peer
 
 from .support.problems import ROOT
+from .support.sampling import long_tail
 
 
+@long_tail
 def test_the_script_measures_both_sides(tmp_path):
     output = tmp_path / "figures.json"
     flags = ["--tiny", "--rows", "pinn", "--repeats", "1", "--speed-only", "--json", str(output)]

@@ -8,7 +8,9 @@ from benchmarks.workloads import brockett, gset, nist, pose_graphs, rayleigh, sw
 from benchmarks.workloads.base import data_file, map_parts
 
 from ..support.data import or_skip
+from ..support.manifold_examples import seeded
 from ..support.problems import EXHAUSTIVE
+from ..support.sampling import long_tail
 
 
 def solved(workload, backend, expected):
@@ -24,6 +26,14 @@ def test_small_problem_is_one_kernel(make):
     solved(make(), "auto", "cuda_kernel")
 
 
+def test_max_cut_of_a_bipartite_graph():
+    """The best cut takes every edge. It is as large as G14, and needs far fewer products."""
+    i, j = torch.randint(400, (2, 4000), generator=seeded())
+    laplacian = gset.laplacian_of(i, 400 + j, torch.ones(4000, dtype=torch.float64), 800)
+    solved(gset.maxcut_of(laplacian, 4000.0, "bipartite"), "auto", "cuda_graph")
+
+
+@long_tail
 def test_max_cut():
     solved(or_skip(gset.maxcut, "G14"), "auto", "cuda_graph")
 

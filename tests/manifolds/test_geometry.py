@@ -1,5 +1,6 @@
 """The shared suite on every manifold, and the corners where geometry tends to go wrong."""
 
+import itertools
 import math
 
 import numpy
@@ -116,8 +117,14 @@ def derivatives(function, x, v):
     return gradient, product(v)[0]
 
 
-@each(WITH_LOG)
-@pytest.mark.parametrize("length", [0, 0.4])
+@pytest.mark.parametrize(
+    ("M", "length"),
+    [
+        *itertools.product([M for M in WITH_LOG if M not in VARIANTS], [0, 0.4]),
+        *paired([M for M in WITH_LOG if M in VARIANTS], [0, 0.4]),
+    ],
+    ids=lambda value: str(value).replace(" ", ""),
+)
 def test_squared_dist_and_log_have_two_right_derivatives(M, length):
     """At length 0 all eigenvalues repeat. Both points move, as they do in a cost over a graph."""
     M = real_view(M)
