@@ -76,6 +76,7 @@ def bounded_step(
         products=none,
         is_accurate=no,
         is_level=no,
+        last=getattr(subproblem, "last", ()),
     )
     first = _Pass(blank, problem.active(at), at.euclidean_gradient, no, none)
     return while_loop(lambda state: ~state.is_done, improve, first).model

@@ -5,6 +5,8 @@ its flat form, and adds the curvature C of the boundary to JᵀJ (manifolds/flat
 bounds the length that D² + C gives.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,6 +18,8 @@ from ..helpers.trees import Tree, add_scaled, dot, map_leaves, scale, to_vector
 from ..method.conjugate_gradients import Quadratic, conjugate_gradients
 from ..method.settings import Setting
 from ..problem import Iterate, Problem
+from ..problem.functions import Operator
+from ..problem.linear_solvers import BlockDiagonal
 
 _PROBES = 8
 SLOPE_NOISE = 4  # in units of eps·‖r‖: what rounding the sums in Jᵀr leaves in D⁻¹Jᵀr
@@ -36,6 +40,7 @@ class ModelStep(NamedTuple):
     slope: Tensor  # ‖D⁻¹Jᵀr‖
     is_accurate: Tensor
     is_level: Tensor  # whether the slope is all roundoff
+    last: Tree = ()  # what `Sparse` passes on to its next step
 
 
 class MatrixFree(NamedTuple):
@@ -48,7 +53,13 @@ class MatrixFree(NamedTuple):
         return M.squared_component_norms(x, M.zero_vector(x))
 
     def solve(
-        self, problem: Problem, at: Iterate, scales: Tree, radius: Tensor, is_near: Tensor
+        self,
+        problem: Problem,
+        at: Iterate,
+        scales: Tree,
+        radius: Tensor,
+        is_near: Tensor,
+        blocks: BlockDiagonal | None = None,
     ) -> ModelStep:
         curved, x = problem.manifold, at.point
         M, is_start = problem.flat, radius == 0
@@ -59,13 +70,12 @@ class MatrixFree(NamedTuple):
         def length(scales: Tree, v: Tree) -> Tensor:
             return M.norm(x, map_leaves(torch.mul, scales, v))
 
-        # For a standard normal w, the squares of Jᵀw have the mean diag(JᵀJ).
-        residuals = torch.cat(problem.values(x))
-        _, probes = normal_like(
-            radius.new_ones((), dtype=torch.int64), residuals.expand(_PROBES, -1)
+        squares = (
+            blocks.basis.means(blocks.diagonal)
+            if blocks
+            else _estimated_squares(problem, x, pulled)
         )
-        samples = map_rows(lambda w: M.squared_component_norms(x, pulled(w)), probes)
-        norms = map_leaves(lambda squares: squares.mean(0).sqrt(), samples)
+        norms = map_leaves(torch.sqrt, squares)
         scales = map_leaves(torch.maximum, scales, norms)
         scaled_point = map_leaves(torch.mul, norms, M.point_as_tangent(x))
         extent = dot(scaled_point, scaled_point).sqrt()
@@ -102,14 +112,21 @@ class MatrixFree(NamedTuple):
         # If CG tried, it would run off that way.
         noise = SLOPE_NOISE * eps * (2 * at.cost).sqrt() / slope_in(norms)
         tolerance, is_level = torch.maximum(tolerance, noise), noise >= 1
-        quadratic = Quadratic(M, at, product, lambda v: divided(scales, v))
-        # The radius of truncated CG is in the norm that D² gives.
+        precondition: Operator = partial(divided, scales)
+        if blocks:
+            basis = blocks.basis
+            factor = blocks.factorised(basis.repeated(scales) ** 2 - basis.repeated(norms) ** 2)
+            precondition = basis.on_vectors(factor.solve)
+        quadratic = Quadratic(M, at, product, precondition)
+        # The radius of truncated CG is in the norm that its preconditioner gives.
         model = conjugate_gradients(quadratic, radius, tolerance, self.max_products)
         is_full = ~model.on_boundary & (model.decrease > 0)
         step = scale(~is_level, model.step)
         scaled_step = map_leaves(torch.mul, norms, step)
         squared_length = length(scales, step) ** 2
-        if M is not curved:
+        if blocks:
+            squared_length = basis.coordinates(step) @ factor.times(basis.coordinates(step))
+        elif M is not curved:
             squared_length += dot(step, boundary.weighted(lambda c, _: c, scales, step))
         return ModelStep(
             step=step,
@@ -117,7 +134,7 @@ class MatrixFree(NamedTuple):
             decrease=model.decrease,
             scales=scales,
             radius=radius,
-            products=model.hessian_products + _PROBES,
+            products=model.hessian_products + (blocks.products if blocks else _PROBES),
             extent=extent,
             moved_extent=moved_extent(scaled_point, scaled_step),
             full_length=torch.where(is_full, M.norm(x, scaled_step), torch.inf),
@@ -126,6 +143,31 @@ class MatrixFree(NamedTuple):
             is_accurate=is_near,
             is_level=is_level,
         )
+
+
+class Blockwise(NamedTuple):
+    """For sparse residuals: CG, preconditioned by the blocks on the diagonal of JᵀJ."""
+
+    max_products: Setting
+
+    def no_scales(self, problem: Problem, x: Tree) -> Tree:
+        return MatrixFree(*self).no_scales(problem, x)
+
+    def solve(
+        self, problem: Problem, at: Iterate, scales: Tree, radius: Tensor, is_near: Tensor
+    ) -> ModelStep:
+        blocks = BlockDiagonal(problem, at.point)
+        return MatrixFree(*self).solve(problem, at, scales, radius, is_near, blocks)
+
+
+def _estimated_squares(problem: Problem, x: Tree, pulled: Callable[[Tensor], Tree]) -> Tree:
+    """For a standard normal w, the squares of Jᵀw have the mean diag(JᵀJ)."""
+    residuals = torch.cat(problem.values(x))
+    _, probes = normal_like(
+        residuals.new_ones((), dtype=torch.int64), residuals.expand(_PROBES, -1)
+    )
+    samples = map_rows(lambda w: problem.flat.squared_component_norms(x, pulled(w)), probes)
+    return map_leaves(lambda squares: squares.mean(0), samples)
 
 
 def moved_extent(scaled_point: Tree, scaled_step: Tree) -> Tensor:

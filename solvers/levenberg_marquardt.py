@@ -1,7 +1,8 @@
 """Levenberg and Marquardt's method as a scaled trust region (Moré, 1978)."""
 
+import dataclasses
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +17,8 @@ from ..problem import Evaluations, Iterate, Needs, Problem
 from .bounded_step import bounded_step
 from .chosen_gauss_newton import ChosenDense, DenseIfNeeded, choose
 from .dense_gauss_newton import Dense
-from .gauss_newton import MatrixFree, ModelStep
-from .sparse_gauss_newton import RequiredSparse, Sparse
+from .gauss_newton import Blockwise, MatrixFree, ModelStep
+from .sparse_gauss_newton import LastStep, RequiredSparse, Sparse
 
 _FEW_PARAMETERS = 64
 _MAX_DENSE = 10_000
@@ -26,7 +27,13 @@ _NAMES = {
     ChosenDense: "dense",
     DenseIfNeeded: "iterative, or dense where that fails",
     MatrixFree: "iterative",
+    Blockwise: "iterative",
 }
+_LEAST_CURVATURE = 1e-3
+_COSTLY_STEPS = 1000  # parameters, beyond which a solve ends after fewer minor steps
+
+Size = tuple[int, int, int]
+"""Counts the parameters, the residuals, and the instances that are solved at one time."""
 
 
 class State(NamedTuple):
@@ -39,16 +46,21 @@ class State(NamedTuple):
     no_size: Tensor
     step_size: Tensor
     evaluations: Evaluations
+    # Each of these is empty unless it is used.
+    last: Tree = ()  # what `Sparse` knows from the step before
+    least_curvature: tuple[Tensor, ...] = ()  # of a robust loss, as in `Problem`
+    minor_steps: tuple[Tensor, ...] = ()  # in a row
 
 
 class LevenbergMarquardt(NamedTuple):
     step_tolerance: Setting
-    subproblem: Dense | ChosenDense | MatrixFree | Sparse
+    subproblem: Dense | ChosenDense | MatrixFree | Blockwise | Sparse
 
     @property
     def needs(self) -> Needs:
         needs = Needs.GRADIENT | Needs.RESIDUALS | Needs.OWN_TEST
-        return needs | Needs.SPARSITY if isinstance(self.subproblem, Sparse) else needs
+        is_sparse = isinstance(self.subproblem, (Sparse, Blockwise))
+        return needs | Needs.SPARSITY if is_sparse else needs
 
     @property
     def requires_sparsity(self) -> bool:
@@ -58,9 +70,16 @@ class LevenbergMarquardt(NamedTuple):
     def linear_solver(self) -> str:
         return _NAMES.get(type(self.subproblem), "sparse")
 
-    def without_sparsity(self, size: tuple[int, int, int] | None = None) -> "LevenbergMarquardt":
-        """`size` counts the parameters, the residuals and the instances. Without it, CG is used."""
-        return self._replace(subproblem=(choose(*size) if size else MatrixFree)(*self.subproblem))
+    def without_sparsity(self, size: Size | None = None) -> "LevenbergMarquardt":
+        """Without a `size`, CG is used."""
+        kind = choose(*size) if size else MatrixFree
+        return self._replace(subproblem=kind(*self.subproblem[:1]))
+
+    def by_blocks(self, size: Size | None = None) -> "LevenbergMarquardt":
+        """For sparse residuals, where no sparse factorisation can serve."""
+        if size and choose(*size) is ChosenDense and not self.requires_sparsity:
+            return self.without_sparsity(size)
+        return self._replace(subproblem=Blockwise(*self.subproblem[:1]))
 
     def init(self, problem: Problem, start: Tree) -> State:
         first = problem.evaluate_start(start)
@@ -68,13 +87,21 @@ class LevenbergMarquardt(NamedTuple):
         no, eps = zero.bool(), torch.finfo(zero.dtype).eps
         size = problem.flat.point_magnitude(start).clamp(max=1)
         negligible = eps**2 * first.cost, 10 * eps**0.5 * size
-        return State(first, scales, zero, no, no, *negligible, zero, Evaluations.of_start(first))
+        state = State(first, scales, zero, no, no, *negligible, zero, Evaluations.of_start(first))
+        return state._replace(
+            last=LastStep.before(first) if isinstance(self.subproblem, Sparse) else (),
+            least_curvature=(zero + 1,) * problem.is_robust,
+            minor_steps=(zero.long(),) * (problem.is_robust or Needs.SPARSITY in self.needs),
+        )
 
     def step(self, problem: Problem, state: State) -> State:
         M, current = problem.flat, state.iterate
-        solve = partial(bounded_step, self.subproblem) if problem.box else self.subproblem.solve
+        problem = dataclasses.replace(problem, least_curvature=state.least_curvature)
+        subproblem: Any = self.subproblem
+        subproblem = subproblem._replace(last=state.last) if state.last else subproblem
+        solve = partial(bounded_step, subproblem) if problem.box else subproblem.solve
         model = solve(problem, current, state.scales, state.radius, state.is_near)
-        candidate = problem.evaluate(M.retraction(current.point, model.step))
+        candidate = problem.evaluate(problem.flat_step(current.point, model.step))
 
         actual = current.cost - candidate.cost
         # Where roundoff hides the change, the trapezoidal rule gives it from the two slopes.
@@ -90,6 +117,8 @@ class LevenbergMarquardt(NamedTuple):
         larger = torch.maximum(model.radius, 2 * model.length)
         smaller = torch.fmin(model.radius, 2 * model.length) / 4
         radius = torch.where(shrink, smaller, torch.where(rho > 3 / 4, larger, model.radius))
+        for least in state.least_curvature:  # then that is to blame, and not the radius
+            radius = torch.where(shrink & (least < 1), model.radius, radius)
 
         # Where a retraction or the residuals lose more than the last digit, steps hop about the
         # solution. The slopes accept them, so the radius never runs out, but they gain nothing.
@@ -102,6 +131,12 @@ class LevenbergMarquardt(NamedTuple):
         has_vanished = (current.cost <= state.no_cost) & (
             M.point_magnitude(current.point) <= state.no_size
         )
+        # A few outliers, or the weakest directions of a long chain, can take very long to settle.
+        is_minor = self._is_minor(current, model)
+        minor_steps = tuple((steps + accept) * is_minor for steps in state.minor_steps)
+        is_solved = (is_near & model.is_accurate) | model.is_level | has_vanished
+        for steps in minor_steps:
+            is_solved = is_solved | (steps >= (10 if M.dim > _COSTLY_STEPS else 100))
         return State(
             iterate=accept_if(accept, candidate, current),
             scales=model.scales,
@@ -109,10 +144,18 @@ class LevenbergMarquardt(NamedTuple):
             is_near=is_near,
             no_cost=state.no_cost,
             no_size=state.no_size,
-            is_solved=(is_near & model.is_accurate) | model.is_level | has_vanished,
+            is_solved=is_solved,
             step_size=torch.where(accept, M.norm(current.point, model.step), 0.0),
             evaluations=state.evaluations.plus(1, model.products),
+            last=model.last and model.last.after(accept & ((rho - 1).abs() < 1 / 4)),
+            least_curvature=tuple(_adapted(least, rho) for least in state.least_curvature),
+            minor_steps=minor_steps,
         )
+
+    def _is_minor(self, at: Iterate, model: ModelStep) -> Tensor:
+        """The slope must be small too, since a short radius makes any step gain little."""
+        little = 100 * self.step_tolerance * at.cost
+        return (model.decrease <= little) & (model.slope**2 <= 2 * little)
 
     def _is_solved(
         self, at: Iterate, model: ModelStep, extent: Tensor, is_futile: Tensor
@@ -137,6 +180,12 @@ class LevenbergMarquardt(NamedTuple):
         is_exhausted = model.radius <= 16 * roundoff
         is_done = is_short & is_close & gains_little
         return is_done | is_noise | (is_exhausted & (is_short | is_stationary))
+
+
+def _adapted(least_curvature: Tensor, rho: Tensor) -> Tensor:
+    """A step that gains more than its model has promised was too cautious."""
+    factor = torch.where(rho > 5 / 4, 1 / 4, torch.where(rho > 1 / 2, 1.0, 4.0))
+    return (least_curvature * factor).clamp(_LEAST_CURVATURE, 1)
 
 
 def _residual_norm(at: Iterate) -> Tensor:

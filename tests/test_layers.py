@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "staging": {*UP_TO_METHOD, "compiler"},
     "driver": UP_TO_DRIVER,
     "solvers": {*UP_TO_METHOD, "driver"},
-    "checks": UP_TO_DRIVER,
+    "checks": {*UP_TO_DRIVER, "solvers"},
     "optim": {*UP_TO_DRIVER, "solvers"},
     "fitting": {*UP_TO_DRIVER, "solvers", "optim"},
     "pymanopt": {*UP_TO_DRIVER, "solvers"},

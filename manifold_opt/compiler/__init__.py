@@ -10,7 +10,8 @@ from . import cache
 from .cache import cache_info, counters
 from .choose import BACKENDS, plan_for_cuda
 from .compiled import Compiled, compile_iteration
-from .cpu.cholesky import NormalEquations
+from .cpu.cholesky import SPARSE_ANALYSIS, SPARSE_REFUSAL, SPARSE_SOLVER, Factor, Routine, Routines
+from .cpu.elimination import Elimination, Graph, Lists, TooMuchFill, cliques_of
 from .cpu.target import this_cpu
 from .cpu.toolchain import ToolchainError
 from .function import CompiledFunction, NotCompiled, overwrite
@@ -35,7 +36,7 @@ from .torch_private import (
     uncoalesced,
 )
 from .trace.conditions import Condition, Conditions
-from .trace.dependence import NotSparse, dependence
+from .trace.dependence import Dependence, NotSparse, Pattern
 from .trace.draws import SameDraws, default_generators, drawing_row_by_row
 from .trace.enclosing import outside_any_recording
 from .trace.fingerprint import Captures, Fingerprint, fingerprint, layout_of
@@ -45,6 +46,7 @@ from .trace.reads import HeldReads, ReadWatcher
 from .trace.recorder import Recorder, RecordingTooLong, active_recorder, as_when_recorded
 from .trace.recurrences import PlainRecurrences
 from .trace.scan import ABRIDGED_LENGTH, abridged_scans, scan
+from .trace.splitting import split_at_gathers
 from .trace.tape import COLLECTIVE, PYTHON, PythonCode, Tape
 from .windows import Window, memory_order
 
@@ -54,6 +56,9 @@ __all__ = [
     "COLLECTIVE",
     "MAX_STEPS",
     "PYTHON",
+    "SPARSE_ANALYSIS",
+    "SPARSE_REFUSAL",
+    "SPARSE_SOLVER",
     "Captures",
     "Compiled",
     "CompiledFunction",
@@ -61,16 +66,21 @@ __all__ = [
     "Conditions",
     "Copied",
     "CopyingInference",
+    "Dependence",
     "Eager",
+    "Elimination",
     "Executable",
+    "Factor",
     "Fingerprint",
+    "Graph",
     "HeldReads",
     "Instances",
     "Interceptor",
-    "NormalEquations",
+    "Lists",
     "NotCompiled",
     "NotSparse",
     "Operator",
+    "Pattern",
     "PlainRecurrences",
     "PythonCode",
     "ReadWatcher",
@@ -78,10 +88,13 @@ __all__ = [
     "Recorder",
     "RecordingTooLong",
     "Restartable",
+    "Routine",
+    "Routines",
     "Run",
     "SameDraws",
     "Snapshot",
     "Tape",
+    "TooMuchFill",
     "ToolchainError",
     "Window",
     "abridged_scans",
@@ -90,12 +103,12 @@ __all__ = [
     "audit",
     "cache",
     "cache_info",
+    "cliques_of",
     "compile_iteration",
     "copy_each",
     "count_of_writes",
     "counters",
     "default_generators",
-    "dependence",
     "drawing_row_by_row",
     "fingerprint",
     "graph_leaves",
@@ -114,6 +127,7 @@ __all__ = [
     "plan_for_cuda",
     "pull_back",
     "scan",
+    "split_at_gathers",
     "tensor_tables",
     "this_cpu",
     "uncoalesced",

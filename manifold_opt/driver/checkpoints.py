@@ -42,7 +42,13 @@ from .run import Observer
 # Relative. Back ends, devices and numbers of ranks differ in their roundoff.
 _SAME_ORIGIN = {torch.float64: 1e-9, torch.float32: 1e-4}
 
-_ADDED_LATER = "progress.scale.", "progress.state.units."
+_ADDED_LATER = (
+    "progress.scale.",
+    "progress.state.units.",
+    "progress.state.last.",
+    "progress.state.minor_steps.",
+    "progress.state.least_curvature.",
+)
 
 _LEAST_SECONDS = 1.0  # between two writes, by default
 _WRITING_SHARE = 0.02  # of a solve's time, at most, by default

@@ -60,6 +60,7 @@ class _Solved(NamedTuple):
     is_finite: Tensor
     modes: ThreadModes  # of the solve, whatever those of the backward pass are
     restriction: Tree
+    is_sparse: bool  # whether the solve has factorised a sparse JᵀJ
 
     def cost_of_one(self, point: Tree, *args: Any) -> Tensor:
         task = self.task
@@ -112,7 +113,8 @@ def solve_differentiably(
     solution = point, result.cost, tuple(args), is_batched, is_finite
     held = call.instance.inputs.restriction
     held = held and held.at_solution(call.task.manifold, point)
-    solved = _Solved(call.task, _for_backward(call.options), *solution, users_thread_modes(), held)
+    circumstances = users_thread_modes(), held, plan.linear_solver == "sparse"
+    solved = _Solved(call.task, _for_backward(call.options), *solution, *circumstances)
     # Autograd notices when a saved tensor is changed in place, if it has a version.
     constants = [x for x in _dense(call) if not (x.requires_grad or x.is_inference())]
     cost, *parts = _Solution.apply(solved, constants, *variables)  # type: ignore[no-untyped-call]
@@ -301,7 +303,8 @@ def _adjoint(solved: _Solved, of_point: Tree) -> tuple[Tree, bool]:
         warn_user(
             f"The Hessian at the solution{where} is singular or not positive definite, as far as "
             "the solve's tolerance shows, so the point's derivatives cannot be trusted. Remove the "
-            "cost's symmetry, as by mo.Grassmann for a subspace, or lower min_gradient_norm.",
+            "cost's symmetry, as by fixed= or by mo.Grassmann for a subspace, or "
+            "lower min_gradient_norm.",
             RuntimeWarning,
         )
     velocity = map_leaves(lambda leaf: leaf * spread_over(size, leaf), state.velocity)
@@ -368,4 +371,7 @@ def _adjoint_request(solved: _Solved) -> Request:
         check=task.check,
     )
     method = Adjoint(_RESIDUAL, 10 * task.manifold.dim + 100, pauses=options.is_watched)
+    if solved.is_sparse:
+        functions = dataclasses.replace(given, jacobian=None)
+        method = method._replace(linear_solver="sparse")
     return Request("adjoint", task.manifold, functions, method, options, (), solved.restriction)

@@ -25,14 +25,13 @@ from ..manifolds.foreign import as_manifold
 from ..manifolds.real_view import joined
 from ..method import Method
 from ..method.settings import copies
-from ..problem import Needs
 from ..problem.functions import Function, Functions, describe
+from ..staging.linear_solvers import as_on_a_gpu
 from ..staging.plan import Plan
 from .batches import leading_axis
 from .call import Call, random_start
 from .derivatives import require_differentiable, solve_differentiably
 from .explanation import Explanation, explain
-from .linear_solvers import size_of
 from .options import Options, Request
 from .result import Result, Status
 from .solve import explaining_errors, isolated, prepare, solve, with_inference_tensors, with_retries
@@ -211,7 +210,7 @@ class CompiledSolve:
         call = self._call(self._x0 if x0 is None else x0, new_args, changes)
         path = solve_differentiably if call.options.differentiable else solve
         plan = self._plan  # once, since another thread may replace it
-        suits = plan.suits(call.at(0).arguments) and plan.linear_solver == call.task.linear_solver
+        suits = plan.suits(call.at(0).arguments) and not plan.is_provisional
         has_seen_shapes = suits and plan.captures and not call.task.is_batch
         if not has_seen_shapes and call.options.data is None:
             call.instance.arguments.require_same_shapes(self._first.instance.arguments)
@@ -254,7 +253,7 @@ class CompiledSolve:
         """
         self._compile_if_copy()
         plan, options, here = self._plan, self._first.options, self._first.instance.like.device
-        task, kind = self._first.task, None if device is None else torch.device(device).type
+        kind = None if device is None else torch.device(device).type
         if kind not in (None, here.type, "cuda"):
             raise ValueError(
                 f"The solve is compiled for {here}, so explain() can give the plan for that device "
@@ -262,14 +261,13 @@ class CompiledSolve:
             )
         if kind != "cuda" or (here.type, options.backend) == ("cuda", "auto"):  # then that runs
             return explain(plan, self._of_runs)
-        method: Any = task.method
-        is_sparse = Needs.SPARSITY in task.needs
+        is_sparse = plan.linear_solver == "sparse"
         if options.backend == "eager" or is_sparse:  # it has no program, or none for a GPU
-            method = method.without_sparsity(size_of(self._first)) if is_sparse else method
             options = dataclasses.replace(options, backend="replay", strict=False)
-            request = self._first.request._replace(options=options, method=method)
+            call = prepare(self._first.request._replace(options=options), self._x0)
+            call.task = as_on_a_gpu(call.task, call.example) if is_sparse else call.task
             with warnings.catch_warnings(action="ignore", category=SlowPathWarning):  # see `notes`
-                plan = _staged(prepare(request, self._x0))
+                plan = _staged(call)
         return explain(plan, self._of_runs, for_cuda=True, is_batch=options.is_batch)
 
 

@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ..compiler import PYTHON, audit, plan_for_cuda
+from ..compiler import PYTHON, SPARSE_REFUSAL, SPARSE_SOLVER, audit, plan_for_cuda
 from ..helpers.diagnostics import Diagnostic, at, text_of
-from ..problem.sparsity import SPARSE_SOLVER
 from ..staging.plan import Plan
 
-# The first has blockers of its own, and a GPU takes conjugate gradients in place of the second.
-_NEVER_ON_A_GPU = PYTHON, SPARSE_SOLVER
+# The first has blockers of its own, and a GPU takes conjugate gradients in place of the others.
+_NEVER_ON_A_GPU = PYTHON, SPARSE_SOLVER, SPARSE_REFUSAL
 _HOW_OFTEN = ("once per solve", "on each step", "on each inner step")
 
 
@@ -108,7 +107,8 @@ def explain(
     callbacks = []
     for node, loop_depth in summary.torch_calls:
         shape = node.outputs[0].shape if node.outputs else None
-        when = "on failure" if node.op == "check" else _HOW_OFTEN[min(loop_depth, 2)]
+        is_failure = node.op == "check" or node.name == SPARSE_REFUSAL
+        when = "on failure" if is_failure else _HOW_OFTEN[min(loop_depth, 2)]
         line = None if node.site is None else text_of(plan.lines[node.site])
         callbacks.append(TorchCall(node.name, shape, when, line))
     notes = [each.message for each in (*plan.diagnostics, *of_runs) if each.is_slow_path]

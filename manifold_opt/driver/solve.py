@@ -16,6 +16,7 @@ from torch.overrides import has_torch_function_unary
 
 from ..compiler import (
     CopyingInference,
+    NotSparse,
     active_recorder,
     is_about_inference,
     outside_any_recording,
@@ -30,7 +31,8 @@ from ..method.underflow import Underflow, has_underflowed
 from ..problem import Needs
 from ..problem.functions import Arguments, as_solvers_call
 from ..problem.minibatches import Minibatches, count_samples
-from ..problem.sparsity import Unsuitable
+from ..problem.preconditioners import SparseInverse
+from ..staging.linear_solvers import retreat
 from ..staging.plan import Plan
 from ..staging.task import NO_FAULTS, Instance, Task
 from ..staging.verify import Ending, Refuted, changed_cost, verify_result
@@ -39,7 +41,6 @@ from .batches import BatchCall, BatchedArgs
 from .call import Call, OneProcess, is_numpy, limits_for, starting_point, users_device
 from .displays import displays_for
 from .groups import Ranks
-from .linear_solvers import analyse, take_iterative
 from .models import ModelRun
 from .options import Request
 from .rechecks import Rechecks, needs_rechecks
@@ -124,13 +125,12 @@ def prepare(
     )
     call = Call(request, task, instance, gives_numpy, warner, processes, saved)
     if batch:
+        call.task = task if first else replace(task, instances=len(instance.like))
         call = BatchCall(**vars(call), is_batched=batch.is_batched)
     elif options.data is not None:
         call = in_users_modes(minibatches.LoaderCall.around, call, options.data)
     if first is None:
         _complete_task(call)
-    if Needs.SPARSITY in call.task.needs:
-        analyse(call)
     return call
 
 
@@ -160,6 +160,9 @@ def _complete_task(call: Call) -> None:
     if functions is not task.functions:
         task = replace(task, manifold=real_view(task.manifold), functions=functions)
         call.task = replace(task, takes_numpy=takes_numpy)
+    if not callable(matrix := functions.preconditioner) and matrix is not None:
+        inverse = SparseInverse(matrix, call.task.manifold.zero_vector(call.at(0).inputs.start))
+        call.task = replace(call.task, functions=replace(functions, preconditioner=inverse))
     if isinstance(call.processes, Ranks):
         call.task = replace(call.task, share=call.processes.share(call))
 
@@ -210,7 +213,6 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
     # The shortcut past the recording would run a cost on all of its data, or NumPy code on tensors.
     task = call.task
     may_skip &= not (task.is_sampled or call.request.expected or task.in_python or task.training)
-    may_skip &= task.functions.robust is None  # which a fingerprint does not see
     faults = NO_FAULTS
     while True:
         try:
@@ -224,9 +226,8 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
         except Refuted as refuted:
             plan, faults = None, refuted.faults
             call.diagnostics.clear()
-        except Unsuitable as why:
-            take_iterative(call, why)
-            plan = None
+        except NotSparse as why:
+            plan, call.task = None, retreat(call.task, why)
         except Underflow:
             plan, call.task = None, replace(call.task, may_underflow=True)
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from . import motions
+from .coordinates import skew_coordinates, skew_matrix
 from .euclidean import Euclidean
+from .internal import keeps_retraction_of
 from .matrices import alike, identity_like, matrix_exp, skew_part, symmetric_part
 from .motions import require_last_axes
 from .orthonormal import polar_factor, q_factor
@@ -82,6 +84,12 @@ class _Group(TensorManifold):
 
     def _violation(self, point: Tensor) -> Tensor:
         return point.mH @ point - identity_like(point)
+
+    def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
+        return skew_coordinates(vector)
+
+    def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        return skew_matrix(coordinates, self.shape[-1], self.has_complex_points)
 
 
 class SpecialOrthogonalGroup(_Group):
@@ -182,6 +190,17 @@ class SpecialEuclideanGroup(Product):
 
     def __repr__(self) -> str:
         return f"SpecialEuclideanGroup({self._rotations._arguments})"
+
+    def _rigid_step(self, point: Motion, tangent_vector: Motion) -> Motion:
+        """Cayley's map of the group. Straight lines would stretch a chain of poses that turns."""
+        if self._rotations.shape[-1] > 3 or not keeps_retraction_of(Product, self):
+            return self.retraction(point, tangent_vector)
+        (R, t), (skew, v) = point, tangent_vector
+        shrinkage = 1 + skew.square().sum((-2, -1), keepdim=True) / 8
+        turned = R + R @ ((skew + skew @ skew / 2) / shrinkage)
+        turned = turned - turned @ (turned.mT @ turned - identity_like(R)) / 2  # against drift
+        act = self._rotations.act
+        return turned, t + (v + act(turned, act(R.mT, v))) / 2
 
     def compose(self, a: Motion, b: Motion) -> Motion:
         """The motion that does `b`, and then `a`."""

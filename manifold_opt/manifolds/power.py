@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree, scale
-from .internal import manifold_key, restore_pickled
+from .internal import keeps_retraction_of, manifold_key, restore_pickled
 from .manifold import Device, Manifold
 from .tensors import positive_sizes
 
@@ -72,6 +72,10 @@ class Power(Manifold):
     _falls_inward = _as_the_base("_falls_inward")
     point_invariants = _as_the_base("point_invariants")
 
+    def _rigid_step(self, point: Tree, tangent_vector: Tree) -> Tree:
+        move = self.manifold._rigid_step if keeps_retraction_of(Power, self) else self.retraction
+        return move(point, tangent_vector)
+
     def inner_product(self, point: Tree, tangent_vector_a: Tree, tangent_vector_b: Tree) -> Tensor:
         return self.manifold.inner_product(point, tangent_vector_a, tangent_vector_b).sum(-1)
 
@@ -104,6 +108,16 @@ class Power(Manifold):
         device: Device,
     ) -> Tree:
         return self.manifold._random_points((*counts, self.n), generator, dtype, device)
+
+    @property
+    def _stack_shape(self) -> tuple[int, ...]:
+        return (self.n,)
+
+    def _in_closed_basis(self, point: Tree, vector: Tree) -> Tensor:
+        return self.manifold.to_coordinates(point, vector)
+
+    def _from_closed_basis(self, point: Tree, coordinates: Tensor) -> Tree:
+        return self.manifold.from_coordinates(point, coordinates)
 
     def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tree:
         return self.manifold._conform(value, name, (*counts, self.n))

@@ -87,6 +87,7 @@ class Restricted(Manifold):
     point_velocity = _as_the_whole("point_velocity")
     point_invariants = _as_the_whole("point_invariants")
     squared_component_norms = _as_the_whole("squared_component_norms")
+    to_coordinates = _as_the_whole("to_coordinates")
     _falls_inward = _as_the_whole("_falls_inward")
     _conform = _as_the_whole("_conform")
     _conform_tangent = _as_the_whole("_conform_tangent")
@@ -96,10 +97,16 @@ class Restricted(Manifold):
     euclidean_to_riemannian_gradient = _of_free_parts("euclidean_to_riemannian_gradient")
     euclidean_to_riemannian_hessian = _of_free_parts("euclidean_to_riemannian_hessian")
     inverse_retraction = _of_free_parts("inverse_retraction")
+    from_coordinates = _of_free_parts("from_coordinates")
     point_as_tangent = _of_free_parts("point_as_tangent")
 
     retraction = _moving_free_parts("retraction")
     _second_order_step = _moving_free_parts("_second_order_step")
+
+    def _rigid_step(self, point: Tree, tangent_vector: Tree) -> Tree:
+        """Only a straight step is sure to stay within bounds."""
+        move = _moving_free_parts("retraction" if self.box else "_rigid_step")
+        return move(self, point, tangent_vector)
 
     def point_magnitude(self, point: Tree) -> Tensor:
         """A large part that is fixed says nothing about the steps of the others."""

@@ -4,6 +4,7 @@ The solution and the gradient that autograd brings go in, and the last state hol
 driver/derivatives.py runs it, compiled and batched as any other method is.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -13,10 +14,14 @@ from torch import Tensor
 from ..helpers.control import while_loop
 from ..helpers.trees import Tree, add_scaled, map_leaves, scale
 from ..problem import Evaluations, Iterate, Needs, Problem
+from ..problem.functions import Operator
+from ..problem.linear_solvers import SparseCholesky
 from .conjugate_gradients import Quadratic, model_step, recurrence
 from .settings import Setting
 
 _PRODUCTS_PER_STEP = 32
+_WITH_A_FACTOR = 500  # products, of which a regular Hessian needs a few dozen
+_LEAST_CURVATURE = 0.1  # of a robust loss, in the preconditioner
 _LARGEST_CHANGE = 0.1  # of a curvature that is to be trusted
 
 
@@ -36,10 +41,24 @@ class Adjoint(NamedTuple):
     tolerance: Setting  # of the residual, relative to ‖b‖
     max_products: Setting
     pauses: bool  # after every few products. If not, the first state holds the answer
+    # For a cost of residuals: "sparse" preconditions by a factorisation of JᵀJ.
+    linear_solver: str | None = None
 
     @property
     def needs(self) -> Needs:
-        return Needs.GRADIENT | Needs.HESSIAN
+        needs = Needs.GRADIENT | Needs.HESSIAN
+        needs |= Needs.RESIDUALS if self.linear_solver else needs
+        return needs | Needs.SPARSITY if self.linear_solver == "sparse" else needs
+
+    @property
+    def requires_sparsity(self) -> bool:
+        return False
+
+    def without_sparsity(self, size: object = None) -> "Adjoint":
+        return self._replace(linear_solver="iterative")
+
+    def by_blocks(self, size: object = None) -> "Adjoint":
+        return self.without_sparsity()
 
     def init(self, problem: Problem, start: Tree) -> State:
         return self._advanced(problem, problem.evaluate(start), None)
@@ -54,11 +73,12 @@ class Adjoint(NamedTuple):
         is_zero = wanted.gradient_norm <= 16 * torch.finfo(at.cost.dtype).eps * wanted.steepness
         b = scale(torch.where(is_zero, 0.0, 1 / wanted.gradient_norm), wanted.gradient)
         minus_b = at._replace(gradient=scale(-1, b), gradient_norm=torch.ones_like(at.cost))
-        precondition = functools.partial(problem.precondition, x)
-        quadratic = Quadratic(M, minus_b, problem.hessian(at), precondition)
-        first, step = recurrence(quadratic, None, self.tolerance, self.max_products)
+        quadratic = Quadratic(M, minus_b, problem.hessian(at), self._preconditioner(problem, at))
+        limit = self.max_products
+        limit = limit.clamp(max=_WITH_A_FACTOR) if self.linear_solver == "sparse" else limit
+        first, step = recurrence(quadratic, None, self.tolerance, limit)
         search = first if search is None else search
-        until = search.products + _PRODUCTS_PER_STEP if self.pauses else self.max_products
+        until = search.products + _PRODUCTS_PER_STEP if self.pauses else limit
         search = while_loop(lambda s: ~s.done & (s.products < until), step, search)
 
         u = model_step(quadratic, search, self.tolerance)
@@ -67,6 +87,15 @@ class Adjoint(NamedTuple):
         spent = Evaluations.of_start(at).plus(1, u.hessian_products)
         residual, no_step = M.norm(x, search.r), torch.zeros_like(at.cost)
         return State(at, search, velocity, is_regular, residual, no_step, spent)
+
+    def _preconditioner(self, problem: Problem, at: Iterate) -> Operator:
+        if self.linear_solver != "sparse":
+            return functools.partial(problem.precondition, at.point)
+        least = (torch.full_like(at.cost, _LEAST_CURVATURE),) * problem.is_robust
+        gram = SparseCholesky(dataclasses.replace(problem, least_curvature=least), at.point)
+        # A smaller shift would blow up the roundoff along a free gauge.
+        factor = gram.factorised(shift=torch.finfo(at.cost.dtype).eps ** 0.7)
+        return gram.basis.on_vectors(factor.solve)
 
 
 def _is_isolated(problem: Problem, at: Iterate, u: Tree, b: Tree) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from ..helpers.sparse import is_sparse
 from ..helpers.trees import Tree, leaves, map_leaves, to_numpy
 from ..manifolds import Manifold
 from ..manifolds.real_view import joined
@@ -31,6 +32,7 @@ ARITY |= dict.fromkeys(["hess", "riemannian_hessian", "preconditioner"], 2)
 # What an oracle can be asked for. Each but HESSIAN names a method of the live one.
 EVALUATE, HESSIAN, PRECONDITION, SCHEDULE = "evaluate", "hessian", "precondition", "schedule"
 VALUES, PULL, PUSH, CURVATURE = "values", "pull", "push", "curvature"
+COLOURS, FACTOR, SPLIT_PUSH = "colours", "factor", "split push"  # see sparsity.py
 
 _IMMUTABLE = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 
@@ -76,12 +78,16 @@ class Functions:
         for name, function in vars(self).items():
             is_choice = name == "hess" and isinstance(function, str) and function == "differences"
             is_choice |= name.startswith("robust")
+            is_choice = is_choice or (
+                name == "preconditioner" and function is not None and is_sparse(function)
+            )
             if not (callable(function) or is_choice or (function is None and name != "cost")):
                 hint = {
                     "grad": " The third argument is the gradient: pass a start as x0=.",
                     "hess": " It may also be 'differences'.",
                     "equality": " For several constraints, let it return a list.",
                     "inequality": " For several constraints, let it return a list.",
+                    "preconditioner": " It may also be a sparse matrix, as from .to_sparse().",
                     "schedule": " mo.schedules has some.",
                 }.get(name, "")
                 kind = repr(function) if isinstance(function, str) else type(function).__name__

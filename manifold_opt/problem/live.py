@@ -18,8 +18,10 @@ from ..manifolds import Manifold
 from ..manifolds.internal import conform_point, conform_tangent
 from .differences import EntryLimits, jacobian
 from .functions import (
+    COLOURS,
     CURVATURE,
     EVALUATE,
+    FACTOR,
     PULL,
     PUSH,
     Function,
@@ -31,6 +33,7 @@ from .functions import (
 from .minibatches import take_samples
 from .needs import Needs
 from .robust import Reweighted
+from .sparsity import LiveSparsity
 from .training import Effects, Pass, Training
 from .vector_functions import Differenced, VectorFunction, WithJacobian
 
@@ -55,6 +58,14 @@ class LiveOracle:
             or (functions.grad is None and functions.hessian is Hessian.EUCLIDEAN)
         )
 
+    @property
+    def dim(self) -> int:
+        return self._manifold.dim
+
+    @property
+    def is_robust(self) -> bool:
+        return self._functions.robust is not None
+
     @functools.cached_property
     def vector_function(self) -> VectorFunction:
         given = self._functions
@@ -63,6 +74,10 @@ class LiveOracle:
             own.limits = self.limits
         return own if given.robust is None else Reweighted(own, given.robust, given.robust_scale)
 
+    @functools.cached_property
+    def sparsity(self) -> LiveSparsity:
+        return LiveSparsity(self._manifold, self.vector_function)
+
     @property
     def _gradient_name(self) -> str:
         return "grad" if self._functions.grad is not None else "riemannian_gradient"
@@ -70,7 +85,7 @@ class LiveOracle:
     def call(self, name: str, *arguments: Tree) -> Tree:
         if name in (PULL, PUSH, CURVATURE):
             return getattr(self.vector_function, name)(*arguments)
-        return getattr(self, name)(*arguments)
+        return getattr(self.sparsity if name in (COLOURS, FACTOR) else self, name)(*arguments)
 
     def on_batch(self, indices: Tensor) -> "LiveOracle":
         return dataclasses.replace(self, _args=take_samples(self._args, indices))

@@ -13,7 +13,7 @@ from ..helpers.trees import Tree, add_scaled, dot, leaves, map_leaves, scale
 from ..manifolds import Manifold
 from ..manifolds.box import Box
 from ..manifolds.flat import Boundary, boundary_at, flattened
-from ..manifolds.internal import Slope, falls_inward
+from ..manifolds.internal import Slope, falls_inward, rigid_step
 from ..manifolds.restricted import Restricted, unrestricted
 from .differences import best_step, central_difference
 from .functions import (
@@ -23,6 +23,7 @@ from .functions import (
     PULL,
     PUSH,
     SCHEDULE,
+    SPLIT_PUSH,
     VALUES,
     Hessian,
     Operator,
@@ -100,6 +101,9 @@ class Problem:
     seed: Any = None
     given: Tree = ()  # tensors for the method itself, such as a right-hand side
     training: Training | None = None
+    is_robust: bool = False
+    # With a robust loss, one scalar: see `Reweighted`.
+    least_curvature: tuple[Tensor, ...] = ()
     sampler: Callable[[Tree, Tree], tuple[Iterate, Tree]] | None = None  # in place of `sample`
 
     @property
@@ -210,6 +214,10 @@ class Problem:
         """The manifold with its open factors made flat, or the manifold itself if it has none."""
         return flattened(self.manifold)
 
+    def flat_step(self, point: Tree, tangent_vector: Tree) -> Tree:
+        """A retraction on `flat`, along which residuals of poses stay as linear as they can."""
+        return rigid_step(self.flat, point, tangent_vector)
+
     def flat_gradient(self, at: Iterate) -> Tree:
         if (flat := self.flat) is self.manifold:
             return at.gradient
@@ -238,13 +246,13 @@ class Problem:
 
     def pull(self, point: Tree, weights: Tensor) -> Tree:
         """The Euclidean gradient of ⟨weights, c⟩."""
-        return self.oracle.call(PULL, point, weights)
+        return self.oracle.call(PULL, point, weights, *self.least_curvature)
 
     def push(self, point: Tree, tangent: Tree) -> Tensor:
         """The derivative of c along a tangent vector."""
         v = self.manifold.point_velocity(point, tangent)
         if self.hessian_source is not Hessian.DIFFERENCES:
-            return self.oracle.call(PUSH, point, v)
+            return self.oracle.call(PUSH, point, v, *self.least_curvature)
         # The probe is relative to those entries that it moves.
         length = dot(v, v).sqrt()
         length = torch.where(length > 0, length, 1.0)
@@ -258,6 +266,13 @@ class Problem:
             return torch.cat(self.values(box.clipped(moved) if box else moved))
 
         return central_difference(values, step)
+
+    def split_push(self, point: Tree, tangents: list[Tree]) -> Tensor:
+        """As `push`, with a vector for each row of the colours that sparsity.py has given."""
+        if len(tangents) == 1:
+            return self.push(point, tangents[0])
+        first, *others = (self.manifold.point_velocity(point, v) for v in tangents)
+        return self.oracle.call(SPLIT_PUSH, point, first, *self.least_curvature, others)
 
     def curvature(self, point: Tree, weights: Tensor, tangent: Tree) -> Tree:
         """The Euclidean Hessian of ⟨weights, c⟩ along a tangent vector."""

@@ -16,19 +16,23 @@ from ..helpers.diagnostics import Diagnostic
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten
 from . import bound
 from .functions import (
+    COLOURS,
     CURVATURE,
     EVALUATE,
+    FACTOR,
     HESSIAN,
     PRECONDITION,
     PULL,
     PUSH,
     SCHEDULE,
+    SPLIT_PUSH,
     VALUES,
     Hessian,
     Operator,
     Riemannian,
 )
 from .live import LiveOracle
+from .sparsity import Sparsity
 
 
 class Recording:
@@ -61,8 +65,9 @@ class Recording:
         if VALUES in names:
             self._record(VALUES, live.values, x)
             w = torch.cat(example_values(self.tapes, live, x))
-        examples = {PRECONDITION: (x, tangent), SCHEDULE: (_scalar(x),), PULL: (x, w)}
-        for name, arguments in (examples | {PUSH: (x, v), CURVATURE: (x, w, v)}).items():
+        least = [_scalar(x)] * live.is_robust  # as `Problem.least_curvature`
+        examples = {PRECONDITION: (x, tangent), SCHEDULE: (_scalar(x),), PULL: (x, w, *least)}
+        for name, arguments in (examples | {PUSH: (x, v, *least), CURVATURE: (x, w, v)}).items():
             if name in names:
                 with self._noting_hessian_error(name in (PUSH, CURVATURE)):
                     self._record(name, functools.partial(live.call, name), *arguments)
@@ -133,11 +138,13 @@ class RecordedOracle:
         live: LiveOracle,
         point: Tree,
         values: list[Tensor],
+        sparsity: Sparsity | None = None,
     ) -> None:
         """`recorder` has made the tapes. The other arguments give the shapes of the results."""
         self.recorder, self.tapes, self._point, self._values = recorder, tapes, point, values
         self._gradient, self._tangent = live.examples(point)
-        self._training = live.training
+        self._training, self._sparsity, self._dim = live.training, sparsity, live.dim
+        self._copies = sparsity.copies if sparsity else 1
 
     @property
     def structure(self) -> Hashable:
@@ -146,13 +153,17 @@ class RecordedOracle:
         point = tuple((leaf.dtype, leaf.device) for leaf in leaves(self._point))
         inputs = tuple(self.recorder.memory.captured_places), len(self.recorder.numbers)
         is_riemannian = type(self._gradient) is Riemannian
-        return tapes, point, inputs, tuple(map(len, self._values)), is_riemannian
+        return tapes, point, inputs, tuple(map(len, self._values)), is_riemannian, self._copies
 
     def describe(self) -> list[str]:
         tapes = (function.tape for function in self.tapes.values())
         return self.recorder.describe(tape for tape in tapes if isinstance(tape, Tape))
 
     def call(self, name: str, *arguments: Tree) -> Tree:
+        if self._sparsity and self._sparsity.split_push and name == SPLIT_PUSH:
+            return self._sparsity.split_push(*arguments)
+        if self._sparsity and name in (COLOURS, FACTOR):
+            return self._sparsity.recorded(name, self._example_result(name))()
         python = functools.partial(bound.call, name, map_leaves(lambda _: None, arguments))
         return self._function(name, python, self._example_result(name))(*arguments)
 
@@ -162,6 +173,9 @@ class RecordedOracle:
             return scalar, training.with_offsets(self._point), training.example_effects(scalar)
         if name == EVALUATE:
             return scalar, self._gradient
+        if name in (COLOURS, FACTOR):
+            colours = scalar.long().repeat(self._copies, self._dim)
+            return [colours] if name == COLOURS else [scalar.long(), colours]
         if name == PUSH:
             return scalar.new_zeros(sum(map(len, self._values)))
         others = {SCHEDULE: scalar, VALUES: self._values, PRECONDITION: self._tangent}

@@ -51,7 +51,12 @@ def require_valid(robust: Any, scale: Any) -> None:
 
 
 class Reweighted(VectorFunction):
-    """Each block is multiplied by √ρ′, which counts as a constant in all derivatives."""
+    """Each block is multiplied by √ρ′, which counts as a constant in all derivatives.
+
+    JᵀJ then overstates the cost's curvature along rᵢ itself, where it is only the share
+    1 + 2zρ″/ρ′ of that (Triggs and others, 2000). Given a `least_curvature`, products with J take
+    that share, but no less than this one.
+    """
 
     def __init__(self, own: VectorFunction, robust: Any, scale: Any) -> None:
         self._own, self._options = own, {"robust": robust, "robust_scale": scale}
@@ -62,26 +67,39 @@ class Reweighted(VectorFunction):
         return sum(rest, first) / 2
 
     def _parts(self, point: Tree) -> list[Tensor]:
-        values = self._own.differentiable_value(point)
-        return [values * self._factors(point)]
+        return [self._weighted(point, self._own.differentiable_value(point), None)]
 
-    def pull(self, point: Tree, weights: Tensor) -> Tree:
-        return self._own.pull(point, self._factors(point) * weights)
+    def pull(self, point: Tree, weights: Tensor, least_curvature: Tensor | None = None) -> Tree:
+        return self._own.pull(point, self._weighted(point, weights, least_curvature))
 
-    def push(self, point: Tree, vector: Tree) -> Tensor:
-        return self._factors(point) * self._own.push(point, vector)
+    def push(self, point: Tree, vector: Tree, least_curvature: Tensor | None = None) -> Tensor:
+        return self._weighted(point, self._own.push(point, vector), least_curvature)
 
     @property
     def follows_autograd(self) -> bool:
         return self._own.follows_autograd
 
-    def _factors(self, point: Tree) -> Tensor:
-        parts = []
-        for block, squares, rho, _ in self._blocks(self._own.value(point)):
+    def sparse_jacobian(self, point: Tree) -> Tensor | None:
+        return self._own.sparse_jacobian(point)
+
+    def _weighted(self, point: Tree, vector: Tensor, least_curvature: Tensor | None) -> Tensor:
+        blocks, parts = [*self._blocks(self._own.value(point))], []
+        pieces = vector.split([block.numel() for block, *_ in blocks])
+        for (block, squares, rho, s), piece in zip(blocks, pieces, strict=True):
+            v, is_bent = piece.view(block.shape), least_curvature is not None and rho is not None
             with torch.enable_grad():
                 loss = _applied(rho, z := variable(squares))
-                (slope,) = pull_back([loss], [torch.ones_like(loss)], [z], False)
-            parts.append(slope.clamp(min=0).sqrt()[:, None].expand(block.shape).reshape(-1))
+                (slope,) = pull_back([loss], [torch.ones_like(loss)], [z], is_bent)
+                bend = pull_back([slope], [torch.ones_like(slope)], [z], False) if is_bent else []
+            slope = slope.detach()
+            if bend:
+                share = (1 + 2 * squares * bend[0] / slope).nan_to_num(1, 1, 1)
+                shrinkage = (1 - share.clamp(max=1).clamp(min=least_curvature).sqrt()) / (
+                    s * s * squares
+                )
+                along = (block * v).sum((0, 2)) * shrinkage.where(squares > 0, 0)
+                v = v - along[:, None] * block
+            parts.append((slope.clamp(min=0).sqrt()[:, None] * v).reshape(-1))
         return torch.cat(parts)
 
     def _blocks(self, values: Tensor) -> Iterator[tuple[Tensor, Tensor, Any, float]]:

@@ -69,7 +69,8 @@ class SharedOracle:
         assert self._share.residuals is not None
         before, own, after = self._share.residuals
         if name == PULL:
-            return _total(self._own.call(name, point, vector[0][before : before + own].clone()))
+            weights = vector[0][before : before + own].clone()
+            return _total(self._own.call(name, point, weights, *vector[1:]))
 
         def padded(part: Tensor) -> Tensor:
             return torch.cat([part.new_zeros(before), part, part.new_zeros(after)])

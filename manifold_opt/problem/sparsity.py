@@ -1,195 +1,175 @@
-"""The Gauss-Newton step of residuals that each depend on a few blocks of x.
+"""From residuals to the analysis of their Jacobian's pattern, for method/linear_solvers.py.
 
-The driver analyses the residuals of each solve, which gives a `SparseSystem`, and makes that the
-one in use. `sparse_step` then gives it the Jacobian from inside the solver's program.
+An oracle offers two functions of it. `COLOURS` says which coordinates may share a product with J.
+`FACTOR` also gives the handle of a sparse factorisation. A compiled solve calls either once, with
+the indices that it has computed from its data.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ..compiler import NormalEquations, NotSparse, PythonCode, RecordedFunction, dependence
-from ..helpers import control
-from ..helpers.trees import Tree, leaves, unflatten
+from ..compiler import (
+    SPARSE_ANALYSIS,
+    Dependence,
+    Elimination,
+    Factor,
+    Graph,
+    NotSparse,
+    Pattern,
+    RecordedFunction,
+    Recorder,
+    Tape,
+    TooMuchFill,
+    cliques_of,
+    split_at_gathers,
+)
+from ..helpers.recent import Key, Recent
+from ..helpers.trees import Tree, leaves, to_vector, unflatten
 from ..manifolds import Manifold
 from ..manifolds.blocks import Blocks
-from .live import LiveOracle
-from .problem import Iterate, Problem
+from .functions import COLOURS
+from .vector_functions import VectorFunction
 
-SPARSE_SOLVER = "the sparse solver"
-
-# The least share of the diagonal that outweighs the roundoff along a null space of J.
-_SHIFT = {torch.float64: 64 * 2.0**-52, torch.float32: 1e-10}
-_DOUBTFUL_PIVOT, _GAUGE_PASSES, _MAX_FACTORISATIONS = 1e-5, 3, 10
-_MINOR_GAIN = 1e-4  # as a share of the cost
-
-Reals = NDArray[numpy.float64]
+# Operations of a factorisation for each entry of J, beyond which conjugate gradients cost less.
+_WORTH_FACTORISING = 10**5
 
 
-class Unsuitable(Exception):
-    """A step has shown that the factorisation is not that of JᵀJ. The message is a clause."""
+class Analysis:
+    """Of one pattern. Threads and solves share it."""
 
-
-class SparseSystem:
-    def __init__(self, M: Manifold, live: LiveOracle, x: Tree) -> None:
-        """Raises `NotSparse`."""
-        if (blocks := Blocks.of(M, x)) is None:
-            raise NotSparse(f"{M} is not made of vectors, rotations or other small blocks")
-
-        def residuals(parts: list[Tensor]) -> Tensor:
-            return live.vector_function.value(unflatten(x, parts))
-
-        pattern = dependence(residuals, leaves(x), [each.numpy() for each in blocks.numbers()])
-        if not pattern.any():
-            raise NotSparse("they do not depend on x")
-        self.equations = NormalEquations(pattern, blocks.sizes.numpy())
-        self._latest: Tensor | None = None  # the point, if `_step` is its step
-        self._step: list[Tensor] = []
-        self._shift, self._is_damped = 0.0, False  # of the last factorisation
-
-    def begin(self, *point: Tensor) -> list[Tensor]:
-        """The colours, and how many products are needed. After a rejected step none are."""
-        x = torch.cat([part.reshape(-1) for part in point])
-        if self._latest is None or not torch.equal(self._latest, x):
-            self._latest, self._step = x, []
-        count = 0 if self._step else len(self.equations.products)
-        return [torch.from_numpy(self.equations.colours), torch.tensor(count)]
-
-    def store(self, colour: Tensor, product: Tensor) -> list[Tensor]:
-        torch.from_numpy(self.equations.products[int(colour)]).copy_(product)
-        return [colour + 1]
-
-    def solve(self, _stored: Tensor, gradient: Tensor, cost: Tensor) -> list[Tensor]:
-        """The undamped step, and the diagonal of JᵀJ."""
-        if not self._step:
-            noise = 32 * torch.finfo(cost.dtype).eps * cost.item()
-            self._shift, self._is_damped = _SHIFT[cost.dtype], False
-            found = self._undamped(gradient.double().numpy(), noise), self.equations.diagonal
-            self._step = [torch.from_numpy(each).to(gradient.dtype) for each in found]
-        assert self._latest is not None
-        size = self._latest.abs().max().clamp(min=1)
-        if self._step[0].abs().max() * torch.finfo(cost.dtype).eps ** 2 > size:
-            raise Unsuitable("they all but ignore some of x, which a step would throw far off")
-        return self._step
-
-    def _undamped(self, gradient: Reals, noise: float) -> Reals:
-        equations = self.equations
-        while not (least := equations.factorise(self._shift)):
-            self._shift *= 16
-            if self._shift > 1 or not numpy.isfinite(equations.diagonal).all():
-                return numpy.full_like(gradient, numpy.nan)
-        step = shorter = equations.solve(-gradient)
-        # Each pass multiplies the part with eigenvalue λ by λ/(λ + shift). A direction that is
-        # merely weak lowers the cost, and so the step that has it is kept.
-        for _ in range(_GAUGE_PASSES * (least < _DOUBTFUL_PIVOT)):
-            shorter = shorter - equations.solve(self._shift * equations.diagonal * shorter)
-        before, after = (-(gradient * each).sum() / 2 for each in (step, shorter))
-        return shorter if before - after <= noise + before / 1000 else step
-
-    def damp(self, gradient: Tensor, squares: Tensor, radius: Tensor) -> list[Tensor]:
-        """The δ with (JᵀJ + λD²)δ = -g, for a λ that keeps ‖Dδ‖ near `radius`."""
-        g, weights, wanted = gradient.double().numpy(), squares.double().numpy(), radius.item()
-        equations, step, damping = self.equations, self._step[0].double().numpy(), 0.0
-        with numpy.errstate(all="ignore"):
-            if self._is_damped:  # by a step from this point that was rejected
-                equations.factorise(self._shift)
-            for _ in range(_MAX_FACTORISATIONS):
-                length = numpy.sqrt((step * (pulled := weights * step)).sum())
-                if not length > 1.1 * wanted:
-                    break
-                # Newton's method on 1/‖Dδ‖, which is concave in λ, so it never overshoots.
-                damping += (
-                    (length / wanted - 1) * length**2 / (pulled * equations.solve(pulled)).sum()
-                )
-                self._is_damped = True
-                if not equations.factorise(self._shift, damping * weights):
-                    step = numpy.full_like(g, numpy.nan)
-                    break
-                step = equations.solve(-g)
-        return [torch.from_numpy(step).to(gradient.dtype)]
-
-
-_in_use: ContextVar[SparseSystem] = ContextVar("sparse system")
-
-
-@contextlib.contextmanager
-def using(system: SparseSystem) -> Iterator[None]:
-    token = _in_use.set(system)
-    try:
-        yield
-    finally:
-        _in_use.reset(token)
-
-
-def _begin(*arguments: Tensor) -> list[Tensor]:
-    return _in_use.get().begin(*arguments)
-
-
-def _store(*arguments: Tensor) -> list[Tensor]:
-    return _in_use.get().store(*arguments)
-
-
-def _solve(*arguments: Tensor) -> list[Tensor]:
-    return _in_use.get().solve(*arguments)
-
-
-def _damp(*arguments: Tensor) -> list[Tensor]:
-    return _in_use.get().damp(*arguments)
-
-
-def _confirm(predicted: Tensor, found: Tensor, cost: Tensor) -> list[Tensor]:
-    """Both are ‖Jδ‖², for the undamped step: by the factorisation, and by the residuals."""
-    is_roundoff = predicted.abs() <= 1000 * torch.finfo(cost.dtype).eps * cost
-    # On a very long chain the last steps fall short, but conjugate gradients would do far worse.
-    is_minor = predicted * (predicted / found).clamp(min=1) <= _MINOR_GAIN * cost
-    if not (is_roundoff or is_minor or predicted / 2 <= found <= 2 * predicted):
-        raise Unsuitable("JᵀJ is too ill-conditioned for it, or their pattern has changed")
-    return [predicted / 2]
-
-
-def _called(function: Callable[..., list[Tensor]], like: list[Tensor], *arguments: Tensor) -> Tree:
-    if control.recording.get():
-        return RecordedFunction(PythonCode(function, SPARSE_SOLVER), like)(*arguments)
-    return function(*arguments)
-
-
-class SparseStep(NamedTuple):
-    step: Tree  # the undamped one
-    decrease: Tensor
-    squares: Tree  # of the norms of the Jacobian's columns, as `squared_component_norms` has them
-    products: Tensor
-    damped: Callable[[Tree, Tensor], Tree]  # the step within a radius, in the norm of these scales
-
-
-def sparse_step(problem: Problem, at: Iterate, like: Tree) -> SparseStep:
-    """`like` has the shapes of `squares`."""
-    x, blocks = at.point, Blocks.of(problem.manifold, at.point)
-    assert blocks is not None
-    gradient = blocks.coordinates(bases := blocks.bases(x), at.gradient)
-    none = torch.zeros_like(at.cost, dtype=torch.int64)
-    colours, count = _called(_begin, [gradient.long(), none], *leaves(x))
-
-    def store(colour: Tensor) -> Tensor:
-        direction = blocks.vector(bases, (colours == colour).to(gradient.dtype), at.gradient)
-        stored: Tensor = _called(_store, [colour], colour, problem.push(x, direction))[0]
-        return stored
-
-    stored = control.while_loop(lambda colour: colour < count, store, none)
-    step, squares = _called(_solve, [gradient, gradient], stored, gradient, at.cost)
-
-    def damped(scales: Tree, radius: Tensor) -> Tree:
-        weights = blocks.repeated(scales).square()
-        return blocks.vector(
-            bases, _called(_damp, [step], gradient, weights, radius)[0], at.gradient
+    def __init__(self, pattern: Pattern, sizes: Any, copies: int) -> None:
+        self.graph = Graph(
+            cliques_of(pattern, copies * len(sizes)), pattern.first_rows, sizes, copies
         )
+        self.colours = torch.from_numpy(self.graph.colours)
 
-    full = blocks.vector(bases, step, at.gradient)
-    squared = -(gradient * step).sum(), problem.push(x, full).square().sum()
-    (decrease,) = _called(_confirm, [at.cost], *squared, at.cost)
-    return SparseStep(full, decrease, blocks.means(squares, like), count, damped)
+    @functools.cached_property
+    def elimination(self) -> Elimination:
+        return Elimination(self.graph)
+
+    def require_little_fill(self, *, takes_any: bool) -> None:
+        """With `takes_any`, the factor need only fit in memory."""
+        is_costly = self.elimination.operations > _WORTH_FACTORISING * self.graph.jacobian_entries
+        if is_costly and not takes_any:
+            raise TooMuchFill("the factor of JᵀJ would cost more than it saves")
+
+    def handle(self) -> Tensor:
+        return Factor(self.graph, self.elimination).handle()
+
+
+analyses: Recent[Analysis] = Recent(2**20, lambda a: max(2**18, len(a.graph.cliques.items)))
+"""So that a solve on the same indices, or its backward pass, need not repeat one."""
+
+
+new_factors: ContextVar[list[list[Tensor]] | None] = ContextVar("new factors", default=None)
+"""If it is set, it collects what `FACTOR` gives to a program."""
+
+
+def analysis_of(pattern: Pattern, blocks: Blocks, copies: int = 1) -> Analysis:
+    sizes = blocks.sizes.numpy()
+    key = Key(copies, *(array.tobytes() for array in leaves([pattern, sizes])))
+    if (known := analyses.get(key)) is None:
+        analyses.put(key, known := Analysis(pattern, sizes, copies))
+    return known
+
+
+def blocks_of(M: Manifold, x: Tree) -> Blocks:
+    if (blocks := Blocks.of(M, x)) is None:
+        raise NotSparse(f"{M} is not made of vectors, rotations or other small blocks")
+    return blocks
+
+
+class Sparsity(NamedTuple):
+    """Of residuals that have a tape."""
+
+    dependence: Dependence
+    blocks: Blocks
+    copies: int = 1  # of a tangent vector, that a product with J takes
+    split_push: RecordedFunction | None = None  # that product, if they are more than one
+    takes_any_fill: bool = False
+
+    @classmethod
+    def of_values(cls, tape: Tape, recorder: Recorder, blocks: Blocks) -> "Sparsity":
+        numbers = zip(tape.inputs, map(Tensor.numpy, blocks.numbers()), strict=True)
+        return cls(Dependence(tape, recorder, dict(numbers)), blocks)
+
+    @classmethod
+    def of_push(cls, push: RecordedFunction, recorder: Recorder, blocks: Blocks) -> "Sparsity":
+        """With a copy of the vector for each set of indices, which takes far fewer colours."""
+        tape, numbers = push.tape, [each.numpy() for each in blocks.numbers()]
+        assert isinstance(tape, Tape)
+        vector = tape.inputs[len(numbers) : 2 * len(numbers)]
+        if (split := split_at_gathers(tape, vector, recorder.memory.next_slot)) is None:
+            raise NotSparse
+        places, count = (*vector, *split.inputs[len(tape.inputs) :]), len(blocks.sizes)
+        copies = len(places) // len(vector)
+        shifted = (each + copy * count for copy in range(copies) for each in numbers)
+        dependence = Dependence(split, recorder, dict(zip(places, shifted, strict=True)))
+        return cls(dependence, blocks, copies, push._replace(tape=split))
+
+    def analysis(self, indices: Sequence[Tensor]) -> Analysis:
+        return analysis_of(self.dependence.pattern(indices), self.blocks, self.copies)
+
+    def recorded(self, name: str, example: list[Tensor]) -> RecordedFunction:
+        """`COLOURS` or `FACTOR`, as a program calls it."""
+        function = functools.partial(self._analyse, name, example[0].device)
+        return self.dependence.applying(function, SPARSE_ANALYSIS, example)
+
+    def _analyse(self, name: str, device: torch.device, *indices: Tensor) -> Sequence[Tensor]:
+        analysis = self.analysis(indices)
+        if name == COLOURS:
+            return [analysis.colours.to(device)]
+        analysis.require_little_fill(takes_any=self.takes_any_fill)
+        factor = [analysis.handle(), analysis.colours]
+        if (found := new_factors.get()) is not None:
+            found.append(factor)
+        return factor
+
+
+def pattern_at(residuals: VectorFunction, x: Tree, blocks: Blocks) -> Pattern:
+    """Where there is no tape yet: from a hand-written sparse Jacobian, or by recording them."""
+    if (matrix := residuals.sparse_jacobian(x)) is not None:
+        owners = [n.expand(part.shape) for n, part in zip(blocks.numbers(), leaves(x), strict=True)]
+        rows, columns = matrix.indices().cpu()
+        runs = rows.bincount(minlength=len(matrix)).numpy(), to_vector(owners)[columns].numpy()
+        none = numpy.zeros(0, numpy.int64)
+        return Pattern(numpy.arange(len(matrix) + 1), runs, (none, none))
+    recorder = Recorder()
+    with recorder.recording():
+        copies, places = recorder.fresh(leaves(x))
+        tape = recorder.tape(places, [residuals.value(unflatten(x, copies))])
+    if recorder.diagnostic:
+        raise NotSparse(f"their function {recorder.diagnostic.reason}")
+    dependence = Sparsity.of_values(tape, recorder, blocks).dependence
+    return dependence.pattern(dependence.indices_in(recorder))
+
+
+class LiveSparsity:
+    """The same two functions, for the oracle that runs in Python."""
+
+    def __init__(self, M: Manifold, residuals: VectorFunction) -> None:
+        self._M, self._residuals = M, residuals
+        self._analysis: Analysis | None = None
+        self._handle: Tensor | None = None
+
+    def analysis(self, x: Tree) -> Analysis:
+        # A hand-written Jacobian may leave out the entries that happen to be 0.
+        if self._analysis is None or self._residuals.sparse_jacobian(x) is not None:
+            blocks = blocks_of(self._M, x)
+            new = analysis_of(pattern_at(self._residuals, x, blocks), blocks)
+            self._analysis, self._handle = new, self._handle if new is self._analysis else None
+        return self._analysis
+
+    def colours(self, x: Tree) -> list[Tensor]:
+        return [self.analysis(x).colours.to(leaves(x)[0].device)]
+
+    def factor(self, x: Tree) -> list[Tensor]:
+        analysis = self.analysis(x)
+        self._handle = analysis.handle() if self._handle is None else self._handle
+        return [self._handle, analysis.colours]

@@ -1,5 +1,6 @@
 """Functions with many values, such as residuals and constraints, and their derivatives."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compiler import active_recorder, pull_back
+from ..helpers.sparse import as_coo, is_sparse
 from ..helpers.trees import (
     Tree,
     as_tensor,
@@ -31,6 +33,10 @@ class VectorFunction:
     @property
     def follows_autograd(self) -> bool:
         return True
+
+    def sparse_jacobian(self, point: Tree) -> Tensor | None:
+        """In COO form, if the user has written a sparse one."""
+        return None
 
     def half_squares(self, point: Tree) -> Tensor:
         return self.differentiable_value(point).square().sum() / 2
@@ -118,7 +124,8 @@ class _WithMatrix(VectorFunction):
         return self._latest[1]
 
     def pull(self, point: Tree, weights: Tensor) -> Tree:
-        return from_vector(point, weights @ self._matrix(point))
+        matrix = self._matrix(point)
+        return from_vector(point, matrix.t() @ weights if matrix.is_sparse else weights @ matrix)
 
     def push(self, point: Tree, vector: Tree) -> Tensor:
         return self._matrix(point) @ to_vector(vector)
@@ -130,18 +137,21 @@ class WithJacobian(_WithMatrix):
         self._jacobian = jacobian
         self._rows: int | None = None
 
+    def sparse_jacobian(self, point: Tree) -> Tensor | None:
+        return matrix.coalesce() if (matrix := self._matrix(point)).is_sparse else None
+
     def _jacobian_at(self, point: Tree) -> Tensor:
         with torch.enable_grad():
             returned = self._jacobian(map_leaves(torch.clone, point))
         if isinstance(returned, dict):
             returned = map_leaves(lambda _, block: block, point, returned)  # in the point's order
-        whole = as_tensor(returned) if isinstance(point, Tensor) else None
-        blocks = [whole] if whole is not None else list(map(as_tensor, leaves(returned)))
+        whole = _as_block(returned) if isinstance(point, Tensor) else None
+        blocks = [whole] if whole is not None else list(map(_as_block, leaves(returned)))
         rows = self._rows = self._rows or len(self.value(point))
         like = [to_vector(point)] if len(blocks) == 1 else leaves(point)
         found = [None if block is None else tuple(block.shape) for block in blocks]
         matrices = [
-            block.detach().to_dense().to(part).reshape(rows, -1)
+            _as_matrix(block.detach().to(part), rows)
             for block, part in zip(blocks, like, strict=False)
             if block is not None
             and block.numel() == rows * part.numel()
@@ -152,7 +162,25 @@ class WithJacobian(_WithMatrix):
                 f"jacobian must give a row for each of the {rows} residuals, with shapes "
                 f"{[(rows, *part.shape) for part in leaves(point)]}, but gave {found}."
             )
-        return torch.cat(matrices, 1)
+        if len(matrices) > 1 and any(matrix.is_sparse for matrix in matrices):
+            matrices = list(map(as_coo, matrices))
+        return torch.cat(matrices, 1) if len(matrices) > 1 else matrices[0]
+
+
+def _as_block(returned: Any) -> Tensor | None:
+    return as_coo(returned) if is_sparse(returned) else as_tensor(returned)
+
+
+def _as_matrix(block: Tensor, rows: int) -> Tensor:
+    if not block.is_sparse or block.dense_dim() or len(block) != rows:
+        return block.to_dense().reshape(rows, -1)
+    if block.ndim == 2:
+        return block
+    indices, width = (block := block.coalesce()).indices(), block.numel() // rows
+    strides = [math.prod(block.shape[axis + 1 :]) for axis in range(1, block.ndim)]
+    columns = (indices[1:] * indices.new_tensor(strides)[:, None]).sum(0)
+    flat = torch.stack([indices[0], columns])
+    return torch.sparse_coo_tensor(flat, block.values(), (rows, width), check_invariants=False)
 
 
 class Differenced(_WithMatrix):

@@ -22,8 +22,10 @@ from ..helpers.matmul_precision import in_users_modes, users_mode
 from ..helpers.recent import Key, Recent
 from ..helpers.trees import Tree, leaves, map_leaves
 from ..method.settings import structure
+from ..problem import Needs
 from ..problem.functions import ARITY
 from ..problem.recorded import RecordedOracle
+from ..problem.sparsity import analyses
 from .plan import Plan
 from .task import Instance, Task
 
@@ -62,7 +64,7 @@ def weigh_again(compiled: Compiled) -> None:
 
 
 def forget_programs() -> None:
-    for kept in (programs, shortcuts, updates, _latest):
+    for kept in (programs, shortcuts, updates, analyses, _latest):
         kept.clear()
 
 
@@ -78,8 +80,13 @@ class ShortcutEntry:
     def __init__(self, task: Task, instance: Instance) -> None:
         self._instance, self._site = instance, (task.cost_code, task.cache_key)
         # A first call, and code that had no shortcut the last time, spare the extra run.
-        self._mark = _fingerprint(task, instance) if shortcuts.get(self._site) else None
-        self._key: Hashable = self._mark and Key(self._site, self._mark.key, users_mode())
+        # Beside a sparse analysis that run is nothing.
+        if (is_promising := shortcuts.get(self._site)) is None:
+            is_promising = Needs.SPARSITY in task.needs
+        self._mark = _fingerprint(task, instance) if is_promising else None
+        loss = task.functions.robust and repr((task.functions.robust, task.functions.robust_scale))
+        others = loss, task.linear_solver and task.instances
+        self._key: Hashable = self._mark and Key(self._site, self._mark.key, users_mode(), others)
 
     def get(self) -> Plan | None:
         shortcut = self._mark and shortcuts.get(self._key)
@@ -100,12 +107,14 @@ class ShortcutEntry:
         """Unless anything but the fingerprint may have shaped it."""
         captures, compiled = plan.captures, plan.compiled
         is_plain = not (plan.diagnostics or plan.runs_python or plan.may_evade_autograd)
+        is_plain = is_plain and not plan.is_provisional
         is_plain = is_plain and bool(self._site[1] and captures and captures.is_self_contained)
         shortcuts.put(self._site, is_plain)
         if not (is_plain and self._mark and captures and compiled):
             return
         if (sources := captures.sources(self._mark)) is not None:
             facts = {"hessian": plan.hessian, "magnitude": plan.magnitude, "lines": plan.lines}
+            facts["linear_solver"] = plan.linear_solver
             facts["mode"] = plan.mode  # which is in the key, and takes time to read again
             facts |= {"is_random": plan.is_random, "generators": plan.generators}
             bare = replace(captures, tensors=[], measured=())
@@ -117,15 +126,18 @@ def _fingerprint(task: Task, instance: Instance) -> Fingerprint | None:
 
     def run_each_function() -> Tree:
         results = [f(*copies[name], *arguments.values) for name, f in functions.items()]
-        return [*results, schedule(step)] if schedule else results
+        return [*results, *(f(*map(torch.clone, step)) for f in of_numbers)]
 
     functions = {name: f for name, f in vars(task.functions).items() if callable(f)}
-    schedule = functions.pop("schedule", None)
+    functions.pop("robust", None)
+    of_numbers = [
+        *filter(callable, [functions.pop("schedule", None), *leaves(task.functions.robust)])
+    ]
     try:
         with torch.inference_mode(False), torch.enable_grad():
             # Copies, which a function may change in place.
             copies = {name: map_leaves(torch.clone, [start] * ARITY[name]) for name in functions}
-            step = leaves(start)[0].new_zeros(()) if schedule else ()
+            step = [leaves(start)[0].new_zeros(())] if of_numbers else []
             inputs = leaves([copies, step])
             return in_users_modes(fingerprint, run_each_function, inputs, arguments.tensors)
     except Exception:  # the recording will raise it, unless it came of x requiring no grad

@@ -34,6 +34,7 @@ class Plan:
     in_python: tuple[Diagnostic, ...] = ()  # those of `found` that keep a function in Python
     is_cost_recorded: bool = True
     linear_solver: str | None = None
+    is_provisional: bool = False  # as in `Task`
     unforeseen: Diagnostic | None = None  # for a minibatch that takes a branch with no tape
     may_evade_autograd: bool = False
     is_random: bool = False  # whether the cost may give other values at the same point

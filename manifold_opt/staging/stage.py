@@ -26,9 +26,11 @@ from ..problem.differences import MAX_DIFFERENCED_ENTRIES
 from ..problem.functions import Hessian, Oracle
 from ..problem.recorded import RecordedOracle, Recording, example_values
 from ..problem.shared import SharedOracle
+from ..problem.sparsity import Sparsity
 from . import cache, verify
 from .branches import MAY_NEED_PYTHON, BranchingOracle, BranchingRecording
 from .comparisons import missing_hessian
+from .linear_solvers import choose_linear_solver
 from .plan import Plan
 from .task import Faults, Instance, Task, require_on_manifold
 
@@ -54,8 +56,9 @@ def stage(
     may_skip: bool = False,
 ) -> Plan:
     """With `may_skip`, functions that do just what they did before are not recorded again."""
-    entry = cache.ShortcutEntry(task, instance) if may_skip else None
-    plan = entry.get() if entry and not faults else None
+    is_wanted = may_skip or (Needs.SPARSITY in task.needs and not task.in_python)  # by `covariance`
+    entry = cache.ShortcutEntry(task, instance) if is_wanted else None
+    plan = entry.get() if entry and may_skip and not faults else None
     if (
         plan
         and plan.captures
@@ -231,8 +234,9 @@ def _compile(
     faults, in_python = findings.faults, paths.in_python
     found = (*findings.doubts, *paths.diagnostics)
     compiled = captures = unforeseen = None
+    task, sparsity = choose_linear_solver(task, instance, recording, paths.taped, bool(in_python))
     if not _is_eager(task):
-        oracle = _recorded_oracle(task, instance, recording, faults, paths.taped)
+        oracle = _recorded_oracle(task, instance, recording, faults, paths.taped, sparsity)
         if isinstance(recording, BranchingRecording) and names.EVALUATE in paths.taped:
             oracle = BranchingOracle(oracle, recording) if recording.branches else oracle
             unforeseen = recording.unforeseen
@@ -255,6 +259,7 @@ def _compile(
         recorded_for=instance.arguments,
         hessian=paths.hessian,
         linear_solver=task.linear_solver,
+        is_provisional=task.is_provisional,
         magnitude=findings.probe.cost.abs().item() if findings.probe else 0,
         faults=faults,
         found=found,
@@ -270,7 +275,12 @@ def _compile(
 
 
 def _recorded_oracle(
-    task: Task, instance: Instance, recording: Recording, faults: Faults, taped: list[str]
+    task: Task,
+    instance: Instance,
+    recording: Recording,
+    faults: Faults,
+    taped: list[str],
+    sparsity: Sparsity | None,
 ) -> RecordedOracle:
     recorder, start, live = recording.recorder, instance.inputs.start, task.oracle(instance, faults)
     tapes, values = {name: recording.tapes[name] for name in taped}, []
@@ -280,7 +290,7 @@ def _recorded_oracle(
     if not tapes:  # the path that Python took at the start must be no part of the program
         recorder = Recorder()
         recorder.places(instance.arguments.tensors)
-    return RecordedOracle(recorder, tapes, live, start, values)
+    return RecordedOracle(recorder, tapes, live, start, values, sparsity)
 
 
 def _program(
@@ -309,5 +319,6 @@ def _outer_loop(task: Task, instance: Instance, oracle: Oracle, hessian: Hessian
     oracle = SharedOracle(oracle, task.share) if task.share else oracle
     functions, batches = task.function_names, task.minibatches
     problem = Problem(task.manifold, oracle, hessian, functions, batches, training=task.training)
+    problem = replace(problem, is_robust=task.functions.robust is not None)
     loop = AmplifiedLoop if task.may_underflow else OuterLoop
     return loop(problem, instance.limits, task.method, instance.like)

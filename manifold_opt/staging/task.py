@@ -62,7 +62,9 @@ class Task:
     is_sampled: bool  # whether a step sees only part of the data
     takes_numpy: bool = False  # whether the user's own functions are handed arrays
     share: Share | None = None  # in a group
+    instances: int = 1  # of a batch
     may_underflow: bool = False
+    is_provisional: bool = False  # whether other data may suit a better linear solver
     is_restricted: bool = False  # by fixed= or bounds=, whose tensors are the instance's
     has_bounds: bool = False
     # Only `fit` sets these.
@@ -78,7 +80,7 @@ class Task:
     def hessian(self) -> Hessian:
         if self.in_python and self.needs & (Needs.HESSIAN | Needs.RESIDUALS):
             return Hessian.DIFFERENCES
-        if Needs.RESIDUALS in self.needs:
+        if Needs.RESIDUALS in self.needs and Needs.HESSIAN not in self.needs:
             return Hessian.GAUSS_NEWTON
         return self.functions.hessian if Needs.HESSIAN in self.needs else Hessian.UNUSED
 
@@ -101,7 +103,7 @@ class Task:
             names.VALUES: has_values,
             names.PULL: has_values,
             names.PUSH: has_residuals or (has_values and is_exact),
-            names.CURVATURE: has_values and is_exact,
+            names.CURVATURE: Needs.CONSTRAINTS in self.needs and is_exact,
         }
         return [name for name in wanted if wanted[name]]
 

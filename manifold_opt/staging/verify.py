@@ -309,7 +309,10 @@ def verify_program(
     compare = _comparisons(task, instance, plan.generators)
     no_steps = pack((instance.limits._replace(max_iterations=0), task.method), instance.like)
     start = map_leaves(Tensor.contiguous, probe.point)
-    there = instance._replace(inputs=instance.inputs._replace(start=start, settings=no_steps))
+    inputs = instance.inputs._replace(start=start, settings=no_steps)
+    if not task.training:  # away from a minimum, to solve for a right-hand side may take very long
+        inputs = inputs._replace(given=map_leaves(torch.zeros_like, inputs.given))
+    there = instance._replace(inputs=inputs)
     with (
         compare.draws,
         bound_to(task.oracle(instance, plan.faults), start),

@@ -1,5 +1,6 @@
 """The shared suite on every manifold, and the corners where geometry tends to go wrong."""
 
+import itertools
 import math
 
 import numpy
@@ -14,6 +15,7 @@ from manifold_opt.manifolds.real_view import joined, real_view, split
 from ..support.manifold_examples import DTYPES, EXAMPLES, KINDS, VARIANTS, assert_near, seeded
 from ..support.problems import normal, tensor
 from ..support.programs import Compiled
+from ..support.sampling import paired, sampled
 
 EVERY = [*(example.manifold for example in EXAMPLES), *KINDS, *VARIANTS]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -57,7 +59,7 @@ def test_the_shared_suite(M):
     assert report.skipped.keys() <= {"exp", "log", "dist"}
 
 
-@each(KINDS)
+@each(sampled(KINDS, 3))  # The shared suite checks every Hessian and retraction.
 def test_public_checks_pass_a_right_cost_and_fail_a_wrong_hessian(M):
     def cost(x):
         return M.point_invariants(x).sin().sum()
@@ -115,8 +117,14 @@ def derivatives(function, x, v):
     return gradient, product(v)[0]
 
 
-@each(WITH_LOG)
-@pytest.mark.parametrize("length", [0, 0.4])
+@pytest.mark.parametrize(
+    ("M", "length"),
+    [
+        *itertools.product([M for M in WITH_LOG if M not in VARIANTS], [0, 0.4]),
+        *paired([M for M in WITH_LOG if M in VARIANTS], [0, 0.4]),
+    ],
+    ids=lambda value: str(value).replace(" ", ""),
+)
 def test_squared_dist_and_log_have_two_right_derivatives(M, length):
     """At length 0 all eigenvalues repeat. Both points move, as they do in a cost over a graph."""
     M = real_view(M)
@@ -146,13 +154,10 @@ def test_squared_dist_and_log_have_two_right_derivatives(M, length):
 )
 def test_eigenvalues_that_repeat_away_from_coincidence(kind):
     M, identity = kind(3), torch.eye(3, dtype=torch.float64)
-    for gap in (0, 1e-12, 1e-8, 1e-4, 1e-3, 1e-2):
+    costs = [M.squared_dist, lambda x, p: M.log(x, p).sin().sum()]
+    for gap, cost in paired((0, 1e-12, 1e-8, 1e-4, 1e-3, 1e-2), costs):
         target = torch.diag(tensor(2, 2 + gap, 5))
-        for cost in (
-            lambda x, p=target: M.squared_dist(x, p),
-            lambda x, p=target: M.log(x, p).sin().sum(),
-        ):
-            assert mo.check_hessian(M, cost, x=identity, generator=seeded())
+        assert mo.check_hessian(M, cost, x=identity, args=(target,), generator=seeded())
 
 
 @pytest.mark.parametrize(

@@ -1,288 +1,384 @@
 /* The sparse Cholesky factorisation of J'J, by supernodes and looking left (Ng and Peyton, 1993).
 
-   A node is a block of variables. A clique is a run of rows of J, and the nodes that they touch.
-   A supernode is a run of nodes whose columns of L share their rows, and lie as one dense panel,
-   column by column. Lists of lists are two arrays: where each list begins, and all their items. */
+   elimination.h has the terms. The columns of a supernode lie as one dense panel, each padded to
+   whole vectors. J'J lies node by node, with the blocks of the node and of its later neighbours
+   below each other, each padded to whole quads. */
 
-/* The graph in which two nodes are adjacent if a clique holds both. Without `adjacent` it counts. */
-void find_graph(i64 nodes, const i64 *at_node, const i64 *cliques, const i64 *at_clique,
-                const i64 *members, i64 *seen, i64 *begins, i64 *adjacent) {
-  i64 count = 0;
-  for (i64 a = 0; a < nodes; a++) seen[a] = -1;
-  for (i64 a = 0; a < nodes; a++) {
-    begins[a] = count, seen[a] = a;
-    for (i64 p = at_node[a]; p < at_node[a + 1]; p++)
-      for (i64 q = at_clique[cliques[p]]; q < at_clique[cliques[p] + 1]; q++) {
-        i64 b = members[q];
-        if (seen[b] == a) continue;
-        seen[b] = a;
-        if (adjacent) adjacent[count] = b;
-        count++;
-      }
-  }
-  begins[nodes] = count;
-}
+enum { LANES = VECTOR_BYTES / 8, TALL = LANES == 8 ? 4 : 2, WIDE = 6, QUAD = 4, ROWS_AT_ONCE = 8 };
+VECTOR_TYPE(quad, f64, 8 * QUAD)
+VECTOR_TYPE(two, f64, 16)
+typedef f64 f64_memory;
+#define UNROLLED _Pragma("GCC unroll 8")
+#define PADDED(n, unit) (((n) + (unit) - 1) & -(unit))
 
-/* Gives each node a run of colours, one for each variable, that no neighbour has. */
-i64 colour(i64 nodes, const i64 *begins, const i64 *adjacent, const i64 *sizes, i64 limit,
-           i64 *taken, i64 *first) {
-  i64 count = 0;
-  for (i64 a = 0; a < nodes; a++) {
-    for (i64 p = begins[a]; p < begins[a + 1]; p++)
-      for (i64 b = adjacent[p], k = 0; b < a && k < sizes[b]; k++) taken[first[b] + k] = a + 1;
-    i64 end = 0;
-    for (i64 run = 0; run < sizes[a]; end++) {
-      if (end == limit) return -1;
-      run = taken[end] == a + 1 ? 0 : run + 1;
-    }
-    first[a] = end - sizes[a];
-    if (end > count) count = end;
-  }
-  return count;
-}
-
-/* The elimination tree, and how many rows of L lie below each node. 0 if L has too many entries. */
-i64 eliminate(i64 nodes, const i64 *begins, const i64 *adjacent, const i64 *sizes, i64 limit,
-              i64 *seen, i64 *parent, i64 *below) {
-  i64 entries = 0;
-  for (i64 a = 0; a < nodes; a++) {
-    parent[a] = -1, seen[a] = a, below[a] = 0;
-    for (i64 p = begins[a]; p < begins[a + 1]; p++)
-      for (i64 b = adjacent[p]; b < a && seen[b] != a; b = parent[b]) {
-        if (parent[b] < 0) parent[b] = a;
-        seen[b] = a, below[b] += sizes[a], entries += sizes[a] * sizes[b];
-      }
-    if (entries > limit) return 0;
-  }
-  return 1;
-}
-
-/* Places that put each subtree just before its root, and the last child last. */
-void postorder(i64 nodes, const i64 *parent, i64 *extent, i64 *end, i64 *place) {
-  for (i64 a = 0; a < nodes; a++) {
-    extent[a]++;
-    if (parent[a] >= 0) extent[parent[a]] += extent[a];
-  }
-  for (i64 a = nodes - 1, of_roots = nodes; a >= 0; a--) {
-    i64 *room = parent[a] < 0 ? &of_roots : end + parent[a];
-    end[a] = place[a] = *room - 1;
-    *room -= extent[a];
-  }
-}
-
-/* A node joins the supernode of its last child, unless that would store many zeros. */
-void find_supernodes(i64 nodes, const i64 *parent, const i64 *below, const i64 *sizes, i64 *owner) {
-  for (i64 a = 0, width = 0, zeros = 0, current = -1; a < nodes; a++) {
-    i64 height = sizes[a] + below[a], is_child = a && parent[a - 1] == a;
-    i64 more = is_child ? width * (height - below[a - 1]) : 0;
-    if (is_child && (!more || zeros + more <= 64 + (width + sizes[a]) * (width + height) / 16))
-      zeros += more;
-    else
-      current++, width = zeros = 0;
-    owner[a] = current, width += sizes[a];
-  }
-}
+/* A program calls these through the struct. Its address comes first, then inputs and outputs. */
+typedef void routine(void **p);
 
 struct factor {
-  i64 supernodes, cliques;
-  const i64 *first_column; /* of each supernode */
-  const i64 *at_rows, *at_panel;
-  i64 *rows;           /* of each panel, its own columns first */
-  const i64 *owner;    /* the supernode of each node */
-  const i64 *of_column; /* and of each column */
-  const i64 *columns;  /* the first of each node */
-  const i64 *colours;  /* of each column */
-  const i64 *at_clique, *members, *first_row, *last_row;
-  i64 *places; /* for each pair in a clique: where its block begins in the panels */
-  f64 *panels, *diagonal, *scratch;
+  routine *const *routines;
+  /* What elimination.py has found. */
+  i64 variables, supernodes, cliques, residuals, colour_count, repeat_count;
+  const i64 *column;  /* of each variable */
+  const i64 *colours, *repeats; /* as find_colours gives them */
+  const i64 *columns; /* the first of each node */
+  const i64 *first_node, *at_rows, *rows, *at_panel; /* of each supernode */
+  const i64 *owner;                                  /* the supernode of each column */
+  const i64 *at_later, *later, *offsets;             /* the blocks of J'J, counted in rows */
+  const i64 *at_gram;                                /* of each node */
+  const i64 *at_clique, *members, *first_row, *pairs;
+  /* The numbers. */
+  f64 *products; /* J times the sum of the variables of each colour, and then zeros */
+  f64 *gram, *panels, *diagonal, *inverses /* of L's diagonal */, *vector, *scratch;
   i64 *position, *relative, *waiting, *next, *done;
+  i64 key, stored, is_assembled, is_undamped;
+  f64 least, shift;
 };
 
-static i64 place_of(const struct factor *f, i64 row, i64 node) {
-  i64 s = f->owner[node], low = f->at_rows[s], high = f->at_rows[s + 1], height = high - low;
-  while (high - low > 1) {
-    i64 middle = (low + high) / 2;
-    *(f->rows[middle] <= row ? &low : &high) = middle;
-  }
-  return f->at_panel[s] + (f->columns[node] - f->first_column[s]) * height + low - f->at_rows[s];
+static i64 size_of(const struct factor *f, i64 a) { return f->columns[a + 1] - f->columns[a]; }
+
+static i64 pitch_of(const struct factor *f, i64 a) {
+  return f->offsets[f->at_later[a + 1]] - f->offsets[f->at_later[a]];
 }
 
-void find_rows(struct factor *f, i64 nodes, const i64 *begins, const i64 *adjacent,
-               const i64 *parent /* of each supernode */) {
-  i64 *seen = f->waiting, *end = f->done, *place = f->places;
-  for (i64 s = 0; s < f->supernodes; s++) {
-    end[s] = f->at_rows[s], seen[s] = -1;
-    for (i64 j = f->first_column[s]; j < f->first_column[s + 1]; j++) f->rows[end[s]++] = j;
-  }
-  for (i64 a = 0; a < nodes; a++)
-    for (i64 p = begins[a]; p < begins[a + 1]; p++)
-      for (i64 s = f->owner[adjacent[p]]; s < f->owner[a] && seen[s] != a; s = parent[s]) {
-        seen[s] = a;
-        for (i64 j = f->columns[a]; j < f->columns[a + 1]; j++) f->rows[end[s]++] = j;
-      }
-  for (i64 c = 0; c < f->cliques; c++)
-    for (i64 p = f->at_clique[c]; p < f->at_clique[c + 1]; p++)
-      for (i64 q = p; q < f->at_clique[c + 1]; q++)
-        *place++ = place_of(f, f->columns[f->members[q]], f->members[p]);
+struct panel { f64 *entries; const i64 *rows; i64 first, width, height, pitch; };
+
+static inline struct panel panel_of(const struct factor *f, i64 s) {
+  i64 first = f->columns[f->first_node[s]], height = f->at_rows[s + 1] - f->at_rows[s];
+  return (struct panel){f->panels + f->at_panel[s], f->rows + f->at_rows[s], first,
+                        f->columns[f->first_node[s + 1]] - first, height, PADDED(height, LANES)};
 }
 
-enum { LANES = VECTOR_BYTES / 8, TALL = 2 * LANES, WIDE = 6, ROWS_AT_ONCE = 8 };
-#define UNROLLED _Pragma("GCC unroll 8")
-
-/* Adds one clique's rows to J'J. `products` holds J times the variables of each colour. */
-static void add_rows(const struct factor *f, i64 c, i64 first, i64 count, const f64 *products,
-                     i64 stride, const i64 *place) {
+/* Adds some rows of one clique to J'J. */
+static void add_rows(const struct factor *f, i64 c, i64 first, i64 count, const i64 *pair,
+                     const i64 *colours) {
   const i64 *begin = f->members + f->at_clique[c], *end = f->members + f->at_clique[c + 1];
-  f64 *block = f->scratch; /* column by column */
-  i64 width = 0;
-  for (const i64 *a = begin; a < end; a++) width += f->columns[*a + 1] - f->columns[*a];
-  i64 pitch = width + LANES, k = 0;
-  f64 *sums = block + ROWS_AT_ONCE * pitch;
-  for (const i64 *a = begin; a < end; a++)
-    for (i64 j = f->columns[*a]; j < f->columns[*a + 1]; j++, k++)
-      for (i64 r = 0; r < count; r++)
-        block[r * pitch + k] = products[f->colours[j] * stride + first + r];
-  k = 0;
-  for (const i64 *a = begin; a < end; place += end - a, a++) {
-    i64 s = f->owner[*a], height = f->at_rows[s + 1] - f->at_rows[s], own = k;
-    for (i64 j = 0; j < f->columns[*a + 1] - f->columns[*a]; j++, k++) {
-      for (i64 i = own; i < width; i += LANES) {
-        f64v sum = {0};
-        for (i64 r = 0; r < count; r++)
-          sum += block[r * pitch + k] * LOAD(f64v, block + r * pitch + i);
-        STORE(f64v, sums + i, sum);
-      }
-      const f64 *from = sums + own;
+  f64 *block = f->scratch; /* quad by quad, and in each row by row */
+  for (const i64 *a = begin; a < end; colours += size_of(f, *a++))
+    for (i64 j = 0, last = size_of(f, *a) - 1; j <= last; j += QUAD) {
+      const f64 *from[QUAD];
+      UNROLLED for (int l = 0; l < QUAD; l++)
+        from[l] = f->products + colours[j + l < last ? j + l : last] * f->residuals + first;
+      for (i64 r = 0; r < count; r++, block += QUAD)
+        STORE(quad, block, ((quad){from[0][r], from[1][r], from[2][r], from[3][r]}));
+    }
+  block = f->scratch;
+  for (const i64 *a = begin; a < end; pair += end - a, a++) {
+    i64 size = size_of(f, *a), pitch = pitch_of(f, *a), top = f->offsets[f->at_later[*a]];
+    for (i64 j = 0; j < size; j += QUAD) {
+      const f64 *left = block + j * count, *right = left;
       for (const i64 *b = a; b < end; b++) {
-        f64 *to = f->panels + place[b - a] + j * height;
-        for (i64 i = f->columns[*b + 1] - f->columns[*b]; i--;) *to++ += *from++;
-      }
-    }
-  }
-}
-
-/* The diagonal grows by the share `shift` and by `damping`. Where no row reaches it, it is 1. */
-static void assemble(const struct factor *f, const f64 *products, i64 stride, f64 shift,
-                     const f64 *damping) {
-  __builtin_memset(f->panels, 0, 8 * f->at_panel[f->supernodes]);
-  const i64 *place = f->places;
-  for (i64 c = 0; c < f->cliques; c++) {
-    i64 size = f->at_clique[c + 1] - f->at_clique[c], last = f->last_row[c];
-    for (i64 r = f->first_row[c]; r < last; r += ROWS_AT_ONCE)
-      add_rows(f, c, r, last - r < ROWS_AT_ONCE ? last - r : ROWS_AT_ONCE, products, stride, place);
-    place += size * (size + 1) / 2;
-  }
-  for (i64 s = 0; s < f->supernodes; s++) {
-    f64 *entry = f->panels + f->at_panel[s];
-    for (i64 j = f->first_column[s]; j < f->first_column[s + 1]; j++) {
-      f->diagonal[j] = *entry;
-      *entry = *entry == 0 ? 1 : *entry * (1 + shift) + damping[j];
-      entry += f->at_rows[s + 1] - f->at_rows[s] + 1;
-    }
-  }
-}
-
-/* Subtracts A B' from `target`, where A is m by k and B its first n rows. Row i goes to `at[i]`. */
-static void update(const f64 *a, i64 stride, i64 m, i64 n, i64 k, f64 *target, i64 height,
-                   const i64 *at) {
-  for (i64 j = 0; j < n; j += WIDE)
-    for (i64 i = j, wide = n - j < WIDE ? n - j : WIDE; i < m; i += TALL) {
-      f64v upper[WIDE] = {0}, lower[WIDE] = {0};
-      for (const f64 *column = a; column < a + k * stride; column += stride) {
-        f64v top = LOAD(f64v, column + i), bottom = LOAD(f64v, column + i + LANES);
-        UNROLLED for (int c = 0; c < WIDE; c++)
-          upper[c] += top * column[j + c], lower[c] += bottom * column[j + c];
-      }
-      f64 tile[WIDE][TALL] ALIGNED;
-      UNROLLED for (int c = 0; c < WIDE; c++)
-        STORE(f64v, tile[c], upper[c]), STORE(f64v, tile[c] + LANES, lower[c]);
-      for (i64 r = 0; r < TALL && i + r < m; r += LANES) {
-        const i64 *row = at + i + r, count = m - i - r < LANES ? m - i - r : LANES;
-        int is_run = count == LANES && row[LANES - 1] - row[0] == LANES - 1;
-        for (i64 c = 0; c < wide; c++) {
-          f64 *to = target + at[j + c] * height;
-          if (is_run)
-            STORE(f64v, to + *row, LOAD(f64v, to + *row) - LOAD(f64v, tile[c] + r));
-          else
-            for (i64 l = 0; l < count; l++) to[row[l]] -= tile[c][r + l];
+        f64 *to = f->gram + f->at_gram[*a] + j * pitch + f->offsets[pair[b - a]] - top;
+        for (i64 i = b == a ? j : 0; i < size_of(f, *b); i += QUAD, right += QUAD * count) {
+          quad sums[QUAD] = {0};
+          for (i64 r = 0; r < QUAD * count; r += QUAD)
+            UNROLLED for (int l = 0; l < QUAD; l++) sums[l] += left[r + l] * LOAD(quad, right + r);
+          UNROLLED for (int l = 0; l < QUAD; l++)
+            if (j + l < size) STORE(quad, to + l * pitch + i, LOAD(quad, to + l * pitch + i) + sums[l]);
         }
       }
     }
+    block += PADDED(size, QUAD) * count;
+  }
 }
 
-static void subtract_multiple(f64 *to, f64 factor, const f64 *from, i64 count) {
-  i64 i = 0;
-  for (; i + LANES <= count; i += LANES)
-    STORE(f64v, to + i, LOAD(f64v, to + i) - factor * LOAD(f64v, from + i));
-  for (; i < count; i++) to[i] -= factor * from[i];
+static void find_gram(const struct factor *f) {
+  __builtin_memset(f->gram, 0, 8 * f->at_gram[f->first_node[f->supernodes]]);
+  for (const i64 *repeat = f->repeats; repeat < f->repeats + 3 * f->repeat_count; repeat += 3)
+    EACH(r, f->first_row, *repeat)
+      f->products[repeat[1] * f->residuals + r] += f->products[repeat[2] * f->residuals + r];
+  const i64 *pair = f->pairs, *colours = f->colours;
+  for (i64 c = 0; c < f->cliques; c++) {
+    i64 size = f->at_clique[c + 1] - f->at_clique[c], last = f->first_row[c + 1];
+    for (i64 r = f->first_row[c]; r < last; r += ROWS_AT_ONCE)
+      add_rows(f, c, r, last - r < ROWS_AT_ONCE ? last - r : ROWS_AT_ONCE, pair, colours);
+    EACH(q, f->at_clique, c) colours += size_of(f, f->members[q]);
+    pair += size * (size + 1) / 2;
+  }
+}
+
+/* Subtracts a tile of A B' from `target`, where B is rows j.. of A. Row i goes to `at[i]`. */
+static inline __attribute__((always_inline)) void
+update_tile(int tall, const f64 *a, i64 stride, i64 m, i64 n, i64 k, i64 i, i64 j, f64 *target,
+            i64 pitch, const i64 *at) {
+  f64v sums[TALL][WIDE];
+  UNROLLED for (int v = 0; v < tall; v++) UNROLLED for (int c = 0; c < WIDE; c++) sums[v][c] = (f64v){0};
+  for (const f64 *column = a; column < a + k * stride; column += stride) {
+    f64v left[TALL];
+    UNROLLED for (int v = 0; v < tall; v++) left[v] = LOAD(f64v, column + i + v * LANES);
+    UNROLLED for (int c = 0; c < WIDE; c++)
+      UNROLLED for (int v = 0; v < tall; v++) sums[v][c] += left[v] * column[j + c];
+  }
+  f64 tile[WIDE][TALL * LANES] ALIGNED;
+  UNROLLED for (int v = 0; v < tall; v++)
+    UNROLLED for (int c = 0; c < WIDE; c++) STORE(f64v, tile[c] + v * LANES, sums[v][c]);
+  f64 *to[WIDE];
+  i64 wide = n - j < WIDE ? n - j : WIDE, count = m - i < tall * LANES ? m - i : tall * LANES;
+  UNROLLED for (int c = 0; c < WIDE; c++) to[c] = target + at[c < wide ? j + c : j] * pitch;
+  for (i64 r = 0; r < count;) {
+    i64 row = at[i + r];
+#define SUBTRACT(T, lanes) \
+  if (r + lanes <= count && at[i + r + lanes - 1] == row + lanes - 1) { \
+    UNROLLED for (int c = 0; c < WIDE; c++) \
+      if (c < wide) STORE(T, to[c] + row, LOAD(T, to[c] + row) - LOAD(T, tile[c] + r)); \
+    r += lanes; \
+    continue; \
+  }
+    SUBTRACT(f64v, LANES) SUBTRACT(quad, QUAD) SUBTRACT(two, 2) SUBTRACT(f64, 1)
+  }
+}
+
+/* Subtracts the lower part of A B' from `target`, where A is m by k and B its first n rows. */
+static void update(const f64 *a, i64 stride, i64 m, i64 n, i64 k, f64 *target, i64 pitch,
+                   const i64 *at) {
+  for (i64 i = 0, tall; i < m; i += tall * LANES) {
+    tall = m - i > (TALL - 1) * LANES ? TALL : m - i > LANES ? 2 : 1;
+    for (i64 j = 0; j < n && j < i + tall * LANES; j += WIDE)
+      if (tall == TALL) update_tile(TALL, a, stride, m, n, k, i, j, target, pitch, at);
+      else if (tall == 2) update_tile(2, a, stride, m, n, k, i, j, target, pitch, at);
+      else update_tile(1, a, stride, m, n, k, i, j, target, pitch, at);
+  }
 }
 
 /* Supernode s waits for the one that owns its row number `done`. */
 static void enqueue(const struct factor *f, i64 s, i64 done) {
   if (f->at_rows[s] + (f->done[s] = done) == f->at_rows[s + 1]) return;
-  i64 *first = f->waiting + f->of_column[f->rows[f->at_rows[s] + done]];
+  i64 *first = f->waiting + f->owner[f->rows[f->at_rows[s] + done]];
   f->next[s] = *first, *first = s;
 }
 
-/* Leaves the least pivot, as a share of its diagonal entry, in `least`. 0 if one is not positive. */
-i64 factorise(const struct factor *f, const f64 *products, i64 stride, f64 shift,
-              const f64 *damping, f64 *least) {
-  assemble(f, products, stride, shift, damping);
-  *least = 1;
+/* The diagonal grows by the share `shift` and by `damping`. Where no row reaches it, it is 1. */
+static void fill_panel(const struct factor *f, i64 s, const f64 *damping) {
+  struct panel p = panel_of(f, s);
+  __builtin_memset(p.entries, 0, 8 * p.pitch * p.width);
+  for (i64 i = 0; i < p.height; i++) f->position[p.rows[i]] = i;
+  EACH(a, f->first_node, s) {
+    const f64 *from = f->gram + f->at_gram[a];
+    EACH(j, f->columns, a) {
+      f64 *to = p.entries + (j - p.first) * p.pitch, own = f->diagonal[j];
+      EACH(q, f->at_later, a) {
+        i64 size = size_of(f, f->later[q]), row = f->position[f->columns[f->later[q]]];
+        for (i64 i = 0; i < size; i++) to[row + i] = from[i];
+        from += PADDED(size, QUAD);
+      }
+      to[j - p.first] = own == 0 ? 1 : own * (1 + f->shift) + damping[j];
+    }
+  }
+}
+
+/* Leaves the least pivot, as a share of its diagonal entry. 0 if one is not positive. */
+static int factorise_once(struct factor *f, const f64 *damping) {
+  f->least = 1;
   for (i64 s = 0; s < f->supernodes; s++) f->waiting[s] = -1;
   for (i64 s = 0; s < f->supernodes; s++) {
-    const i64 *rows = f->rows + f->at_rows[s], first = f->first_column[s];
-    i64 height = f->at_rows[s + 1] - f->at_rows[s], width = f->first_column[s + 1] - first;
-    f64 *panel = f->panels + f->at_panel[s];
-    for (i64 i = 0; i < height; i++) f->position[rows[i]] = i;
+    struct panel p = panel_of(f, s);
+    fill_panel(f, s, damping);
     for (i64 d = f->waiting[s], later; d >= 0; d = later) {
-      const i64 *theirs = f->rows + f->at_rows[d] + f->done[d];
-      i64 stride = f->at_rows[d + 1] - f->at_rows[d], m = stride - f->done[d], n = 0;
-      for (i64 i = 0; i < m; i++) n += (f->relative[i] = f->position[theirs[i]]) < width;
-      update(f->panels + f->at_panel[d] + f->done[d], stride, m, n,
-             f->first_column[d + 1] - f->first_column[d], panel, height, f->relative);
+      struct panel earlier = panel_of(f, d);
+      i64 done = f->done[d], m = earlier.height - done, n = 0;
+      for (i64 i = 0; i < m; i++)
+        n += (f->relative[i] = f->position[earlier.rows[done + i]]) < p.width;
+      update(earlier.entries + done, earlier.pitch, m, n, earlier.width, p.entries, p.pitch,
+             f->relative);
       later = f->next[d];
-      enqueue(f, d, f->done[d] + n);
+      enqueue(f, d, done + n);
     }
-    for (i64 i = 0; i < height; i++) f->relative[i] = i;
-    for (i64 j = 0; j < width; j++) {
-      f64 *column = panel + j * height;
+    for (i64 i = 0; p.width > WIDE && i < p.height; i++) f->relative[i] = i;
+    for (i64 j = 0; j < p.width; j++) {
+      f64 *column = p.entries + j * p.pitch, *block = column - j % WIDE * p.pitch;
       if (j && j % WIDE == 0)
-        update(panel + j, height, height - j, width - j < WIDE ? width - j : WIDE, j, panel, height,
-               f->relative + j);
-      for (const f64 *left = column - j % WIDE * height; left < column; left += height)
-        subtract_multiple(column + j, left[j], left + j, height - j);
-      if (!(column[j] > 0)) return 0;
-      if (column[j] < *least * f->diagonal[first + j]) *least = column[j] / f->diagonal[first + j];
-      f64 inverse = 1 / __builtin_sqrt(column[j]);
-#pragma omp simd
-      for (i64 i = j; i < height; i++) column[i] *= inverse;
+        update(p.entries + j, p.pitch, p.height - j, p.width - j < WIDE ? p.width - j : WIDE, j,
+               p.entries, p.pitch, f->relative + j);
+      f64 pivot = column[j], own = f->diagonal[p.first + j];
+      for (const f64 *left = block; left < column; left += p.pitch) pivot -= left[j] * left[j];
+      if (!(pivot > 0)) return 0;
+      if (pivot < f->least * own) f->least = pivot / own;
+      f64 inverse = f->inverses[p.first + j] = 1 / __builtin_sqrt(pivot);
+      for (i64 i = j & -LANES; i < p.pitch; i += LANES) {
+        f64v sum = LOAD(f64v, column + i);
+        for (const f64 *left = block; left < column; left += p.pitch)
+          sum -= left[j] * LOAD(f64v, left + i);
+        STORE(f64v, column + i, sum * inverse);
+      }
+      for (i64 i = j & -LANES; i <= j; i++) column[i] = 0; /* so that a solve takes whole vectors */
     }
-    enqueue(f, s, width);
+    enqueue(f, s, p.width);
   }
   return 1;
 }
 
-/* Overwrites x by the solution y of LL'y = x. */
-void solve(const struct factor *f, f64 *x) {
-  for (i64 pass = 0; pass < 2 * f->supernodes; pass++) {
-    i64 is_forward = pass < f->supernodes, s = is_forward ? pass : 2 * f->supernodes - 1 - pass;
-    const i64 *rows = f->rows + f->at_rows[s], height = f->at_rows[s + 1] - f->at_rows[s];
-    i64 width = f->first_column[s + 1] - f->first_column[s];
-    f64 *panel = f->panels + f->at_panel[s], *y = f->scratch;
-    for (i64 i = 0; i < height; i++) y[i] = x[rows[i]];
-    for (i64 j = 0; is_forward && j < width; j++) {
-      const f64 *column = panel + j * height;
-      y[j] /= column[j];
-      subtract_multiple(y + j + 1, y[j], column + j + 1, height - j - 1);
+static inline f64 dot(const f64 *a, const f64 *b, i64 from, i64 end) {
+  f64v sums = {0};
+  for (i64 i = from & -LANES; i < end; i += LANES) sums += LOAD(f64v, a + i) * LOAD(f64v, b + i);
+  f64v_half half = LOAD(f64v_half, &sums) + LOAD(f64v_half, (f64 *)&sums + LANES / 2);
+  f64 sum = half[0];
+  UNROLLED for (int l = 1; l < LANES / 2; l++) sum += half[l];
+  return sum;
+}
+
+/* The panel's share of solving L y = b, from its column `from` on. */
+static inline void forward(const struct factor *f, struct panel p, i64 from, f64 *y) {
+  for (i64 j = from; j < p.width; j++) {
+    const f64 *column = p.entries + j * p.pitch;
+    f64 found = y[j] * f->inverses[p.first + j];
+    for (i64 i = j & -LANES; i < p.pitch; i += LANES)
+      STORE(f64v, y + i, LOAD(f64v, y + i) - found * LOAD(f64v, column + i));
+  }
+  for (i64 j = from; j < p.width; j++) y[j] *= f->inverses[p.first + j];
+}
+
+/* The routines. */
+
+#define FACTOR struct factor *f = *(struct factor **)p[0]
+
+/* How many products it needs for the Jacobian that a key stands for: none if it has them. */
+static void begin(void **p) {
+  FACTOR;
+  i64 key = 0;
+  for (i64 i = 0; i < *(i64 *)p[2]; i++) key += mixed(mixed(i + 1) ^ ((i64 *)p[1])[i]);
+  if (key != f->key) f->key = key, f->stored = f->is_assembled = 0;
+  *(i64 *)p[3] = f->stored == f->colour_count ? 0 : f->colour_count;
+}
+
+static void store(void **p) {
+  FACTOR;
+  __builtin_memcpy(f->products + *(i64 *)p[1] * f->residuals, p[2], 8 * f->residuals);
+  *(i64 *)p[3] = f->stored = *(i64 *)p[1] + 1;
+}
+
+/* Gives the diagonal of J'J. */
+static void assemble(void **p) {
+  FACTOR;
+  if (!f->is_assembled) {
+    if (f->residuals) find_gram(f);
+    for (i64 a = 0; a < f->first_node[f->supernodes]; a++)
+      EACH(j, f->columns, a)
+        f->diagonal[j] = f->gram[f->at_gram[a] + (j - f->columns[a]) * (pitch_of(f, a) + 1)];
+    f->is_assembled = 1, f->is_undamped = 0;
+  }
+  for (i64 v = 0; v < f->variables; v++) ((f64 *)p[2])[v] = f->diagonal[f->column[v]];
+}
+
+/* Takes a share of the diagonal, raised until it works, and a vector to add. Gives that share and
+   the least pivot, which is 0 on failure. */
+static void factorise(void **p) {
+  FACTOR;
+  i64 is_undamped = 1, is_finite = 1;
+  for (i64 v = 0; v < f->variables; v++) {
+    is_undamped &= (f->vector[f->column[v]] = ((f64 *)p[3])[v]) == 0;
+    is_finite &= __builtin_isfinite(f->diagonal[v] + ((f64 *)p[3])[v]);
+  }
+  if (!(is_undamped && f->is_undamped && f->shift >= *(f64 *)p[2]))
+    for (f->shift = *(f64 *)p[2]; !(is_finite && factorise_once(f, f->vector)); f->shift *= 16)
+      if (!is_finite || !(0 < f->shift && f->shift < 1)) {
+        f->least = 0;
+        break;
+      }
+  f->is_undamped = is_undamped;
+  *(f64 *)p[4] = f->shift, *(f64 *)p[5] = f->least;
+}
+
+/* The x with LL'x = b, or NaN if the factorisation has failed. */
+static void solve(void **p) {
+  FACTOR;
+  f64 *x = f->vector, *y = f->scratch;
+  for (i64 v = 0; v < f->variables; v++) x[f->column[v]] = ((f64 *)p[2])[v];
+  for (i64 pass = 0; f->least && pass < 2 * f->supernodes; pass++) {
+    i64 is_forward = pass < f->supernodes;
+    struct panel s = panel_of(f, is_forward ? pass : 2 * f->supernodes - 1 - pass);
+    STORE(f64v, y + s.pitch - LANES, (f64v){0});
+    for (i64 i = 0; i < s.height; i++) y[i] = x[s.rows[i]];
+    if (is_forward) forward(f, s, 0, y);
+    for (i64 j = s.width - 1; !is_forward && j >= 0; j--)
+      y[j] = (y[j] - dot(s.entries + j * s.pitch, y, j, s.pitch)) * f->inverses[s.first + j];
+    for (i64 i = 0; i < (is_forward ? s.height : s.width); i++) x[s.rows[i]] = y[i];
+  }
+  for (i64 v = 0; v < f->variables; v++)
+    ((f64 *)p[3])[v] = f->least ? x[f->column[v]] : __builtin_nan("");
+}
+
+/* The sum of the squares of Jv, which is free of the roundoff in J'J. */
+static void squares(void **p) {
+  FACTOR;
+  f64 *v = f->vector, total = 0;
+  for (i64 i = 0; i < f->variables; i++) v[f->column[i]] = ((f64 *)p[2])[i];
+  const i64 *colours = f->colours, *next;
+  for (i64 c = 0; c < f->cliques; c++, colours = next) {
+    i64 r = f->first_row[c];
+    do {
+      f64v sums = {0};
+      next = colours;
+      EACH(q, f->at_clique, c) EACH(j, f->columns, f->members[q])
+        sums += v[j] * LOAD(f64v, f->products + *next++ * f->residuals + r);
+      for (i64 l = 0; l < LANES && r + l < f->first_row[c + 1]; l++) total += sums[l] * sums[l];
+    } while ((r += LANES) < f->first_row[c + 1]);
+  }
+  *(f64 *)p[3] = total;
+}
+
+static routine *const routines[] = {begin, store, assemble, factorise, solve, squares};
+
+i64 routine_table(void) { return (i64)routines; }
+
+void call_routine(i64 number, void **p) { routines[number](p); }
+
+/* Both of these overwrite the factor. */
+
+/* Leaves those entries of the inverse of LL' that L has, in each supernode that `is_wanted` and in
+   all above it (Takahashi, Fagan and Chin, 1973). `front` has room for the tallest one, squared. */
+void invert(struct factor *f, u8 *is_wanted, f64 *front) {
+  f->is_undamped = 0;
+  for (i64 s = 0; s < f->supernodes; s++) {
+    struct panel p = panel_of(f, s);
+    if (is_wanted[s] && p.width < p.height) is_wanted[f->owner[p.rows[p.width]]] = 1;
+  }
+  for (i64 s = f->supernodes - 1; s >= 0; s--) {
+    struct panel p = panel_of(f, s), above = {0};
+    if (!is_wanted[s]) continue;
+    __builtin_memset(front, 0, 8 * p.height * p.pitch);
+    for (i64 j = p.width; j < p.height; j++) {
+      if (p.rows[j] >= above.first + above.width) {
+        above = panel_of(f, f->owner[p.rows[j]]);
+        for (i64 i = 0; i < above.height; i++) f->position[above.rows[i]] = i;
+      }
+      const f64 *column = above.entries + (p.rows[j] - above.first) * above.pitch;
+      for (i64 i = j; i < p.height; i++)
+        front[j * p.pitch + i] = front[i * p.pitch + j] = column[f->position[p.rows[i]]];
     }
-    for (i64 j = width - 1; !is_forward && j >= 0; j--) {
-      const f64 *column = panel + j * height;
-      f64 sum = 0;
-#pragma omp simd reduction(+ : sum)
-      for (i64 i = j + 1; i < height; i++) sum += column[i] * y[i];
-      y[j] = (y[j] - sum) / column[j];
+    for (i64 j = p.width - 1; j >= 0; j--) {
+      f64 *column = p.entries + j * p.pitch, *z = front + j * p.pitch;
+      f64 inverse = f->inverses[p.first + j];
+      for (i64 i = j + 1; i < p.height; i++)
+        z[i] = front[i * p.pitch + j] = -inverse * dot(front + i * p.pitch, column, j, p.pitch);
+      z[j] = inverse * (inverse - dot(z, column, j, p.pitch));
+      __builtin_memcpy(column + j, z + j, 8 * (p.height - j));
     }
-    for (i64 i = 0; i < (is_forward ? height : width); i++) x[rows[i]] = y[i];
+  }
+}
+
+/* The entry of a panel at each row and column, where no row is above its column, or NaN. */
+void entries_at(const struct factor *f, i64 count, const i64 *rows, const i64 *columns, f64 *found) {
+  for (i64 k = 0; k < count; k++) {
+    struct panel p = panel_of(f, f->owner[columns[k]]);
+    i64 low = 0;
+    for (i64 high = p.height; high - low > 1;) {
+      i64 middle = (low + high) / 2;
+      *(p.rows[middle] <= rows[k] ? &low : &high) = middle;
+    }
+    f64 entry = p.entries[(columns[k] - p.first) * p.pitch + low];
+    found[k] = p.rows[low] == rows[k] ? entry : __builtin_nan("");
+  }
+}
+
+/* Leaves in each panel the matrix by which its share of solving L y = b multiplies b. */
+void invert_panels(struct factor *f) {
+  f->is_undamped = 0;
+  for (i64 s = 0; s < f->supernodes; s++) {
+    struct panel p = panel_of(f, s);
+    for (i64 j = 0; j < p.width; j++) {
+      __builtin_memset(f->scratch, 0, 8 * p.pitch);
+      f->scratch[j] = 1;
+      forward(f, p, j, f->scratch);
+      __builtin_memcpy(p.entries + j * p.pitch, f->scratch, 8 * p.pitch);
+    }
   }
 }

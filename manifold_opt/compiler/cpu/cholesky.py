@@ -1,198 +1,166 @@
-"""`NormalEquations`: the sparse factorisation of JᵀJ for one pattern of J, by cholesky.h.
+"""`Factor`: the numbers of one sparse Cholesky factorisation, which cholesky.h works on.
 
-The pattern is analysed once. Each factorisation then takes the products of J with a few sums of
-unit vectors, no two of which meet in a row (Curtis, Powell and Reid, 1974). problem/sparsity.py
-supplies both. The C is the same for all problems, so a new pattern compiles nothing.
+A program holds a factor by its `handle`, and calls the `Routine`s of cholesky.h with that. On the
+native back end they are calls from C to C. problem/sparsity.py makes such programs.
 """
 
-import ctypes
-import functools
-from typing import Any, NamedTuple
+import dataclasses
+import enum
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from ..trace.dependence import NotSparse
-from .source import header
-from .target import this_cpu
-from .toolchain import Library
+from ..ir.evaluate import evaluator
+from ..ir.program import Node, Value
+from ..loops.arrays import Array
+from ..loops.schedule import Schedule
+from ..loops.steps import Callback, Kernel
+from ..windows import Shape, whole
+from .elimination import Elimination, Graph, Integers, call, zeros
 
-Integers = NDArray[numpy.int64]
 Reals = NDArray[numpy.float64]
 
-MAX_ENTRIES = 2**28
-"""Of the factor, and of the products: 2 GB each."""
+SPARSE_ANALYSIS, SPARSE_SOLVER = "the sparse solver's analysis", "the sparse solver"
+"""The names of the node that gives a handle, and of those that use it."""
+SPARSE_REFUSAL = "the sparse solver's refusal"
+"""That of one which raises `NotSparse`."""
 
-_MAX_COLOURS = 1024
-_OVERREAD = 32  # entries, by which whole vectors may pass the end of an array
-
-
-@functools.cache
-def _library() -> Library:
-    target = this_cpu()
-    parts = f"#define VECTOR_BYTES {target.vector_bytes}", header("vectors.h"), header("cholesky.h")
-    return Library("\n".join(parts), target)
+_OVERREAD = 64  # entries, by which whole vectors may pass the end of an array
+_WORK_OF_A_ROUTINE = 10**6
 
 
-def _call(name: str, *arguments: Any) -> int:
-    def in_c(argument: Any) -> Any:
-        if isinstance(argument, numpy.ndarray):
-            return ctypes.c_void_p(argument.ctypes.data)
-        if isinstance(argument, float):
-            return ctypes.c_double(argument)
-        return None if argument is None else ctypes.c_int64(argument)
+class Routines(enum.IntEnum):
+    """As cholesky.h lists them."""
 
-    return int(_library().function(name)(*map(in_c, arguments)))
+    BEGIN, STORE, ASSEMBLE, FACTORISE, SOLVE, SQUARES = range(6)
 
 
-def _zeros(count: int) -> Integers:
-    return numpy.zeros(count, numpy.int64)
+@dataclasses.dataclass(frozen=True)
+class Routine:
+    """A function of a handle and of contiguous tensors, which reads and changes the factor."""
+
+    number: Routines
+    results: tuple[tuple[Shape, torch.dtype], ...]
+
+    def __call__(self, handle: Tensor, *arguments: Tensor) -> list[Tensor]:
+        assert "factor" in vars(handle), "only the handle itself keeps its factor alive"
+        results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self.results]
+        tensors = [handle, *(x.cpu().contiguous() for x in arguments), *results]
+        call("call_routine", self.number, numpy.array([x.data_ptr() for x in tensors]))
+        return results
 
 
-def _begins(lengths: Any) -> Integers:
-    return numpy.concatenate([_zeros(1), numpy.cumsum(lengths, dtype=numpy.int64)])
+def lower_analysis(schedule: Schedule, node: Node, *inputs: Array | Value) -> list[Array]:
+    """The run holds on to the handle itself, besides its copy in an array."""
+    outputs, analyse = list(map(schedule.allocate_result, node.outputs)), evaluator(node)
+
+    def function(*tensors: Tensor) -> list[Tensor]:
+        return [*(results := analyse(*tensors)), results[0]]
+
+    schedule.add(Callback(node, function, [*inputs], [*outputs, node.outputs[0]]))
+    return outputs
 
 
-class _Lists(NamedTuple):
-    begins: Integers
-    items: Integers
-
-    @property
-    def lengths(self) -> Integers:
-        return numpy.diff(self.begins)
-
-    @property
-    def owners(self) -> Integers:
-        """The list of each item."""
-        return numpy.repeat(numpy.arange(len(self.begins) - 1), self.lengths)
-
-    def only(self, is_kept: Any) -> "_Lists":
-        return _Lists(_begins(is_kept)[self.begins], self.items[is_kept])
+def lower_routine(schedule: Schedule, node: Node, *inputs: Array) -> list[Array]:
+    routine = node.attribute.function
+    plain = [x if x.strides == whole(x.shape).strides else schedule.row_major(x) for x in inputs]
+    outputs = [schedule.allocate(value.shape, value.dtype) for value in node.outputs]
+    lines = [f"(**(void (****)(void **))p[0])[{routine.number.value}](p);"]
+    # To write the handle keeps the routines in order.
+    schedule.add(Kernel(lines, [*plain, *outputs], plain, [plain[0], *outputs], _WORK_OF_A_ROUTINE))
+    return outputs
 
 
-def _graph(cliques: _Lists, nodes: int) -> _Lists:
-    at_node = _begins(numpy.bincount(cliques.items, minlength=nodes))
-    of_nodes = at_node, cliques.owners[numpy.argsort(cliques.items, kind="stable")]
-    given = nodes, *of_nodes, *cliques, _zeros(nodes), (begins := _zeros(nodes + 1))
-    _call("find_graph", *given, None)
-    _call("find_graph", *given, adjacent := _zeros(begins[-1]))
-    return _Lists(begins, adjacent)
+def _aligned(count: int) -> Reals:
+    memory = numpy.zeros(count + 2 * _OVERREAD)
+    return memory[-memory.ctypes.data // 8 % 8 :]
 
 
-def _ordering(graph: _Lists, sizes: Integers) -> Integers:
-    """Landmarks first, and the rest by nested dissection. Gives the place of each node.
-
-    A landmark has at most half the neighbours that each of those has, so no two are adjacent.
-    """
-    import pymetis  # only here, since few solves need it
-
-    nodes, owners, degrees = len(sizes), graph.owners, graph.lengths
-    rivals = numpy.bincount(owners, 2 * degrees[owners] > degrees[graph.items], nodes)
-    first, rest = numpy.flatnonzero(rivals == 0), numpy.flatnonzero(rivals)
-    if len(first):
-        # To eliminate a landmark joins its neighbours. Each other edge is a clique of two.
-        joined, is_left = graph.only(rivals[owners] == 0), rivals[owners] * rivals[graph.items] > 0
-        pairs = numpy.stack([owners[is_left], graph.items[is_left]], 1).ravel()
-        begins = _begins(numpy.concatenate([joined.lengths, numpy.full(len(pairs) // 2, 2)]))
-        items = _begins(rivals > 0)[numpy.concatenate([joined.items, pairs])]
-        graph = _graph(_Lists(begins, items), len(rest))
-    if len(graph.items):
-        adjacency = pymetis.CSRAdjacency(*graph)
-        rest = rest[numpy.asarray(pymetis.nested_dissection(adjacency)[0])]
-    return numpy.argsort(numpy.concatenate([first, rest]))
-
-
-def _renumbered(graph: _Lists, places: Integers) -> _Lists:
-    order = numpy.argsort(places)
-    begins = _begins(lengths := graph.lengths[order])
-    taken = numpy.arange(begins[-1]) + numpy.repeat(graph.begins[order] - begins[:-1], lengths)
-    return _Lists(begins, places[graph.items[taken]])
-
-
-class NormalEquations:
-    def __init__(self, pattern: NDArray[numpy.int32], sizes: Integers) -> None:
-        """`pattern` is as `dependence` gives it. `sizes` are the numbers of variables by block."""
-        nodes, count = len(sizes), len(pattern)
-        starts = numpy.flatnonzero(numpy.r_[True, (pattern[1:] != pattern[:-1]).any(1)])
-        runs = pattern[starts].astype(numpy.int64) - 1
-        cliques = _Lists(_begins((runs >= 0).sum(1)), runs[runs >= 0])
-        graph = _graph(cliques, nodes)
-        limit, first = min(_MAX_COLOURS, MAX_ENTRIES // count), _zeros(nodes)
-        passes = _call("colour", nodes, *graph, sizes, limit, _zeros(limit), first)
-        if passes < 0:
-            raise NotSparse(f"their Jacobian would take more than {limit:,} products")
-        within = numpy.arange(sizes.sum()) - numpy.repeat(_begins(sizes)[:-1], sizes)
-        self.colours: Integers = numpy.repeat(first, sizes) + within
-        """Of each variable. Row k of `products` must be J times the sum of those of colour k."""
-        self.products: Reals = numpy.zeros((passes, count))
-        self.jacobian_entries = int(numpy.r_[0, sizes][pattern].sum())
-
-        places = _ordering(graph, sizes)
-        parent, below = _zeros(nodes), _zeros(nodes)
-        in_order = nodes, *_renumbered(graph, places), sizes[numpy.argsort(places)]
-        if not _call("eliminate", *in_order, MAX_ENTRIES, _zeros(nodes), parent, below):
-            raise NotSparse(f"the factor of JᵀJ would take over {8 * MAX_ENTRIES // 2**30} GB")
-        _call("postorder", nodes, parent, _zeros(nodes), _zeros(nodes), later := _zeros(nodes))
-        order, places = numpy.argsort(later), later[places]
-        parent = numpy.r_[later, -1][parent[order]]
-        own_sizes = sizes[numpy.argsort(places)]
-        self._column = numpy.repeat(_begins(own_sizes)[places], sizes) + within  # of each variable
-        runs = numpy.sort(numpy.r_[places, -1][runs], 1)
-        cliques = cliques._replace(items=runs[runs >= 0])
-        rows = starts, numpy.r_[starts[1:], count]
-        self._lay_out(_renumbered(graph, places), own_sizes, parent, below[order], cliques, rows)
-
-    def _lay_out(
-        self,
-        graph: _Lists,
-        sizes: Integers,
-        parent: Integers,
-        below: Integers,
-        cliques: _Lists,
-        rows: tuple[Integers, Integers],
-    ) -> None:
-        """Fills `struct factor`."""
-        nodes, columns = len(sizes), _begins(sizes)
-        _call("find_supernodes", nodes, parent, below, sizes, owner := _zeros(nodes))
-        last = numpy.flatnonzero(numpy.r_[numpy.diff(owner), 1])
-        first_column = numpy.r_[0, columns[last + 1]]
-        widths, count, total = numpy.diff(first_column), len(last), int(columns[-1])
-        heights = widths + below[last]
-        at_rows, at_panel = _begins(heights), _begins(widths * heights)
-        self.operations = float(((heights**3.0 - below[last] ** 3.0) / 3).sum())
-        self.factor_entries = int(at_panel[-1])
-        self._diagonal, colours = numpy.zeros(total), _zeros(total)
-        colours[self._column] = self.colours
-        widest = int(cliques.lengths.max() * sizes.max())
-        self._arrays = [
-            *(first_column, at_rows, at_panel, _zeros(at_rows[-1])),
-            *(owner, numpy.repeat(owner, sizes), columns, colours, *cliques, *rows),
-            _zeros((cliques.lengths * (cliques.lengths + 1) // 2).sum()),
-            *(numpy.zeros(self.factor_entries + _OVERREAD), self._diagonal),
-            numpy.zeros(max(heights.max(), 9 * (widest + _OVERREAD))),
-            *map(_zeros, (total, total, count, count, count)),
+class Factor:
+    def __init__(self, graph: Graph, elimination: Elimination) -> None:
+        self._layout = e = elimination
+        count, supernodes = len(e.column), len(e.widths)
+        products = int(graph.colours.max()) + 1 if graph.residuals else 0
+        widest = numpy.bincount(e.cliques.owners, e.sizes[e.cliques.items] + 3).max()
+        self._gram, self._panels = _aligned(e.at_gram[-1]), _aligned(e.at_panel[-1])
+        self._arrays: list[NDArray[Any]] = [
+            *(
+                e.column,
+                e.colours,
+                e.repeats,
+                e.columns,
+                e.first_node,
+                *e.rows,
+                e.at_panel,
+                e.owner,
+            ),
+            *(*e.later, e.offsets, e.at_gram, *e.cliques, graph.first_rows, e.pairs),
+            *(_aligned((products + 1) * graph.residuals), self._gram, self._panels),
+            *map(_aligned, (count, count, count, max(e.pitches.max(), 8 * int(widest)))),
+            *map(zeros, (count, count, supernodes, supernodes, supernodes)),
         ]
+        sizes = count, supernodes, e.cliques.size, graph.residuals, products, len(e.repeats) // 3
         addresses = (array.ctypes.data for array in self._arrays)
-        self._factor = numpy.array([count, len(rows[0]), *addresses], numpy.int64)
-        _call("find_rows", self._factor, nodes, *graph, numpy.r_[owner, -1][parent[last]])
+        self._struct = numpy.array([call("routine_table"), *sizes, *addresses, *[0] * 6])
 
-    def factorise(self, shift: float, damping: Reals | float = 0.0) -> float:
-        """JᵀJ + shift·diag(JᵀJ) + diag(damping).
+    def handle(self) -> Tensor:
+        """An address, which keeps this object alive."""
+        handle = torch.from_numpy(numpy.array(self._struct.ctypes.data))
+        vars(handle)["factor"] = self
+        return handle
 
-        Gives the least pivot as a share of its entry in JᵀJ, or 0 on failure.
+    @staticmethod
+    def of(handle: Tensor) -> "Factor":
+        factor: Factor = vars(handle)["factor"]
+        return factor
+
+    def factorise_matrix(self, rows: Integers, columns: Integers, values: Reals) -> float:
+        """A symmetric one, for a graph with no residuals. Gives the least pivot, or 0."""
+        rows, columns = self._layout.column[rows], self._layout.column[columns]
+        is_low, scalar = rows >= columns, ((), torch.float64)
+        self._gram[self._layout.in_gram(rows[is_low], columns[is_low])] = values[is_low]
+        handle, zeros = self.handle(), torch.from_numpy(numpy.zeros(len(self._layout.column)))
+        Routine(Routines.ASSEMBLE, ((zeros.shape, torch.float64),))(handle, zeros)
+        return Routine(Routines.FACTORISE, (scalar, scalar))(handle, zeros, zeros, zeros)[1].item()
+
+    def marginals(self, groups: Sequence[Integers]) -> list[Reals]:
+        """Blocks of the inverse, one for each row of variables. NaN outside the factor."""
+        e, found = self._layout, []
+        is_wanted = numpy.zeros(len(e.widths), numpy.uint8)
+        for group in groups:
+            is_wanted[e.owner[e.column[group]]] = 1
+        call("invert", self._struct, is_wanted, _aligned(e.pitches.max() ** 2))
+        for group in groups:
+            pairs = e.column[group][:, :, None], e.column[group][:, None, :]
+            rows, columns = (
+                numpy.ascontiguousarray(f(*pairs)) for f in (numpy.maximum, numpy.minimum)
+            )
+            found.append(numpy.empty(rows.shape))
+            call("entries_at", self._struct, rows.size, rows, columns, found[-1])
+        return found
+
+    def inverse_factors(self) -> Iterator[tuple[Integers, Integers, Reals]]:
+        """Sparse matrices, first the rightmost, whose product W has WᵀW for the inverse.
+
+        Each is the identity but for the columns of one level of the tree (Alvarado and Schreiber,
+        1993). It comes as rows, columns and values.
         """
-        least, added = numpy.zeros(1), numpy.empty_like(self._diagonal)
-        added[self._column] = damping
-        products = self.products, self.products.shape[1]
-        return _call("factorise", self._factor, *products, shift, added, least) * float(least[0])
-
-    @property
-    def diagonal(self) -> Reals:
-        """Of JᵀJ, as it was last factorised."""
-        return self._diagonal[self._column]
-
-    def solve(self, vector: Reals) -> Reals:
-        x = numpy.empty_like(self._diagonal)
-        x[self._column] = vector
-        _call("solve", self._factor, x)
-        return x[self._column]
+        e = self._layout
+        call("invert_panels", self._struct)
+        call("find_levels", len(e.widths), e.parent, levels := zeros(len(e.widths)))
+        variable, own = e.column.argsort(), numpy.arange(len(e.column))
+        within = own - e.columns[e.first_node][e.owner]
+        lengths = e.rows.lengths[e.owner] - within
+        for level in range(levels.max() + 1):
+            is_moved = levels[e.owner] == level
+            columns = numpy.repeat(own, counts := lengths * is_moved)
+            down = numpy.arange(len(columns)) + (within + counts - counts.cumsum())[columns]
+            panel = e.owner[columns]
+            values = self._panels[e.at_panel[panel] + within[columns] * e.pitches[panel] + down]
+            rows, kept = e.rows.items[e.rows.begins[panel] + down], own[~is_moved]
+            rows, columns = (variable[numpy.r_[each, kept]] for each in (rows, columns))
+            yield rows, columns, numpy.r_[values, numpy.ones(len(kept))]

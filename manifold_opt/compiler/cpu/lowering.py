@@ -12,6 +12,7 @@ from ..loops.fuse import Group
 from ..loops.steps import Kernel, Work
 from ..windows import Shape
 from . import c
+from .cholesky import SPARSE_ANALYSIS, SPARSE_SOLVER, lower_analysis, lower_routine
 from .cumulative import lower_cumsum
 from .factorizations import lower_cholesky, lower_eigh, lower_triangular_solve
 from .gathers import lower_gather, lower_scatter
@@ -35,6 +36,8 @@ KERNELS: dict[str, Callable[..., Sequence[Array] | None]] = {
     "linalg_cholesky_ex": lower_cholesky,
     "linalg_solve_triangular": lower_triangular_solve,
     "_linalg_eigh": lower_eigh,
+    SPARSE_ANALYSIS: lower_analysis,
+    SPARSE_SOLVER: lower_routine,
     **dict.fromkeys(GATHERS, lower_gather),
     **dict.fromkeys(SCATTERS, lower_scatter),
 }

@@ -5,12 +5,12 @@ The tables are data, so the time in `cc` follows the number of distinct kernels 
 
 import functools
 from array import array
-from pathlib import Path
 
 from ..loops.target import Target
 from . import c
 from .families import definitions
 from .plan import NativePlan, Opcode
+from .toolchain import header
 from .transpositions import transpose_functions
 
 PAUSED, OUT_OF_FUEL = -1, -2
@@ -66,8 +66,3 @@ def _prelude(target: Target) -> str:
         lines += transpose_functions(bits, lanes)
         lines += [f"#undef {name.removesuffix('(x)')}" for name in macros]
     return "\n".join(lines)
-
-
-@functools.cache
-def header(name: str) -> str:
-    return Path(__file__).with_name(name).read_text(encoding="ascii")

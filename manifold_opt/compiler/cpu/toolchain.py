@@ -32,6 +32,11 @@ class ToolchainError(Exception):
     """The message is a sentence for the user."""
 
 
+@functools.cache
+def header(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="ascii")
+
+
 class Library:
     """The functions of `source`, such as those of machine.h. They are unloaded with this object."""
 

@@ -6,8 +6,8 @@ Staging tests that: on the host for a DataLoader's batch, and in the program for
 """
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -27,15 +27,19 @@ class Condition(NamedTuple):
 
     def value_on(self, memory: Mapping[int, Tensor], numbers: Sequence[float]) -> bool | int:
         """`memory` has a tensor for each captured slot, and for the indices, in the old layout."""
-        slots = dict(memory)
-        decode = functools.partial(_decoded, slots, numbers)
-        for entry in self.tape.entries:
-            assert isinstance(entry, Operation)
-            kwargs = {name: decode(arg) for name, arg in entry.kwargs}
-            results = leaves(entry.operator.function(*decode(entry.args), **kwargs))
-            slots |= {at.slot: x for at, x in zip(entry.outputs, results, strict=True) if at}
-        value: bool | int = decode(self.tape.outputs[0]).item()
-        return value
+        return cast(int, run_on(self.tape, memory, numbers)[0].item())
+
+
+def run_on(tape: Tape, memory: Mapping[int, Tensor], numbers: Sequence[float]) -> list[Tensor]:
+    """The outputs of a tape of ops that `ops_behind` has found."""
+    slots = dict(memory)
+    decode = functools.partial(decoded, lambda at: _tensor_at(at, slots[at.slot]), numbers)
+    for entry in tape.entries:
+        assert isinstance(entry, Operation)
+        kwargs = {name: decode(arg) for name, arg in entry.kwargs}
+        results = leaves(entry.operator.function(*decode(entry.args), **kwargs))
+        slots |= {at.slot: x for at, x in zip(entry.outputs, results, strict=True) if at}
+    return list(map(decode, tape.outputs))
 
 
 class Conditions:
@@ -65,7 +69,7 @@ class Conditions:
     ) -> bool:
         """`read` has no ops yet. False unless the minibatch and other data alone decide it."""
         (place,) = read.tape.outputs
-        if (found := _ops_behind(place, entries)) is None:
+        if (found := ops_behind([place], entries, MAX_OPS)) is None:
             return False
         ops, roots = found
         captured, own = memory.captured_by_slot, {at.slot for at in self._inputs}
@@ -86,23 +90,21 @@ def may_be_condition(tensor: Tensor) -> bool:
     return is_whole and tensor.numel() == 1 and tensor.layout is torch.strided
 
 
-def _ops_behind(
-    place: TensorPlace, entries: Sequence[Entry]
+def ops_behind(
+    places: Sequence[TensorPlace], entries: Sequence[Entry], limit: float
 ) -> tuple[tuple[Operation, ...], set[int]] | None:
     """And the slots that those start from. None if they cannot be run apart, or are too many."""
-    needed, ops = {place.slot}, list[Operation]()
+    needed, ops = {at.slot for at in places}, list[Operation]()
     for entry in reversed(entries):
         made = {at.slot for at in entry.outputs if at is not None}
         written = {at.slot for at in entry.written} if isinstance(entry, Operation) else set()
         if needed.isdisjoint(made | written):
             continue
-        if not isinstance(entry, Operation) or len(ops) == MAX_OPS:
+        if not isinstance(entry, Operation) or len(ops) == limit:
             return None
         read = places_in((entry.args, entry.kwargs))
         is_plain = entry.operator.namespace == "aten" and not entry.operator.is_random
-        if not is_plain or any(
-            x.layout is not torch.strided or x.conjugated or x.negated for x in read
-        ):
+        if not is_plain or any(x.conjugated or x.negated for x in read):
             return None
         needed = needed - made | {at.slot for at in read}
         ops.append(entry)
@@ -125,12 +127,13 @@ def _key(
     return renamed((*((op.operator, op.args, op.kwargs, op.outputs) for op in ops), place))
 
 
-def _decoded(slots: Mapping[int, Tensor], numbers: Sequence[float], arg: Any) -> Any:
+def decoded(tensor_at: Callable[[TensorPlace], Tensor], numbers: Sequence[float], arg: Any) -> Any:
+    """An argument of an op, as torch takes it."""
     if isinstance(arg, TensorPlace):
-        return _tensor_at(arg, slots[arg.slot])
+        return tensor_at(arg)
     if isinstance(arg, (Number, Exact)):
         return _number(arg, numbers)
-    return [_decoded(slots, numbers, item) for item in arg] if type(arg) is tuple else arg
+    return [decoded(tensor_at, numbers, item) for item in arg] if type(arg) is tuple else arg
 
 
 def _number(arg: Number | Exact, numbers: Sequence[float]) -> Any:
@@ -141,6 +144,8 @@ def _number(arg: Number | Exact, numbers: Sequence[float]) -> Any:
 
 def _tensor_at(place: TensorPlace, first: Tensor) -> Tensor:
     """`first` begins where the slot does."""
+    if place.layout is not torch.strided:
+        return first
     offset = int(first.storage_offset()) * first.itemsize // place.dtype.itemsize + place.offset
     empty = torch.empty(0, dtype=place.dtype, device=place.device)
     return empty.set_(first.untyped_storage(), offset, place.shape, place.strides)

@@ -1,236 +1,441 @@
-"""Finds which blocks of its inputs each entry of a function's result may depend on.
+"""Finds which blocks of its inputs each entry of a tape's result may depend on.
 
-It follows one run of the function op by op, so the answer holds for any values of the inputs. It
-may name too many blocks. It misses only what the ops do not show, such as a custom backward or
-another thread. problem/sparsity.py asks it about residuals.
+It follows the tape op by op, without any values, so the answer holds for all inputs. It may name
+too many blocks. What a gather or a scatter reads is left open as a *union* of blocks, which
+`Dependence.pattern` fills in from the indices of each solve. problem/sparsity.py asks it about
+residuals.
 """
 
+import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from ...helpers.trees import leaves, map_leaves
-from ..torch_private import Interceptor, Operator, memory_of
+from ..torch_private import unobserved
 from ..windows import Shape, Window, compose, memory_order, whole
-from .reads import READS_VALUES
+from .conditions import decoded, ops_behind, run_on
+from .iteration import RecordedFunction
+from .recorder import Recorder
+from .tape import Entry, Invocation, Operation, PythonCode, Scan, Tape, TensorPlace, places_in
 
-Blocks: TypeAlias = NDArray[numpy.int32]
-"""For each entry of a tensor, to whose shape it broadcasts: a block counted from 1, or 0."""
-Layers: TypeAlias = dict[Hashable, Blocks]
-"""An entry depends on the block that each layer gives it. Equal layers have equal keys."""
+Layer: TypeAlias = NDArray[numpy.int64]
+"""For each entry of a tensor, to whose shape it broadcasts: a block or a union, or 0 for none."""
+Layers: TypeAlias = dict[Hashable, Layer]
+"""An entry depends on what each layer gives it. Equal layers have equal keys."""
+Members: TypeAlias = tuple[Any, Any]
+"""Of some unions: how many each has, and all of them end to end."""
 
-MAX_BLOCKS = 64
-"""That one entry may depend on."""
+_MAX_LAYERS = 16  # more become one of unions
+_MAX_TRIPS = 8  # of a scan, by when its carry must depend on nothing new
+_NONE: Layer = numpy.zeros((), numpy.int64)
 
-_NONE: Blocks = numpy.zeros((), numpy.int32)
-_ENTRYWISE = {"_to_copy", "clone", "copy", "where", "masked_fill", "complex", "_conj_physical"}
-_ENTRYWISE |= {"huber_loss", "smooth_l1_loss", "mse_loss", "softplus", "leaky_relu", "fill"}
+_ENTRYWISE = {"_to_copy", "clone", "copy", "complex", "_conj_physical", "fill"}
+_ENTRYWISE |= {"huber_loss", "smooth_l1_loss", "mse_loss", "softplus", "leaky_relu"}
+_CHOICES = {"where", "masked_fill"}  # whose masks have no derivative
 # They only move entries, so the same op moves a layer.
-_MOVES = {"index", "index_select", "gather", "embedding", "take", "masked_select", "index_put"}
-_MOVES |= {"cat", "stack", "flip", "roll", "repeat", "tril", "triu", "diag_embed", "block_diag"}
-_MOVES |= {"constant_pad_nd", "index_copy", "_index_put_impl", "unfold_copy"}
+_MOVES = {"cat", "stack", "flip", "roll", "repeat", "tril", "triu", "diag_embed", "block_diag"}
+_MOVES |= {"constant_pad_nd", "unfold_copy", "select_backward", "slice_backward"}
+_MOVES |= {"diagonal_backward"}
+_GATHERS = {"index", "index_select", "gather", "embedding", "take", "masked_select"}
+_PUTS = {"index_put", "_index_put_impl", "index_copy"}
+_SCATTERS = {"index_add", "index_reduce", "scatter", "scatter_add", "scatter_reduce"}
 _REDUCTIONS = {"sum", "mean", "prod", "amax", "amin", "max", "min", "logsumexp", "var", "std"}
+_REDUCTIONS |= {"any", "all", "argmax", "argmin"}
 _ALONG_AN_AXIS = {"_softmax", "_log_softmax", "cumsum", "cumprod"}
-_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # and where their first factor is
+# And where their first factor is.
+_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1, "_sparse_addmm": 1}
 _OF_MATRICES = {"linalg_inv_ex", "linalg_cholesky_ex", "linalg_matrix_exp", "_linalg_det"}
 _OF_MATRICES |= {"_linalg_eigh", "_linalg_svd", "linalg_qr", "linalg_solve_triangular"}
-_OF_MATRICES |= {"_linalg_solve_ex"}
+_OF_MATRICES |= {"_linalg_solve_ex", "linalg_lu_solve", "cholesky_solve"}
 _SHAPE_ONLY = {"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones"}
-_SHAPE_ONLY |= {"new_empty", "new_full", "new_empty_strided", "zero", "_linalg_check_errors"}
+_SHAPE_ONLY |= {"new_empty", "new_full", "new_empty_strided", "zero"}
 
 
 class NotSparse(Exception):
     """The message says why, as a clause."""
 
 
-def dependence(
-    function: Callable[[list[Tensor]], Tensor], inputs: Sequence[Tensor], blocks: Sequence[Blocks]
-) -> Blocks:
-    """A row for each entry of the result, which holds its blocks once, after any zeros."""
-    tracker, copies = _Tracker(), [x.detach().clone().contiguous() for x in inputs]
-    for copy, own in zip(copies, blocks, strict=True):
-        tracker.write(copy, _layers([own]))
-    with _Reads(tracker), Interceptor(tracker):
-        result = function(copies)
-    if tracker.refusal:  # which the function has caught
-        raise tracker.refusal
-    found = tracker.read(result) or {}
-    return _distinct(found.values(), tuple(result.shape)).reshape(result.numel(), -1)
+class Pattern(NamedTuple):
+    """Of a Jacobian. Numbers 1 to n stand for its blocks of columns, and higher ones for unions."""
+
+    first_rows: Layer  # of each run of rows that depend on the same, and then the number of rows
+    runs: Members
+    unions: Members
+
+
+class Dependence:
+    def __init__(self, tape: Tape, recorder: Recorder, blocks: Mapping[TensorPlace, Layer]) -> None:
+        """`blocks` numbers the entries of some inputs from 1. Raises `NotSparse`."""
+        tracker = _Tracker(recorder, max(int(each.max()) for each in blocks.values()))
+        with unobserved():
+            for place, own in blocks.items():
+                tracker.write(place, _layers([own]))
+            tracker.follow(tape.entries)
+        (result,) = tape.outputs
+        found = _distinct((tracker.read(result) or {}).values(), result.shape)
+        rows = found.reshape(-1, found.shape[-1])
+        if not rows.any():
+            raise NotSparse("they do not depend on x")
+        first = numpy.flatnonzero(numpy.r_[True, (rows[1:] != rows[:-1]).any(1)])
+        self._first_rows, self._unions = numpy.r_[first, len(rows)], tracker.unions
+        self._runs = numpy.full(len(first), rows.shape[1]), rows[first].ravel()
+        ops, roots = ops_behind([*tracker.indices], tape.entries, math.inf) or ((), {-1})
+        if not roots <= recorder.memory.captured_by_slot.keys():
+            raise NotSparse("their indices are not computed from data by plain ops")
+        self._indices, self._free_slot = (
+            Tape((), ops, (*tracker.indices,)),
+            recorder.memory.next_slot,
+        )
+
+    def indices_in(self, recorder: Recorder) -> list[Tensor]:
+        """From the data that were recorded."""
+        return run_on(self._indices, recorder.memory.captured_by_slot, recorder.numbers)
+
+    def applying(
+        self, function: Callable[..., Sequence[Tensor]], name: str, example: list[Tensor]
+    ) -> RecordedFunction:
+        """What computes the indices in a program, and hands them to a function in Python."""
+        outputs = tuple(
+            TensorPlace(slot, tuple(x.shape), whole(tuple(x.shape)).strides, 0, x.dtype, x.device)
+            for slot, x in enumerate(example, self._free_slot)
+        )
+        call = Invocation(PythonCode(function, name), self._indices.outputs, outputs)
+        return RecordedFunction(Tape((), (*self._indices.entries, call), outputs), example)
+
+    def pattern(self, indices: Sequence[Tensor]) -> Pattern:
+        values = dict(zip(self._indices.outputs, indices, strict=True))
+        parts = [(_NONE[None][:0],) * 2, *(members(values) for members in self._unions)]
+        lengths, items = map(numpy.concatenate, zip(*parts, strict=True))
+        return Pattern(self._first_rows, self._runs, (lengths, items))
 
 
 class _Stored(NamedTuple):
-    shape: Shape  # of all the memory, in its own order
+    shape: Shape  # of all of a slot, in its own order
     layers: Layers
-    tensor: Tensor  # which keeps the address from being used again
+    dtype: torch.dtype
 
 
 class _Tracker:
-    """It holds every tensor that varies with the inputs. One with no derivative has no layers."""
+    """It holds every slot that varies with the inputs."""
 
-    def __init__(self) -> None:
-        self._memory: dict[int | None, _Stored] = {}
-        self.refusal: NotSparse | None = None
+    def __init__(self, recorder: Recorder, blocks: int) -> None:
+        self._numbers, self._memory = recorder.numbers, dict[int, _Stored]()
+        self._whole = {place.slot: place for place in recorder.memory.captured_places}
+        self._count, self._known = blocks, dict[Hashable, Layer]()
+        self.unions: list[Callable[[dict[TensorPlace, Tensor]], Members]] = []
+        self.indices: dict[TensorPlace, None] = {}
 
-    def varies(self, tensor: object) -> bool:
-        return memory_of(tensor) in self._memory
+    def varies(self, place: TensorPlace) -> bool:
+        return place.slot in self._memory
 
-    def read(self, tensor: Any) -> Layers | None:
-        if (stored := self._memory.get(memory_of(tensor))) is None:
+    def read(self, place: TensorPlace) -> Layers | None:
+        if (stored := self._memory.get(place.slot)) is None:
             return None
-        if stored.tensor.is_complex() and tensor.dtype == stored.tensor.dtype.to_real():
-            stored = _Stored(
-                (*stored.shape, 2), _layers(x[..., None] for x in stored.layers.values()), tensor
-            )
-        _require_same_dtype(stored, tensor)
-        if (window := _window(tensor)) == whole(stored.shape):
+        if stored.dtype.is_complex and place.dtype == stored.dtype.to_real():
+            parts = _layers(x[..., None] for x in stored.layers.values())
+            stored = _Stored((*stored.shape, 2), parts, place.dtype)
+        _require_same_dtype(stored, place)
+        if (window := place.window) == whole(stored.shape):
             return stored.layers
         return _layers(_seen(x, stored.shape, window) for x in stored.layers.values())
 
-    def write(self, tensor: Tensor, layers: Layers) -> None:
-        if (memory := memory_of(tensor)) is None or not tensor.numel():
+    def write(self, place: TensorPlace, layers: Layers) -> None:
+        window, entire = place.window, self._whole.setdefault(place.slot, place)
+        if not window.size:
             return
-        window, size = _window(tensor), tensor.untyped_storage().nbytes() // tensor.itemsize
-        if len(layers) > MAX_BLOCKS / 4:
-            layers = _layers(numpy.moveaxis(_distinct(layers.values(), window.shape), -1, 0))
+        if len(layers) > _MAX_LAYERS:
+            layers = self._split(_distinct(layers.values(), window.shape))
+        size = entire.window.span * entire.dtype.itemsize // place.dtype.itemsize
         if window.size == size and (order := memory_order(window)) is not None:
             if order != tuple(range(len(order))):
                 layers = _layers(_full(x, window.shape).transpose(order) for x in layers.values())
-            self._memory[memory] = _Stored(window.permute(order).shape, layers, tensor)
+            self._memory[place.slot] = _Stored(window.permute(order).shape, layers, place.dtype)
             return
-        old = self._memory.get(memory) or _Stored((size,), {}, tensor)
-        _require_same_dtype(old, tensor)
+        old = self._memory.get(place.slot) or _Stored((size,), {}, place.dtype)
+        _require_same_dtype(old, place)
         flat = [_full(x, old.shape).flatten() for x in old.layers.values()]
-        flat += [numpy.zeros(size, numpy.int32) for _ in range(len(layers) - len(flat))]
+        flat += [numpy.zeros(size, numpy.int64) for _ in range(len(layers) - len(flat))]
         for layer, new in zip(flat, [*layers.values(), *[_NONE] * len(flat)], strict=False):
             _strided(layer, window)[...] = new
-        self._memory[memory] = old._replace(layers=_layers(x.reshape(old.shape) for x in flat))
+        self._memory[place.slot] = old._replace(layers=_layers(x.reshape(old.shape) for x in flat))
 
-    def __call__(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        try:
-            return self._followed(operator, args, kwargs)
-        except NotSparse as refusal:
-            self.refusal = refusal
-            raise
+    def follow(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            self._whole |= {place.slot: place for place in entry.outputs if place}
+            if not any(map(self.varies, _inputs(entry))):
+                written = entry.written if isinstance(entry, Operation) else ()
+                if any(a.slot == b.slot for a in written for b in self.indices):
+                    raise NotSparse("they change indices in place")
+            elif isinstance(entry, Scan):
+                self._scan(entry)
+            elif isinstance(entry, Operation) and entry.operator.name not in _SHAPE_ONLY:
+                for out in (*entry.written, *filter(None, entry.outputs)):
+                    if out.layout is not torch.strided:
+                        raise NotSparse(f"they depend on x through a sparse {entry.operator.name}")
+                    self.write(out, self._layers_of(out, entry))
 
-    def _followed(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = operator.function(*args, **kwargs)
-        name, inputs = operator.name.removesuffix("_"), leaves([args, kwargs])
-        if operator.is_view or name in _SHAPE_ONLY or not any(map(self.varies, inputs)):
-            return result
-        outputs = [x for x in leaves(result) if isinstance(x, Tensor)]
-        if not outputs or any(x.layout is not torch.strided for x in outputs):
-            raise NotSparse(f"they depend on x through {name}")
-        for output in outputs:
-            if output.is_floating_point() or output.is_complex():
-                self.write(output, self._layers_of(output, name, operator, args, kwargs))
-            else:
-                self.write(output, {})
-        return result
+    def _scan(self, scan: Scan) -> None:
+        """Each trip counts as depending on what any does."""
+        count, body = scan.carried, scan.body
+        for row, stack in zip(body.inputs[count:], scan.inputs[count:], strict=True):
+            if self.varies(stack):
+                found = self._merged(stack, [0]).values()
+                self.write(row, _layers(_full(x, (1, *row.shape))[0] for x in found))
+        carry = [self._of(place) for place in scan.inputs[:count]]
+        for _ in range(_MAX_TRIPS):
+            for place, layers in zip(body.inputs, carry, strict=False):
+                self.write(place, layers)
+            self.follow(body.entries)
+            results = [self._of(place) for place in body.outputs]
+            if all(new.keys() <= old.keys() for old, new in zip(carry, results, strict=False)):
+                for place, layers in zip(scan.outputs, results, strict=True):
+                    self.write(place, layers)
+                return
+            carry = [old | new for old, new in zip(carry, results, strict=False)]
+        raise NotSparse("the steps of a scan mix ever more of x")
 
-    def _layers_of(
-        self,
-        out: Tensor,
-        name: str,
-        operator: Operator,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Layers:
-        def of(*tensors: Any) -> Layers:
-            return {key: x for tensor in tensors for key, x in (self.read(tensor) or {}).items()}
+    def _of(self, *places: TensorPlace) -> Layers:
+        return {key: x for place in places for key, x in (self.read(place) or {}).items()}
 
-        def merged(tensor: Any, axes: Iterable[int]) -> Layers:
-            return _merged(of(tensor), tuple(tensor.shape), axes)
-
-        tensors = [x for x in leaves([args, kwargs]) if isinstance(x, Tensor)]
-        fits = all(x.layout is torch.strided for x in tensors) and not operator.out_names
-        if fits and name in _MOVES and not (name.startswith(("index_put", "_")) and any(args[3:4])):
-            return self._moved(operator, args, kwargs, tensors)
-        if fits and name.endswith("loss") and out.shape != args[0].shape:
-            fits = False
-        if fits and (operator.is_pointwise or name in _ENTRYWISE):
-            return of(*tensors[name == "copy" :])
-        if fits and (name in _REDUCTIONS or name == "linalg_vector_norm"):
+    def _layers_of(self, out: TensorPlace, op: Operation) -> Layers:
+        name, args, kwargs = op.operator.name.removesuffix("_"), op.args, dict(op.kwargs)
+        places, of, merged = _inputs(op), self._of, self._merged
+        if op.operator.out_names or (name.endswith("loss") and out.shape != args[0].shape):
+            name = ""
+        if (first := _PRODUCTS.get(name)) is not None:
+            return of(*args[:first]) | self._product(out, *args[first : first + 2])
+        if any(x.layout is not torch.strided for x in places):
+            name = ""
+        if name in _CHOICES:
+            return of(*(x for x in places if x.dtype != torch.bool))
+        if name and (op.operator.is_pointwise or name in _ENTRYWISE):
+            return of(*places[name == "copy" :])
+        if name in ("cat", "stack") and (shared := self._same_in_all(name, places, *args[1:])):
+            return shared
+        if name in _MOVES:
+            return self._moved(op, places)
+        if name in _SCATTERS or (name in _PUTS and args[3:4] == (True,)):
+            return of(args[0]) | self._scattered(name, op)
+        if name in _GATHERS or name in _PUTS:
+            return self._gathered(name, op)
+        if name in _REDUCTIONS or name == "linalg_vector_norm":
             position, shape = 1 + (name == "linalg_vector_norm"), args[0].shape
-            axes = leaves(args[position] if len(args) > position else kwargs.get("dim"))
-            axes = [axis % max(len(shape), 1) for axis in axes if type(axis) is int]
+            given = args[position] if len(args) > position else kwargs.get("dim")
+            given = given if type(given) is tuple else [given]
+            axes = [axis % max(len(shape), 1) for axis in given if type(axis) is int]
             axes = axes or [*range(len(shape))]
             kept = tuple(1 if axis in axes else length for axis, length in enumerate(shape))
             found = merged(args[0], axes).values()
             return _layers(_full(x, kept).reshape(out.shape) for x in found)
-        if fits and name in _ALONG_AN_AXIS:
+        if name in _ALONG_AN_AXIS:
             return merged(args[0], [args[1]])
-        if fits and name == "linalg_cross":
+        if name.endswith("softmax_backward_data"):
+            return merged(args[0], [args[2]]) | merged(args[1], [args[2]])
+        if name == "linalg_cross":
             return merged(args[0], axis := [kwargs.get("dim", -1)]) | merged(args[1], axis)
-        if fits and (first := _PRODUCTS.get(name)) is not None:
-            return of(*args[:first]) | merged(args[first], [-1]) | merged(args[first + 1], [-2])
-        if fits and name == "mv":
-            rows = (_full(x, (len(out), 1))[:, 0] for x in merged(args[0], [1]).values())
-            return _layers(rows) | merged(args[1], [0])
-        if fits and name == "_linalg_solve_ex" and args[0].shape[:-1] == args[1].shape:
-            batch = tuple(args[0].shape[:-2])  # with a vector for each matrix
-            layers = _by_matrix(merged(args[0], [-2, -1]), batch, 2, out.ndim)
-            return layers | _by_matrix(merged(args[1], [-1]), batch, 1, out.ndim)
-        if fits and name in _OF_MATRICES and len({(x.ndim, x.shape[:-2]) for x in tensors}) == 1:
-            layers = {key: x for t in tensors for key, x in merged(t, [-2, -1]).items()}
-            return _by_matrix(layers, tuple(tensors[0].shape[:-2]), 2, out.ndim)
+        if name == "_linalg_solve_ex" and args[0].shape[:-1] == args[1].shape:
+            batch = args[0].shape[:-2]  # with a vector for each matrix
+            layers = _by_matrix(merged(args[0], [-2, -1]), batch, 2, len(out.shape))
+            return layers | _by_matrix(merged(args[1], [-1]), batch, 1, len(out.shape))
+        matrices = [x for x in places if x.dtype != torch.int32]  # and not pivots
+        if name in _OF_MATRICES and len({(len(x.shape), x.shape[:-2]) for x in matrices}) == 1:
+            layers = {key: x for t in matrices for key, x in merged(t, [-2, -1]).items()}
+            return _by_matrix(layers, places[0].shape[:-2], 2, len(out.shape))
         # Of any other op, each result may depend on all that goes in.
-        return {key: x for t in tensors for key, x in merged(t, range(t.ndim)).items()}
+        return {key: x for t in places for key, x in merged(t, range(len(t.shape))).items()}
 
-    def _moved(
-        self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]
-    ) -> Layers:
-        found = {id(x): [*(self.read(x) or {}).values()] for x in tensors}
-        is_joined = operator.name in ("cat", "stack", "block_diag")
+    def _merged(self, place: TensorPlace, axes: Iterable[int]) -> Layers:
+        """Each entry takes on the blocks of all those along `axes`."""
+        rank, found = len(place.shape), dict[Hashable, Layer]()
+        axes = sorted({axis % rank for axis in axes} if rank else ())
+        for layer in self._of(place).values():
+            layer = _with_rank(layer, rank)
+            kept = [1 if axis in axes else length for axis, length in enumerate(layer.shape)]
+            last = range(rank - len(axes), rank)
+            found |= self._split(numpy.moveaxis(layer, axes, last).reshape(*kept, -1))
+        return found
 
-        def is_data(arg: Any) -> bool:
-            return isinstance(arg, Tensor) and (
-                is_joined or arg.is_floating_point() or arg.is_complex()
+    def _split(self, stack: Layer) -> Layers:
+        """Those along the last axis."""
+        if (width := stack.shape[-1]) <= _MAX_LAYERS:
+            return _layers(numpy.moveaxis(stack, -1, 0))
+        members = numpy.full(stack.size // width, width), stack.ravel()
+        key = stack.shape, stack.tobytes()
+        return _layers([self._new_unions(key, stack.shape[:-1], lambda _: members)])
+
+    def _new_unions(self, key: Hashable, shape: Shape, members: Callable[..., Members]) -> Layer:
+        if key not in self._known:
+            self._known[key] = self._count + 1 + numpy.arange(math.prod(shape)).reshape(shape)
+            self._count += math.prod(shape)
+            self.unions.append(members)
+        return self._known[key]
+
+    def _use(self, indices: Iterable[TensorPlace]) -> None:
+        for place in indices:
+            if self.varies(place):
+                raise NotSparse("they use indices that depend on x")
+            self.indices[place] = None
+
+    def _by_position(self, data: list[TensorPlace]) -> Iterable[dict[TensorPlace, Layer]]:
+        found = {x: [*self._of(x).values()] for x in data}
+        for position in range(max(map(len, found.values()))):
+            yield {x: (own[position:] or [_NONE])[0] for x, own in found.items()}
+
+    def _same_in_all(self, name: str, parts: list[TensorPlace], axis: int = 0) -> Layers | None:
+        """Entries that are joined often depend on the same, which spares moving each layer."""
+        first, *others = map(self._of, parts)
+        if any(x.keys() != first.keys() for x in others) or len({len(x.shape) for x in parts}) > 1:
+            return None
+        layers = [_with_rank(x, len(parts[0].shape)) for x in first.values()]
+        if name == "stack":
+            return _layers(numpy.expand_dims(x, axis) for x in layers)
+        return first if all(x.shape[axis] == 1 for x in layers) else None
+
+    def _moved(self, op: Operation, data: list[TensorPlace]) -> Layers:
+        args = op.args[:2] if op.operator.name == "constant_pad_nd" else op.args  # it pads with 0
+
+        def moved(layers: dict[TensorPlace, Layer]) -> Layer:
+            tensors = {x: torch.tensor(_full(layer, x.shape)) for x, layer in layers.items()}
+            return _applied(op._replace(args=args), self._numbers, tensors)
+
+        return _layers(map(moved, self._by_position(data)))
+
+    def _gathered(self, name: str, op: Operation) -> Layers:
+        source, numbers, found = op.args[0], self._numbers, []
+        data = [source, *([op.args[2 + (name == "index_copy")]] if name in _PUTS else [])]
+        self._use(indices := [x for x in _inputs(op) if x not in data])
+        for layers in self._by_position(data):
+            # A layer that is constant along an axis stays so, if no index runs along that.
+            short = _with_rank(layers[source], len(source.shape)).shape
+            indexed = _indexed_axes(name, op)
+            shapes = {x: x.shape for x in (*data, *indices)}
+            shapes[source] = tuple(
+                n if a in indexed else short[a] for a, n in enumerate(source.shape)
             )
+            if name == "gather":
+                axes = zip(indices[0].shape, short, indices[0].window.strides, strict=True)
+                kept = tuple(n if stride or own > 1 else 1 for n, own, stride in axes)
+                shapes[indices[0]] = kept
+                shapes[source] = tuple(map(max, shapes[source], kept))
+            given = {x: torch.tensor(_full(layers[x], shapes[x])) for x in data}
+            gather = functools.partial(_gather, op, numbers, given, {x: shapes[x] for x in indices})
+            example = gather({x: torch.zeros(x.shape, dtype=x.dtype) for x in indices})
+            if name == "masked_select":  # which has picked nothing
+                example = numpy.zeros(op.outputs[0].shape if op.outputs[0] else (), numpy.int64)
+            elif name in _GATHERS and all(short[axis] == 1 for axis in indexed):
+                found.append(example)
+                continue
+            key = name, op.args[1:], *(_key(layers[x]) for x in data), shapes[source]
+            found.append(self._new_unions(key, example.shape, functools.partial(_singles, gather)))
+        return _layers(found)
 
-        if any(self.varies(x) and not is_data(x) for x in tensors):
-            raise NotSparse("they use indices that depend on x")
+    def _scattered(self, name: str, op: Operation) -> Layers:
+        base, found = op.args[0], []
+        index, values = op.args[1:3] if name in _PUTS else op.args[2:4]
+        self._use(places_in(index))
+        for layer in self._of(*places_in(values)).values():
+            members = functools.partial(_scatter, name, op, _full(layer, values.shape))
+            found.append(self._new_unions((op, _key(layer)), base.shape, members))
+        return _layers(found)
 
-        def moved(position: int) -> Blocks:
-            def layer(arg: Any) -> Any:
-                if not is_data(arg):
-                    return arg
-                own = found[id(arg)][position : position + 1] or [_NONE]
-                return torch.from_numpy(_full(own[0], tuple(arg.shape)).copy())
-
-            given = args[:2] if operator.name == "constant_pad_nd" else args  # which pads with 0
-            result: Blocks = operator.function(*map_leaves(layer, given), **kwargs).numpy()
-            return result
-
-        return _layers(map(moved, range(max(map(len, found.values())))))
-
-
-class _Reads(TorchFunctionMode):
-    def __init__(self, tracker: _Tracker) -> None:
-        super().__init__()
-        self._tracker = tracker
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        is_converted = name in ("tensor", "as_tensor") and isinstance(
-            args and args[0], (list, tuple)
-        )
-        if (name in READS_VALUES or is_converted) and any(map(self._tracker.varies, leaves(args))):
-            self._tracker.refusal = NotSparse("Python reads a value that depends on x")
-            raise self._tracker.refusal
-        return func(*args, **(kwargs or {}))
+    def _product(self, out: TensorPlace, a: TensorPlace, b: TensorPlace) -> Layers:
+        is_vector = len(b.shape) == 1
+        if a.layout is torch.strided:
+            rows = self._merged(a, [-1])
+            if is_vector:
+                rows = _layers(_full(x, (*out.shape, 1))[:, 0] for x in rows.values())
+            return rows | self._merged(b, [0 if is_vector else -2])
+        self._use([a])
+        found = []
+        for layer in self._of(b).values():
+            layer = _full(layer, (b.shape[0], *_with_rank(layer, len(b.shape)).shape[1:]))
+            members = functools.partial(_by_sparse_rows, a, layer)
+            found.append(
+                self._new_unions((a, _key(layer)), (a.shape[0], *layer.shape[1:]), members)
+            )
+        return _layers(found)
 
 
-def _require_same_dtype(stored: _Stored, tensor: Tensor) -> None:
-    if tensor.dtype != stored.tensor.dtype:
-        raise NotSparse(f"they view memory of {stored.tensor.dtype} as {tensor.dtype}")
+def _inputs(entry: Entry) -> list[TensorPlace]:
+    if isinstance(entry, Operation):
+        return places_in((entry.args, entry.kwargs))
+    assert isinstance(entry, Scan)
+    return [*entry.inputs, *(place for inner in entry.body.entries for place in _inputs(inner))]
+
+
+def _require_same_dtype(stored: _Stored, place: TensorPlace) -> None:
+    if place.dtype != stored.dtype:
+        raise NotSparse(f"they view memory of {stored.dtype} as {place.dtype}")
+
+
+# What indices decide.
+
+
+def _indexed_axes(name: str, op: Operation) -> Sequence[int]:
+    rank = len(op.args[0].shape)
+    if name == "index" and all(x.dtype != torch.bool for x in places_in(op.args[1])):
+        return [axis for axis, index in enumerate(op.args[1]) if index is not None]
+    if name in ("index_select", "gather"):
+        return [op.args[1] % max(rank, 1)] if rank else []
+    return [0] if name == "embedding" else range(rank)
+
+
+def _applied(op: Operation, numbers: Sequence[float], tensors: dict[TensorPlace, Tensor]) -> Layer:
+    kwargs = {name: decoded(tensors.__getitem__, numbers, arg) for name, arg in op.kwargs}
+    args = decoded(lambda place: tensors[place].clone(), numbers, op.args)
+    result: Layer = op.operator.function(*args, **kwargs).numpy()
+    return result
+
+
+def _gather(
+    op: Operation,
+    numbers: Sequence[float],
+    layers: dict[TensorPlace, Tensor],
+    shapes: dict[TensorPlace, Shape],
+    values: dict[TensorPlace, Tensor],
+) -> Layer:
+    indices = {x: values[x][tuple(map(slice, shape))].cpu() for x, shape in shapes.items()}
+    return _applied(op, numbers, layers | indices)
+
+
+def _singles(gather: Callable[..., Layer], values: dict[TensorPlace, Tensor]) -> Members:
+    items = gather(values).ravel()
+    return numpy.ones_like(items), items
+
+
+def _scatter(name: str, op: Operation, layer: Layer, values: dict[TensorPlace, Tensor]) -> Members:
+    base, given = op.args[0], decoded(lambda place: values[place].cpu(), (), op.args[1])
+    positions = torch.arange(base.window.size).view(base.shape)
+    if name in _PUTS:
+        targets = torch.ops.aten.index(positions, given)
+    elif name.startswith("index"):
+        targets = positions.index_select(given, values[op.args[2]].cpu())
+    else:
+        targets = positions.gather(given, values[op.args[2]].cpu())
+        layer = layer[tuple(map(slice, targets.shape))]
+    items = _full(layer.squeeze() if layer.size == 1 else layer, tuple(targets.shape)).ravel()
+    return _by_owner(targets.numpy().ravel(), items, positions.numel())
+
+
+def _by_sparse_rows(
+    matrix: TensorPlace, layer: Layer, values: dict[TensorPlace, Tensor]
+) -> Members:
+    rows, columns = values[matrix].to_sparse_coo().coalesce().indices().cpu().numpy()
+    width = layer.size // len(layer)
+    owners = width * rows[:, None] + numpy.arange(width)
+    return _by_owner(owners.ravel(), layer[columns].ravel(), matrix.shape[0] * width)
+
+
+def _by_owner(owners: Layer, items: Layer, count: int) -> Members:
+    return numpy.bincount(owners, minlength=count), items[owners.argsort(kind="stable")]
+
+
+# Layers.
 
 
 def _layers(arrays: Iterable[Any]) -> Layers:
@@ -243,42 +448,34 @@ def _layers(arrays: Iterable[Any]) -> Layers:
                 array = first
         if array.any():
             shape = array.shape[next((a for a, n in enumerate(array.shape) if n > 1), array.ndim) :]
-            array = numpy.ascontiguousarray(array, numpy.int32).reshape(shape)
-            found[shape, array.tobytes()] = array
+            array = numpy.ascontiguousarray(array, numpy.int64).reshape(shape)
+            found[_key(array)] = array
     return found
 
 
-def _full(layer: Any, shape: Shape) -> Blocks:
+def _key(layer: Layer) -> Hashable:
+    return layer.shape, layer.tobytes()
+
+
+def _full(layer: Any, shape: Shape) -> Layer:
     return numpy.broadcast_to(layer, shape)
 
 
-def _window(tensor: Tensor) -> Window:
-    return Window(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())).canonical()
+def _with_rank(layer: Layer, rank: int) -> Layer:
+    return layer.reshape((1,) * (rank - layer.ndim) + layer.shape)
 
 
-def _strided(flat: Blocks, window: Window) -> Blocks:
+def _strided(flat: Layer, window: Window) -> Layer:
     strides = [stride * flat.itemsize for stride in window.strides]
     return numpy.lib.stride_tricks.as_strided(flat[window.offset :], window.shape, strides)
 
 
-def _seen(layer: Blocks, shape: Shape, window: Window) -> Blocks:
+def _seen(layer: Layer, shape: Shape, window: Window) -> Layer:
     """Through a window on the memory of that shape."""
     full = _full(layer, shape)
     own = Window(shape, tuple(stride // layer.itemsize for stride in full.strides)).canonical()
     placed = compose(window, own)
     return _strided(layer.reshape(-1), placed) if placed else _strided(full.flatten(), window)
-
-
-def _merged(layers: Layers, shape: Shape, axes: Iterable[int]) -> Layers:
-    """Each entry takes on the blocks of all those along `axes`."""
-    axes, parts = sorted({axis % len(shape) for axis in axes} if shape else ()), list[Blocks]()
-    for layer in layers.values():
-        layer = layer.reshape((1,) * (len(shape) - layer.ndim) + layer.shape)
-        kept = [1 if axis in axes else length for axis, length in enumerate(layer.shape)]
-        count = math.prod(layer.shape[axis] for axis in axes)
-        stack = numpy.moveaxis(layer, axes, range(len(axes))).reshape(count, *kept)
-        parts += [*stack] if count <= MAX_BLOCKS else [*numpy.moveaxis(_packed(stack), -1, 0)]
-    return _layers(parts)
 
 
 def _by_matrix(layers: Layers, batch: Shape, old: int, rank: int) -> Layers:
@@ -287,19 +484,12 @@ def _by_matrix(layers: Layers, batch: Shape, old: int, rank: int) -> Layers:
     return _layers(_full(x, (*batch, *[1] * old)).reshape(shape) for x in layers.values())
 
 
-def _distinct(layers: Iterable[Blocks], shape: Shape) -> Blocks:
-    arrays = numpy.broadcast_arrays(numpy.zeros((1,) * len(shape), numpy.int32), *layers)
-    packed = _packed(numpy.stack(arrays[1:] or arrays))
-    return _full(packed, (*shape, packed.shape[-1]))
-
-
-def _packed(stack: Blocks) -> Blocks:
-    """The distinct blocks along the first axis, in order along a last one, after any zeros."""
-    blocks = numpy.sort(numpy.moveaxis(stack, 0, -1), -1)
+def _distinct(layers: Iterable[Layer], shape: Shape) -> Layer:
+    """What each entry depends on, once and in order along a last axis, after any zeros."""
+    arrays = numpy.broadcast_arrays(_with_rank(_NONE, len(shape)), *layers)
+    blocks = numpy.sort(numpy.stack(arrays[1:] or arrays, -1), -1)
     if (repeats := blocks[..., 1:] == blocks[..., :-1]).any():
         blocks[..., 1:][repeats] = 0
         blocks.sort(-1)
-    count = int(blocks.reshape(-1, blocks.shape[-1]).any(0).sum())
-    if count > MAX_BLOCKS:
-        raise NotSparse(f"one of them depends on more than {MAX_BLOCKS} blocks of x")
-    return blocks[..., blocks.shape[-1] - max(count, 1) :]
+    count = max(int(blocks.reshape(-1, blocks.shape[-1]).any(0).sum()), 1)
+    return _full(blocks[..., -count:], (*shape, count))

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import manifold_opt as mo
-from manifold_opt.compiler import NotSparse, dependence
+from manifold_opt.compiler import Dependence, NotSparse, Recorder, cliques_of
 
 from ...support.problems import normal
 
@@ -28,13 +28,21 @@ def put(x):
     return out
 
 
-def catching(x):
-    try:
-        return x * x[0, 0].item()
-    except Exception:
-        return x
+def scanned(x):
+    def step(state, rate):
+        state = state.roll(1, 1).tanh() + rate * x[J]
+        return state, state.sum(1)
+
+    return mo.scan(step, x[I], normal(20))[1]
 
 
+def changing(x):
+    index = I.clone()
+    first = x[index]
+    return first + x[index.sub_(1)]
+
+
+SPARSE = normal(4, 7).relu().to_sparse()
 EXACT = {
     "differences": lambda x: x[I] - x[J],
     "slices": lambda x: x[2:] - 2 * x[1:-1] + x[:-2],
@@ -57,11 +65,21 @@ EXACT = {
     "gather": lambda x: x.gather(0, torch.stack([I, J, I], 1)),
     "complex": lambda x: torch.complex(x[I], x[J]).exp().imag,
     "windows": lambda x: x.unfold(0, 3, 2).sum(-1),
+    "a scatter": lambda x: x.new_zeros(7, 3).index_add(0, I, x[J]),
+    "an accumulating put": lambda x: x.index_put((I,), x[J], accumulate=True),
+    "a scatter of entries": lambda x: x.scatter_add(0, torch.stack([I, J, I], 1), x[2:]),
+    "a sparse product": lambda x: SPARSE @ x + (SPARSE @ x[:, 0])[:, None],
+    "an expanded gather": lambda x: x.gather(0, I[:, None].expand(-1, 3)) @ A,
+    "two gathers in a row": lambda x: (x[I] * x[J])[(J + 1) % 3],
+    "pairs of indices": lambda x: x[torch.stack([I, J], 1)].prod(1) + x[J, I % 3][:, None],
+    "columns by index": lambda x: x[:, I % 3] + x.T.index_select(1, J).sum(0),
+    "an embedding": lambda x: F.embedding(I, x),
+    "a long sum": lambda x: x[torch.cat([I, J] * 2).view(1, -1) % 3].sum(1) + x[6],
+    "a scan": scanned,
 }
 WIDER = {
     "a branch that is not taken": lambda x: torch.where(x[I] > 9, x[J], x[I]),
-    "a scatter": lambda x: x.new_zeros(7, 3).index_add(0, I, x[J]),
-    "an accumulating put": lambda x: x.index_put((I,), x[J], accumulate=True),
+    "a selection": lambda x: x.masked_select(X > 0) + x.take(I).sum(),
     "a sort": lambda x: x.sort(0).values,
     "a mean loss": lambda x: x * F.mse_loss(x, X * 2),
     "a Fourier transform": lambda x: torch.fft.fft(x, dim=0).abs(),
@@ -71,9 +89,17 @@ WIDER = {
 
 
 def found_and_true(function):
-    blocks = torch.arange(1, 8, dtype=torch.int32)[:, None].numpy()
-    rows = torch.tensor(dependence(lambda x: function(*x), [X], [blocks]))
-    found = torch.zeros(len(rows), 8, dtype=torch.bool).scatter(1, rows.long(), True)[:, 1:]
+    recorder = Recorder()
+    with recorder.recording():
+        copies, places = recorder.fresh([X])
+        tape = recorder.tape(places, [function(*copies)])
+    assert not recorder.diagnostic
+    dependence = Dependence(tape, recorder, {places[0]: torch.arange(1, 8)[:, None].numpy()})
+    pattern = dependence.pattern(dependence.indices_in(recorder))
+    cliques = cliques_of(pattern, 7)
+    runs = torch.zeros(cliques.size, 7, dtype=torch.bool)
+    runs[cliques.owners, cliques.items] = True
+    found = runs.repeat_interleave(torch.tensor(pattern.first_rows).diff(), 0)
     jacobian = torch.autograd.functional.jacobian(lambda x: function(x).flatten(), X)
     return found, jacobian.ne(0).any(-1)
 
@@ -95,12 +121,7 @@ def test_it_never_misses_a_block(name):
     ("function", "cause"),
     [
         (lambda x: x[x[:, 0].argsort()], "indices that depend on x"),
-        (lambda x: x[x[:, 0] > 0], "indices that depend on x"),
-        (catching, "Python reads"),
-        (lambda x: x * x[0, 0].item(), "Python reads"),
-        (lambda x: x if x.sum() > 0 else -x, "Python reads"),
-        (lambda x: torch.from_numpy(x.numpy() * 2), "Python reads"),
-        (lambda x: x * torch.tensor([x[0, 0]]), "Python reads"),
+        (changing, "change indices in place"),
     ],
 )
 def test_a_pattern_that_may_change_with_x_is_refused(function, cause):

@@ -1,10 +1,10 @@
 """Matrix products, dense and sparse."""
 
-import warnings
 from collections.abc import Callable
 
 import torch
 
+from ....helpers.sparse import as_csr
 from ...ir.program import ExternalCall, Node, Operand, Value
 from ...ir.term import Scalar, Term, TermLike
 from .structure import roll
@@ -19,13 +19,6 @@ _SWAPS_AXES: dict[str, Callable[..., bool]] = {
 }
 
 
-def _as_csr(matrix: torch.Tensor, transpose: bool) -> torch.Tensor:
-    with warnings.catch_warnings(action="ignore"):  # torch calls CSR a beta; the user chose none
-        if matrix.layout is not torch.sparse_csr or transpose:
-            matrix = matrix.to_sparse_coo()
-        return (matrix.t() if transpose else matrix).to_sparse_csr()
-
-
 def _sparse_times_dense(sparse: Term, dense: Term, *, transpose: bool) -> Term:
     builder, matrix = sparse.builder, sparse.value
     while (call := matrix.made_by("call")) and call.name in _SWAPS_AXES:
@@ -35,7 +28,7 @@ def _sparse_times_dense(sparse: Term, dense: Term, *, transpose: bool) -> Term:
     csr = Value(shape, matrix.dtype, matrix.device, torch.sparse_csr)
     builder.add(
         Node(
-            "call", [matrix], [csr], ExternalCall("to_sparse_csr", _as_csr, (Operand(0), transpose))
+            "call", [matrix], [csr], ExternalCall("to_sparse_csr", as_csr, (Operand(0), transpose))
         )
     )
     product = dense.value.like((shape[0], dense.shape[1]))
