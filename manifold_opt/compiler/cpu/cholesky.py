@@ -88,16 +88,8 @@ class Factor:
         widest = numpy.bincount(e.cliques.owners, e.sizes[e.cliques.items] + 3).max()
         self._gram, self._panels = _aligned(e.at_gram[-1]), _aligned(e.at_panel[-1])
         self._arrays: list[NDArray[Any]] = [
-            *(
-                e.column,
-                e.colours,
-                e.repeats,
-                e.columns,
-                e.first_node,
-                *e.rows,
-                e.at_panel,
-                e.owner,
-            ),
+            *(e.column, e.colours, e.repeats, e.columns),
+            *(e.first_node, *e.rows, e.at_panel, e.owner),
             *(*e.later, e.offsets, e.at_gram, *e.cliques, graph.first_rows, e.pairs),
             *(_aligned((products + 1) * graph.residuals), self._gram, self._panels),
             *map(_aligned, (count, count, count, max(e.pitches.max(), 8 * int(widest)))),
