@@ -9,30 +9,44 @@ residuals.
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..torch_private import unobserved
-from ..windows import Shape, Window, compose, memory_order, whole
-from .conditions import decoded, ops_behind, run_on
+from ..windows import Shape, memory_order, whole
+from .conditions import ops_behind, run_on
 from .iteration import RecordedFunction
+from .layers import (
+    NOTHING,
+    Layer,
+    Layers,
+    as_layers,
+    by_matrix,
+    distinct,
+    key_of,
+    seen_through,
+    spread,
+    strided,
+    with_rank,
+)
 from .recorder import Recorder
 from .tape import Entry, Invocation, Operation, PythonCode, Scan, Tape, TensorPlace, places_in
-
-Layer: TypeAlias = NDArray[numpy.int64]
-"""For each entry of a tensor, to whose shape it broadcasts: a block or a union, or 0 for none."""
-Layers: TypeAlias = dict[Hashable, Layer]
-"""An entry depends on what each layer gives it. Equal layers have equal keys."""
-Members: TypeAlias = tuple[Any, Any]
-"""Of some unions: how many each has, and all of them end to end."""
+from .unions import (
+    PUTS,
+    Members,
+    applied,
+    gathered,
+    indexed_axes,
+    of_gather,
+    of_scatter,
+    of_sparse_product,
+)
 
 _MAX_LAYERS = 16  # more become one of unions
 _MAX_TRIPS = 8  # of a scan, by when its carry must depend on nothing new
-_NONE: Layer = numpy.zeros((), numpy.int64)
 
 _ENTRYWISE = {"_to_copy", "clone", "copy", "complex", "_conj_physical", "fill"}
 _ENTRYWISE |= {"huber_loss", "smooth_l1_loss", "mse_loss", "softplus", "leaky_relu"}
@@ -42,7 +56,6 @@ _MOVES = {"cat", "stack", "flip", "roll", "repeat", "tril", "triu", "diag_embed"
 _MOVES |= {"constant_pad_nd", "unfold_copy", "select_backward", "slice_backward"}
 _MOVES |= {"diagonal_backward"}
 _GATHERS = {"index", "index_select", "gather", "embedding", "take", "masked_select"}
-_PUTS = {"index_put", "_index_put_impl", "index_copy"}
 _SCATTERS = {"index_add", "index_reduce", "scatter", "scatter_add", "scatter_reduce"}
 _REDUCTIONS = {"sum", "mean", "prod", "amax", "amin", "max", "min", "logsumexp", "var", "std"}
 _REDUCTIONS |= {"any", "all", "argmax", "argmin"}
@@ -74,10 +87,10 @@ class Dependence:
         tracker = _Tracker(recorder, max(int(each.max()) for each in blocks.values()))
         with unobserved():
             for place, own in blocks.items():
-                tracker.write(place, _layers([own]))
+                tracker.write(place, as_layers([own]))
             tracker.follow(tape.entries)
         (result,) = tape.outputs
-        found = _distinct((tracker.read(result) or {}).values(), result.shape)
+        found = distinct((tracker.read(result) or {}).values(), result.shape)
         rows = found.reshape(-1, found.shape[-1])
         if not rows.any():
             raise NotSparse("they do not depend on x")
@@ -109,7 +122,7 @@ class Dependence:
 
     def pattern(self, indices: Sequence[Tensor]) -> Pattern:
         values = dict(zip(self._indices.outputs, indices, strict=True))
-        parts = [(_NONE[None][:0],) * 2, *(members(values) for members in self._unions)]
+        parts = [(NOTHING[None][:0],) * 2, *(members(values) for members in self._unions)]
         lengths, items = map(numpy.concatenate, zip(*parts, strict=True))
         return Pattern(self._first_rows, self._runs, (lengths, items))
 
@@ -137,32 +150,36 @@ class _Tracker:
         if (stored := self._memory.get(place.slot)) is None:
             return None
         if stored.dtype.is_complex and place.dtype == stored.dtype.to_real():
-            parts = _layers(x[..., None] for x in stored.layers.values())
+            parts = as_layers(x[..., None] for x in stored.layers.values())
             stored = _Stored((*stored.shape, 2), parts, place.dtype)
         _require_same_dtype(stored, place)
         if (window := place.window) == whole(stored.shape):
             return stored.layers
-        return _layers(_seen(x, stored.shape, window) for x in stored.layers.values())
+        return as_layers(seen_through(x, stored.shape, window) for x in stored.layers.values())
 
     def write(self, place: TensorPlace, layers: Layers) -> None:
         window, entire = place.window, self._whole.setdefault(place.slot, place)
         if not window.size:
             return
         if len(layers) > _MAX_LAYERS:
-            layers = self._split(_distinct(layers.values(), window.shape))
+            layers = self._split(distinct(layers.values(), window.shape))
         size = entire.window.span * entire.dtype.itemsize // place.dtype.itemsize
         if window.size == size and (order := memory_order(window)) is not None:
             if order != tuple(range(len(order))):
-                layers = _layers(_full(x, window.shape).transpose(order) for x in layers.values())
+                layers = as_layers(
+                    spread(x, window.shape).transpose(order) for x in layers.values()
+                )
             self._memory[place.slot] = _Stored(window.permute(order).shape, layers, place.dtype)
             return
         old = self._memory.get(place.slot) or _Stored((size,), {}, place.dtype)
         _require_same_dtype(old, place)
-        flat = [_full(x, old.shape).flatten() for x in old.layers.values()]
+        flat = [spread(x, old.shape).flatten() for x in old.layers.values()]
         flat += [numpy.zeros(size, numpy.int64) for _ in range(len(layers) - len(flat))]
-        for layer, new in zip(flat, [*layers.values(), *[_NONE] * len(flat)], strict=False):
-            _strided(layer, window)[...] = new
-        self._memory[place.slot] = old._replace(layers=_layers(x.reshape(old.shape) for x in flat))
+        for layer, new in zip(flat, [*layers.values(), *[NOTHING] * len(flat)], strict=False):
+            strided(layer, window)[...] = new
+        self._memory[place.slot] = old._replace(
+            layers=as_layers(x.reshape(old.shape) for x in flat)
+        )
 
     def follow(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
@@ -185,7 +202,7 @@ class _Tracker:
         for row, stack in zip(body.inputs[count:], scan.inputs[count:], strict=True):
             if self.varies(stack):
                 found = self._merged(stack, [0]).values()
-                self.write(row, _layers(_full(x, (1, *row.shape))[0] for x in found))
+                self.write(row, as_layers(spread(x, (1, *row.shape))[0] for x in found))
         carry = [self._of(place) for place in scan.inputs[:count]]
         for _ in range(_MAX_TRIPS):
             for place, layers in zip(body.inputs, carry, strict=False):
@@ -219,9 +236,9 @@ class _Tracker:
             return shared
         if name in _MOVES:
             return self._moved(op, places)
-        if name in _SCATTERS or (name in _PUTS and args[3:4] == (True,)):
+        if name in _SCATTERS or (name in PUTS and args[3:4] == (True,)):
             return of(args[0]) | self._scattered(name, op)
-        if name in _GATHERS or name in _PUTS:
+        if name in _GATHERS or name in PUTS:
             return self._gathered(name, op)
         if name in _REDUCTIONS or name == "linalg_vector_norm":
             position, shape = 1 + (name == "linalg_vector_norm"), args[0].shape
@@ -231,7 +248,7 @@ class _Tracker:
             axes = axes or [*range(len(shape))]
             kept = tuple(1 if axis in axes else length for axis, length in enumerate(shape))
             found = merged(args[0], axes).values()
-            return _layers(_full(x, kept).reshape(out.shape) for x in found)
+            return as_layers(spread(x, kept).reshape(out.shape) for x in found)
         if name in _ALONG_AN_AXIS:
             return merged(args[0], [args[1]])
         if name.endswith("softmax_backward_data"):
@@ -240,12 +257,12 @@ class _Tracker:
             return merged(args[0], axis := [kwargs.get("dim", -1)]) | merged(args[1], axis)
         if name == "_linalg_solve_ex" and args[0].shape[:-1] == args[1].shape:
             batch = args[0].shape[:-2]  # with a vector for each matrix
-            layers = _by_matrix(merged(args[0], [-2, -1]), batch, 2, len(out.shape))
-            return layers | _by_matrix(merged(args[1], [-1]), batch, 1, len(out.shape))
+            layers = by_matrix(merged(args[0], [-2, -1]), batch, 2, len(out.shape))
+            return layers | by_matrix(merged(args[1], [-1]), batch, 1, len(out.shape))
         matrices = [x for x in places if x.dtype != torch.int32]  # and not pivots
         if name in _OF_MATRICES and len({(len(x.shape), x.shape[:-2]) for x in matrices}) == 1:
             layers = {key: x for t in matrices for key, x in merged(t, [-2, -1]).items()}
-            return _by_matrix(layers, places[0].shape[:-2], 2, len(out.shape))
+            return by_matrix(layers, places[0].shape[:-2], 2, len(out.shape))
         # Of any other op, each result may depend on all that goes in.
         return {key: x for t in places for key, x in merged(t, range(len(t.shape))).items()}
 
@@ -254,7 +271,7 @@ class _Tracker:
         rank, found = len(place.shape), dict[Hashable, Layer]()
         axes = sorted({axis % rank for axis in axes} if rank else ())
         for layer in self._of(place).values():
-            layer = _with_rank(layer, rank)
+            layer = with_rank(layer, rank)
             kept = [1 if axis in axes else length for axis, length in enumerate(layer.shape)]
             last = range(rank - len(axes), rank)
             found |= self._split(numpy.moveaxis(layer, axes, last).reshape(*kept, -1))
@@ -263,10 +280,10 @@ class _Tracker:
     def _split(self, stack: Layer) -> Layers:
         """Those along the last axis."""
         if (width := stack.shape[-1]) <= _MAX_LAYERS:
-            return _layers(numpy.moveaxis(stack, -1, 0))
+            return as_layers(numpy.moveaxis(stack, -1, 0))
         members = numpy.full(stack.size // width, width), stack.ravel()
         key = stack.shape, stack.tobytes()
-        return _layers([self._new_unions(key, stack.shape[:-1], lambda _: members)])
+        return as_layers([self._new_unions(key, stack.shape[:-1], lambda _: members)])
 
     def _new_unions(self, key: Hashable, shape: Shape, members: Callable[..., Members]) -> Layer:
         if key not in self._known:
@@ -284,35 +301,35 @@ class _Tracker:
     def _by_position(self, data: list[TensorPlace]) -> Iterable[dict[TensorPlace, Layer]]:
         found = {x: [*self._of(x).values()] for x in data}
         for position in range(max(map(len, found.values()))):
-            yield {x: (own[position:] or [_NONE])[0] for x, own in found.items()}
+            yield {x: (own[position:] or [NOTHING])[0] for x, own in found.items()}
 
     def _same_in_all(self, name: str, parts: list[TensorPlace], axis: int = 0) -> Layers | None:
         """Entries that are joined often depend on the same, which spares moving each layer."""
         first, *others = map(self._of, parts)
         if any(x.keys() != first.keys() for x in others) or len({len(x.shape) for x in parts}) > 1:
             return None
-        layers = [_with_rank(x, len(parts[0].shape)) for x in first.values()]
+        layers = [with_rank(x, len(parts[0].shape)) for x in first.values()]
         if name == "stack":
-            return _layers(numpy.expand_dims(x, axis) for x in layers)
+            return as_layers(numpy.expand_dims(x, axis) for x in layers)
         return first if all(x.shape[axis] == 1 for x in layers) else None
 
     def _moved(self, op: Operation, data: list[TensorPlace]) -> Layers:
         args = op.args[:2] if op.operator.name == "constant_pad_nd" else op.args  # it pads with 0
 
         def moved(layers: dict[TensorPlace, Layer]) -> Layer:
-            tensors = {x: torch.tensor(_full(layer, x.shape)) for x, layer in layers.items()}
-            return _applied(op._replace(args=args), self._numbers, tensors)
+            tensors = {x: torch.tensor(spread(layer, x.shape)) for x, layer in layers.items()}
+            return applied(op._replace(args=args), self._numbers, tensors)
 
-        return _layers(map(moved, self._by_position(data)))
+        return as_layers(map(moved, self._by_position(data)))
 
     def _gathered(self, name: str, op: Operation) -> Layers:
         source, numbers, found = op.args[0], self._numbers, []
-        data = [source, *([op.args[2 + (name == "index_copy")]] if name in _PUTS else [])]
+        data = [source, *([op.args[2 + (name == "index_copy")]] if name in PUTS else [])]
         self._use(indices := [x for x in _inputs(op) if x not in data])
         for layers in self._by_position(data):
             # A layer that is constant along an axis stays so, if no index runs along that.
-            short = _with_rank(layers[source], len(source.shape)).shape
-            indexed = _indexed_axes(name, op)
+            short = with_rank(layers[source], len(source.shape)).shape
+            indexed = indexed_axes(name, op)
             shapes = {x: x.shape for x in (*data, *indices)}
             shapes[source] = tuple(
                 n if a in indexed else short[a] for a, n in enumerate(source.shape)
@@ -322,43 +339,45 @@ class _Tracker:
                 kept = tuple(n if stride or own > 1 else 1 for n, own, stride in axes)
                 shapes[indices[0]] = kept
                 shapes[source] = tuple(map(max, shapes[source], kept))
-            given = {x: torch.tensor(_full(layers[x], shapes[x])) for x in data}
-            gather = functools.partial(_gather, op, numbers, given, {x: shapes[x] for x in indices})
+            given = {x: torch.tensor(spread(layers[x], shapes[x])) for x in data}
+            gather = functools.partial(
+                gathered, op, numbers, given, {x: shapes[x] for x in indices}
+            )
             example = gather({x: torch.zeros(x.shape, dtype=x.dtype) for x in indices})
             if name == "masked_select":  # which has picked nothing
                 example = numpy.zeros(op.outputs[0].shape if op.outputs[0] else (), numpy.int64)
             elif name in _GATHERS and all(short[axis] == 1 for axis in indexed):
                 found.append(example)
                 continue
-            key = name, op.args[1:], *(_key(layers[x]) for x in data), shapes[source]
-            found.append(self._new_unions(key, example.shape, functools.partial(_singles, gather)))
-        return _layers(found)
+            key = name, op.args[1:], *(key_of(layers[x]) for x in data), shapes[source]
+            found.append(self._new_unions(key, example.shape, functools.partial(of_gather, gather)))
+        return as_layers(found)
 
     def _scattered(self, name: str, op: Operation) -> Layers:
         base, found = op.args[0], []
-        index, values = op.args[1:3] if name in _PUTS else op.args[2:4]
+        index, values = op.args[1:3] if name in PUTS else op.args[2:4]
         self._use(places_in(index))
         for layer in self._of(*places_in(values)).values():
-            members = functools.partial(_scatter, name, op, _full(layer, values.shape))
-            found.append(self._new_unions((op, _key(layer)), base.shape, members))
-        return _layers(found)
+            members = functools.partial(of_scatter, name, op, spread(layer, values.shape))
+            found.append(self._new_unions((op, key_of(layer)), base.shape, members))
+        return as_layers(found)
 
     def _product(self, out: TensorPlace, a: TensorPlace, b: TensorPlace) -> Layers:
         is_vector = len(b.shape) == 1
         if a.layout is torch.strided:
             rows = self._merged(a, [-1])
             if is_vector:
-                rows = _layers(_full(x, (*out.shape, 1))[:, 0] for x in rows.values())
+                rows = as_layers(spread(x, (*out.shape, 1))[:, 0] for x in rows.values())
             return rows | self._merged(b, [0 if is_vector else -2])
         self._use([a])
         found = []
         for layer in self._of(b).values():
-            layer = _full(layer, (b.shape[0], *_with_rank(layer, len(b.shape)).shape[1:]))
-            members = functools.partial(_by_sparse_rows, a, layer)
+            layer = spread(layer, (b.shape[0], *with_rank(layer, len(b.shape)).shape[1:]))
+            members = functools.partial(of_sparse_product, a, layer)
             found.append(
-                self._new_unions((a, _key(layer)), (a.shape[0], *layer.shape[1:]), members)
+                self._new_unions((a, key_of(layer)), (a.shape[0], *layer.shape[1:]), members)
             )
-        return _layers(found)
+        return as_layers(found)
 
 
 def _inputs(entry: Entry) -> list[TensorPlace]:
@@ -371,125 +390,3 @@ def _inputs(entry: Entry) -> list[TensorPlace]:
 def _require_same_dtype(stored: _Stored, place: TensorPlace) -> None:
     if place.dtype != stored.dtype:
         raise NotSparse(f"they view memory of {stored.dtype} as {place.dtype}")
-
-
-# What indices decide.
-
-
-def _indexed_axes(name: str, op: Operation) -> Sequence[int]:
-    rank = len(op.args[0].shape)
-    if name == "index" and all(x.dtype != torch.bool for x in places_in(op.args[1])):
-        return [axis for axis, index in enumerate(op.args[1]) if index is not None]
-    if name in ("index_select", "gather"):
-        return [op.args[1] % max(rank, 1)] if rank else []
-    return [0] if name == "embedding" else range(rank)
-
-
-def _applied(op: Operation, numbers: Sequence[float], tensors: dict[TensorPlace, Tensor]) -> Layer:
-    kwargs = {name: decoded(tensors.__getitem__, numbers, arg) for name, arg in op.kwargs}
-    args = decoded(lambda place: tensors[place].clone(), numbers, op.args)
-    result: Layer = op.operator.function(*args, **kwargs).numpy()
-    return result
-
-
-def _gather(
-    op: Operation,
-    numbers: Sequence[float],
-    layers: dict[TensorPlace, Tensor],
-    shapes: dict[TensorPlace, Shape],
-    values: dict[TensorPlace, Tensor],
-) -> Layer:
-    indices = {x: values[x][tuple(map(slice, shape))].cpu() for x, shape in shapes.items()}
-    return _applied(op, numbers, layers | indices)
-
-
-def _singles(gather: Callable[..., Layer], values: dict[TensorPlace, Tensor]) -> Members:
-    items = gather(values).ravel()
-    return numpy.ones_like(items), items
-
-
-def _scatter(name: str, op: Operation, layer: Layer, values: dict[TensorPlace, Tensor]) -> Members:
-    base, given = op.args[0], decoded(lambda place: values[place].cpu(), (), op.args[1])
-    positions = torch.arange(base.window.size).view(base.shape)
-    if name in _PUTS:
-        targets = torch.ops.aten.index(positions, given)
-    elif name.startswith("index"):
-        targets = positions.index_select(given, values[op.args[2]].cpu())
-    else:
-        targets = positions.gather(given, values[op.args[2]].cpu())
-        layer = layer[tuple(map(slice, targets.shape))]
-    items = _full(layer.squeeze() if layer.size == 1 else layer, tuple(targets.shape)).ravel()
-    return _by_owner(targets.numpy().ravel(), items, positions.numel())
-
-
-def _by_sparse_rows(
-    matrix: TensorPlace, layer: Layer, values: dict[TensorPlace, Tensor]
-) -> Members:
-    rows, columns = values[matrix].to_sparse_coo().coalesce().indices().cpu().numpy()
-    width = layer.size // len(layer)
-    owners = width * rows[:, None] + numpy.arange(width)
-    return _by_owner(owners.ravel(), layer[columns].ravel(), matrix.shape[0] * width)
-
-
-def _by_owner(owners: Layer, items: Layer, count: int) -> Members:
-    return numpy.bincount(owners, minlength=count), items[owners.argsort(kind="stable")]
-
-
-# Layers.
-
-
-def _layers(arrays: Iterable[Any]) -> Layers:
-    """Each is cut to length 1 along the axes on which it is constant, so later ops are cheap."""
-    found: Layers = {}
-    for array in map(numpy.asarray, arrays):
-        for axis in reversed(range(array.ndim)):
-            first = array[(*[slice(None)] * axis, slice(1))]
-            if array.shape[axis] > 1 and (not array.strides[axis] or (array == first).all()):
-                array = first
-        if array.any():
-            shape = array.shape[next((a for a, n in enumerate(array.shape) if n > 1), array.ndim) :]
-            array = numpy.ascontiguousarray(array, numpy.int64).reshape(shape)
-            found[_key(array)] = array
-    return found
-
-
-def _key(layer: Layer) -> Hashable:
-    return layer.shape, layer.tobytes()
-
-
-def _full(layer: Any, shape: Shape) -> Layer:
-    return numpy.broadcast_to(layer, shape)
-
-
-def _with_rank(layer: Layer, rank: int) -> Layer:
-    return layer.reshape((1,) * (rank - layer.ndim) + layer.shape)
-
-
-def _strided(flat: Layer, window: Window) -> Layer:
-    strides = [stride * flat.itemsize for stride in window.strides]
-    return numpy.lib.stride_tricks.as_strided(flat[window.offset :], window.shape, strides)
-
-
-def _seen(layer: Layer, shape: Shape, window: Window) -> Layer:
-    """Through a window on the memory of that shape."""
-    full = _full(layer, shape)
-    own = Window(shape, tuple(stride // layer.itemsize for stride in full.strides)).canonical()
-    placed = compose(window, own)
-    return _strided(layer.reshape(-1), placed) if placed else _strided(full.flatten(), window)
-
-
-def _by_matrix(layers: Layers, batch: Shape, old: int, rank: int) -> Layers:
-    """Layers that are constant along `old` axes after those of the batch, for another rank."""
-    shape = *batch, *[1] * (rank - len(batch))
-    return _layers(_full(x, (*batch, *[1] * old)).reshape(shape) for x in layers.values())
-
-
-def _distinct(layers: Iterable[Layer], shape: Shape) -> Layer:
-    """What each entry depends on, once and in order along a last axis, after any zeros."""
-    arrays = numpy.broadcast_arrays(_with_rank(_NONE, len(shape)), *layers)
-    blocks = numpy.sort(numpy.stack(arrays[1:] or arrays, -1), -1)
-    if (repeats := blocks[..., 1:] == blocks[..., :-1]).any():
-        blocks[..., 1:][repeats] = 0
-        blocks.sort(-1)
-    count = max(int(blocks.reshape(-1, blocks.shape[-1]).any(0).sum()), 1)
-    return _full(blocks[..., -count:], (*shape, count))
