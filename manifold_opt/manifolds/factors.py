@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from ..helpers.trees import Tree, map_leaves
 from .manifold import Manifold
 from .power import Power
-from .product import Product
+from .product import Product, mismatch
 from .real_view import RealView
 
 OfFactor: TypeAlias = Callable[[Any, tuple[int, ...], Any, str], Any]
@@ -50,19 +50,10 @@ def for_each_factor(
             return map_leaves(lambda factor: walk(factor, counts, value, name), M)
         if isinstance(M, dict):
             if not isinstance(value, Mapping) or not value.keys() <= M.keys():
-                raise _mismatch(name, f"a dict with some of the keys {list(M)}", owner, value)
+                raise mismatch(name, f"a dict with some of the keys {list(M)}", M, value)
             return {k: walk(M[k], counts, value.get(k), f"{name}[{k!r}]", owner) for k in M}
         if not isinstance(value, (list, tuple)) or len(value) != len(M):
-            raise _mismatch(name, f"a list or tuple of {len(M)} parts", owner, value)
+            raise mismatch(name, f"a list or tuple of {len(M)} parts", M, value)
         return [walk(M[i], counts, value[i], f"{name}[{i}]", owner) for i in range(len(M))]
 
     return walk(M, (), value, name)
-
-
-def _mismatch(name: str, wanted: str, owner: Manifold, value: object) -> Exception:
-    start = f"{name} must be {wanted}, one for each factor of {owner}, but"
-    if isinstance(value, Mapping):
-        return ValueError(f"{start} has keys {list(value)}.")
-    if isinstance(value, (list, tuple)):
-        return ValueError(f"{start} is a {type(value).__name__} of {len(value)}.")
-    return TypeError(f"{start} is of type {type(value).__name__}.")

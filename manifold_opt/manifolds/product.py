@@ -206,19 +206,19 @@ def _conform(factors: Tree, value: object, name: str, conform: Callable[..., Tre
         return conform(factors, value, name)
     if isinstance(factors, dict):
         if not isinstance(value, Mapping) or value.keys() != factors.keys():
-            raise _mismatch(name, f"a dict with keys {list(factors)}", factors, value)
+            raise mismatch(name, f"a dict with keys {list(factors)}", factors, value)
         return {
             key: _conform(factors[key], value[key], f"{name}[{key!r}]", conform) for key in factors
         }
     if not isinstance(value, (list, tuple)) or len(value) != len(factors):
-        raise _mismatch(name, f"a list or tuple of {len(factors)} parts", factors, value)
+        raise mismatch(name, f"a list or tuple of {len(factors)} parts", factors, value)
     parts = [
         _conform(factor, value[i], f"{name}[{i}]", conform) for i, factor in enumerate(factors)
     ]
     return type(factors)(*parts) if hasattr(factors, "_fields") else type(factors)(parts)
 
 
-def _mismatch(name: str, wanted: str, factors: Tree, value: object) -> Exception:
+def mismatch(name: str, wanted: str, factors: Tree, value: object) -> Exception:
     start = f"{name} must be {wanted}, one for each of {factors!r}, but"
     if isinstance(value, Mapping):
         return ValueError(f"{start} has keys {list(value)}.")
