@@ -30,6 +30,7 @@ _NAMES = {
     Blockwise: "iterative",
 }
 _LEAST_CURVATURE = 1e-3
+_MINOR_GAIN = 1e-6  # at most, as a share of the cost
 _COSTLY_STEPS = 1000  # parameters, beyond which a solve ends after fewer minor steps
 
 Size = tuple[int, int, int]
@@ -132,8 +133,11 @@ class LevenbergMarquardt(NamedTuple):
             M.point_magnitude(current.point) <= state.no_size
         )
         # A few outliers, or the weakest directions of a long chain, can take very long to settle.
-        is_minor = self._is_minor(current, model)
-        minor_steps = tuple((steps + accept) * is_minor for steps in state.minor_steps)
+        # Only undamped steps tell, since a short radius makes any step gain little.
+        little = (100 * self.step_tolerance).clamp(max=_MINOR_GAIN) * current.cost
+        is_minor = accept & model.is_accurate & (model.full_decrease <= little)
+        is_minor = is_minor & (model.decrease >= model.full_decrease / 2)
+        minor_steps = tuple((n + is_minor) * ~(actual > little) for n in state.minor_steps)
         is_solved = (is_near & model.is_accurate) | model.is_level | has_vanished
         for steps in minor_steps:
             is_solved = is_solved | (steps >= (10 if M.dim > _COSTLY_STEPS else 100))
@@ -151,11 +155,6 @@ class LevenbergMarquardt(NamedTuple):
             least_curvature=tuple(_adapted(least, rho) for least in state.least_curvature),
             minor_steps=minor_steps,
         )
-
-    def _is_minor(self, at: Iterate, model: ModelStep) -> Tensor:
-        """The slope must be small too, since a short radius makes any step gain little."""
-        little = 100 * self.step_tolerance * at.cost
-        return (model.decrease <= little) & (model.slope**2 <= 2 * little)
 
     def _is_solved(
         self, at: Iterate, model: ModelStep, extent: Tensor, is_futile: Tensor
@@ -184,8 +183,8 @@ class LevenbergMarquardt(NamedTuple):
 
 def _adapted(least_curvature: Tensor, rho: Tensor) -> Tensor:
     """A step that gains more than its model has promised was too cautious."""
-    factor = torch.where(rho > 5 / 4, 1 / 4, torch.where(rho > 1 / 2, 1.0, 4.0))
-    return (least_curvature * factor).clamp(_LEAST_CURVATURE, 1)
+    higher = least_curvature.where(rho > 1 / 2, 4 * least_curvature)
+    return torch.where(rho > 5 / 4, least_curvature / 4, higher).clamp(_LEAST_CURVATURE, 1)
 
 
 def _residual_norm(at: Iterate) -> Tensor:

@@ -18,7 +18,7 @@ from ..problem.linear_solvers import SparseCholesky
 from .gauss_newton import MatrixFree, ModelStep, first_radius, moved_extent
 
 _MAX_FACTORISATIONS = 10
-_SMALL_GAIN, _MINOR_GAIN = 1e-3, 1e-4  # as shares of the cost
+_SMALL_GAIN, _NEGLIGIBLE_GAIN = 1e-3, 1e-4  # as shares of the cost
 
 
 class LastStep(NamedTuple):
@@ -73,7 +73,12 @@ class Sparse(NamedTuple):
         is_wild = found.step.abs().amax() * eps**2 > largest_entry(x).clamp(min=1)
         is_wrong = is_full & (is_wild | _is_unfaithful(slope, image, at.cost))
         is_full = is_full & ~gram.refuse(is_wrong, "JᵀJ is too ill-conditioned for it")
-        step, decrease = _modest(gram, x, g, found.step, slope - image / 2)
+        # Along a direction that is weaker than the factor's shift, the step falls short.
+        falls_short = is_full & (image < slope / 2) & (slope > 1000 * eps * at.cost)
+        shortfall = torch.where(falls_short, slope / image, 1.0)
+        stretch = torch.fmin(shortfall, radius / found.length).clamp(min=1)
+        decrease = stretch * (slope - stretch * image / 2)
+        step, decrease = _modest(gram, x, g, stretch * found.step, decrease)
 
         # An old J serves for as long as the steps by it shrink fast.
         is_fast = ~last.is_reusable | (decrease <= last.decrease / 10)
@@ -81,15 +86,15 @@ class Sparse(NamedTuple):
         step = M.to_tangent_space(x, basis.vector(step))
         return ModelStep(
             step=step,
-            length=found.length,
+            length=stretch * found.length,
             decrease=decrease.where(decrease > 0, torch.nan),  # which rejects the step
             scales=scales,
             radius=radius,
             products=gram.products,
             extent=extent,
             moved_extent=moved_extent(scaled_point, map_leaves(torch.mul, own_norms, step)),
-            full_length=torch.where(is_full, (norms * found.step).norm(), torch.inf),
-            full_decrease=torch.where(is_full, slope.abs() / 2, torch.inf),
+            full_length=torch.where(is_full, shortfall * (norms * found.step).norm(), torch.inf),
+            full_decrease=torch.where(is_full, shortfall * slope.abs() / 2, torch.inf),
             slope=(g / norms.where(norms > 0, 1)).norm(),
             is_accurate=torch.ones_like(is_near),
             is_level=torch.zeros_like(is_near),  # the undamped step is the sharper test
@@ -151,5 +156,5 @@ def _is_unfaithful(predicted: Tensor, found: Tensor, cost: Tensor) -> Tensor:
     """Both are ‖Jδ‖², for the undamped step: by the factorisation, and by J."""
     is_roundoff = predicted.abs() <= 1000 * torch.finfo(cost.dtype).eps * cost
     # On a very long chain the last steps fall short, but conjugate gradients would do far worse.
-    is_minor = predicted * (predicted / found).clamp(min=1) <= _MINOR_GAIN * cost
-    return ~(is_roundoff | is_minor | ((predicted / 2 <= found) & (found <= 2 * predicted)))
+    is_negligible = predicted * (predicted / found).clamp(min=1) <= _NEGLIGIBLE_GAIN * cost
+    return ~(is_roundoff | is_negligible | ((predicted / 2 <= found) & (found <= 2 * predicted)))

@@ -32,7 +32,7 @@ from ..problem import Needs
 from ..problem.functions import Arguments, as_solvers_call
 from ..problem.minibatches import Minibatches, count_samples
 from ..problem.preconditioners import SparseInverse
-from ..staging.linear_solvers import retreat
+from ..staging.linear_solvers import doubts_about, retreat
 from ..staging.plan import Plan
 from ..staging.task import NO_FAULTS, Instance, Task
 from ..staging.verify import Ending, Refuted, changed_cost, verify_result
@@ -228,6 +228,9 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
             call.diagnostics.clear()
         except NotSparse as why:
             plan, call.task = None, retreat(call.task, why)
+            for doubt in doubts_about(why):
+                warn_of_doubt(doubt)
+                call.note([doubt])
         except Underflow:
             plan, call.task = None, replace(call.task, may_underflow=True)
 

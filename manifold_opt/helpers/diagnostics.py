@@ -44,6 +44,7 @@ Code: TypeAlias = Literal[
     "not_at_minimum",
     "dense_embedding",
     "nothing_to_resume",
+    "sparse_solver_failed",
 ]
 """Users' programs compare these, so none is ever renamed. docs/troubleshooting.md lists them."""
 

@@ -1,4 +1,4 @@
-"""From residuals to the analysis of their Jacobian's pattern, for method/linear_solvers.py.
+"""From residuals to the analysis of their Jacobian's pattern, for linear_solvers.py.
 
 An oracle offers two functions of it. `COLOURS` says which coordinates may share a product with J.
 `FACTOR` also gives the handle of a sparse factorisation. A compiled solve calls either once, with

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..compiler import NotSparse, Tape, ToolchainError, TooMuchFill
+from ..helpers.diagnostics import Diagnostic
 from ..helpers.trees import leaves
 from ..problem import Needs
 from ..problem.functions import PUSH, VALUES
@@ -113,6 +114,14 @@ def retreat(task: Task, why: NotSparse) -> Task:
     if isinstance(why, TooMuchFill):
         return replace(task, method=method.by_blocks(), is_provisional=True)
     return replace(_without_sparsity(task, why, None), is_provisional=True)
+
+
+def doubts_about(why: NotSparse) -> list[Diagnostic]:
+    if isinstance(why, TooMuchFill):  # then conjugate gradients are the better solver
+        return []
+    cause = f"The sparse solver gave up ({why}), so the solve began again by conjugate gradients."
+    remedy = "If that is slow, bring the weights of the residuals closer together."
+    return [Diagnostic("sparse_solver_failed", cause, remedy)]
 
 
 def _without_sparsity(task: Task, why: NotSparse, size: tuple[int, int, int] | None) -> Task:

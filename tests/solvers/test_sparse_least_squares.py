@@ -132,7 +132,9 @@ def test_a_factorisation_that_is_not_of_the_jacobian_gives_way_to_conjugate_grad
     def stiff(x):
         return [1e9 * (x[::2] - x[1::2]), x - target]
 
-    result = mo.levenberg_marquardt(M, stiff, x0=x0, backend="replay")
+    with pytest.warns(match="sparse solver gave up"):
+        result = mo.levenberg_marquardt(M, stiff, x0=x0, backend="replay")
+    assert [each.code for each in result.diagnostics] == ["sparse_solver_failed"]
     means = target.view(-1, 2).mean(1).repeat_interleave(2)
     assert result.converged and (result.point - means).abs().max() < 1e-5
     with pytest.raises(ValueError, match="ill-conditioned"):
@@ -197,6 +199,26 @@ def test_a_step_turns_a_whole_graph_without_straining_it():
 
     result = sparse(G, residuals, START, max_iterations=1)
     assert result.history.step_size[1] > 1 and pose_graph(result.point, *args).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize(("dtype", "noise"), [(torch.float32, 10), (torch.float64, 1000)])
+def test_short_steps_in_a_valley_do_not_end_a_noisy_solve(dtype, noise):
+    y = noise * normal(400, 20).to(dtype)
+
+    def residuals(x):
+        return [100 * (x[:, 1] - x[:, 0] ** 2), 1 - x[:, 0], x[:, 2:] - y]
+
+    result = sparse(mo.Euclidean(400, 3), residuals, y.new_tensor([-1.2, 1, 0]).repeat(400, 1))
+    assert result.converged and (result.point[:, :2] - 1).abs().max() < 1e-2
+
+
+def test_a_stiff_chain_is_not_left_at_its_start():
+    t = normal(1200) - normal(1200)[::30].mean() + 0.1
+    with pytest.warns(match="sparse solver gave up"):
+        result = mo.levenberg_marquardt(
+            mo.Euclidean(1200), lambda x: [1e8 * x.diff(), (x - t)[::30]], x0=0 * t
+        )
+    assert result.converged and (result.point - 0.1).abs().max() < 1e-3
 
 
 def test_bounds_hold_entries_of_a_sparse_problem():

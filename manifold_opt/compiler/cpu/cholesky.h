@@ -317,6 +317,8 @@ static void squares(void **p) {
 
 static routine *const routines[] = {begin, store, assemble, factorise, solve, squares};
 
+i64 words_of_factor(void) { return sizeof(struct factor) / 8; }
+
 i64 routine_table(void) { return (i64)routines; }
 
 void call_routine(i64 number, void **p) { routines[number](p); }

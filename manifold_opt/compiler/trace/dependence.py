@@ -194,7 +194,13 @@ class _Tracker:
                 for out in (*entry.written, *filter(None, entry.outputs)):
                     if out.layout is not torch.strided:
                         raise NotSparse(f"they depend on x through a sparse {entry.operator.name}")
-                    self.write(out, self._layers_of(out, entry))
+                    self._apply(entry, out)
+
+    def _apply(self, op: Operation, out: TensorPlace) -> None:
+        try:
+            self.write(out, self._layers_of(out, op))
+        except (ValueError, IndexError, RuntimeError) as error:  # another solver needs no pattern
+            raise NotSparse(f"this form of {op.operator.name} cannot be followed") from error
 
     def _scan(self, scan: Scan) -> None:
         """Each trip counts as depending on what any does."""
@@ -338,7 +344,8 @@ class _Tracker:
                 axes = zip(indices[0].shape, short, indices[0].window.strides, strict=True)
                 kept = tuple(n if stride or own > 1 else 1 for n, own, stride in axes)
                 shapes[indices[0]] = kept
-                shapes[source] = tuple(map(max, shapes[source], kept))
+                pairs = enumerate(zip(shapes[source], kept, strict=True))
+                shapes[source] = tuple(n if a in indexed else max(n, k) for a, (n, k) in pairs)
             given = {x: torch.tensor(spread(layers[x], shapes[x])) for x in data}
             gather = functools.partial(
                 gathered, op, numbers, given, {x: shapes[x] for x in indices}

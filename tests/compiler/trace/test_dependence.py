@@ -70,6 +70,7 @@ EXACT = {
     "a scatter of entries": lambda x: x.scatter_add(0, torch.stack([I, J, I], 1), x[2:]),
     "a sparse product": lambda x: SPARSE @ x + (SPARSE @ x[:, 0])[:, None],
     "an expanded gather": lambda x: x.gather(0, I[:, None].expand(-1, 3)) @ A,
+    "a long gather": lambda x: x[:, 0].gather(0, torch.cat([I, J])),
     "two gathers in a row": lambda x: (x[I] * x[J])[(J + 1) % 3],
     "pairs of indices": lambda x: x[torch.stack([I, J], 1)].prod(1) + x[J, I % 3][:, None],
     "columns by index": lambda x: x[:, I % 3] + x.T.index_select(1, J).sum(0),
