@@ -11,6 +11,7 @@ from ..loops.text import address as address
 from ..loops.text import indent as indent
 
 _FEW_TRIPS = 4
+UNROLL = f"#pragma GCC unroll {_FEW_TRIPS}"
 
 
 def pointers(**arrays: Array) -> list[str]:
@@ -42,7 +43,7 @@ def loop(
     """With `unroll`, a loop of a few trips is written out."""
     header = f"for (long {index} = 0; {index} < {count}; {index} += {step}) {{"
     is_short = unroll and isinstance(count, int) and count <= _FEW_TRIPS * step
-    return [*[f"#pragma GCC unroll {_FEW_TRIPS}"] * is_short, header, *indent(body), "}"]
+    return [*[UNROLL] * is_short, header, *indent(body), "}"]
 
 
 def tiles(index: str, count: int, size: int, body: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 from . import c
 
@@ -15,8 +15,11 @@ Text = tuple[str, ...]  # what stands between a kernel's integers
 Members = dict[int, list[str]]  # the integers of each kernel, by its number
 
 
-def definitions(kernels: Iterable[Sequence[str]]) -> list[str]:
-    """C that defines the table `kernels`, with an entry for each of these bodies."""
+def definitions(kernels: Iterable[Sequence[str]], strips: Set[int], cold: Set[int]) -> list[str]:
+    """C that defines the table `kernels`, with an entry for each of these bodies.
+
+    The C compiler spends less on `strips`, and does not unroll those that are also `cold`.
+    """
     lines, entries = [], {}
     for position, (text, members) in enumerate(_families(kernels)):
         # An integer on which the members disagree is read from the table.
@@ -24,10 +27,15 @@ def definitions(kernels: Iterable[Sequence[str]]) -> list[str]:
         varying = dict.fromkeys(column for column in columns if len(set(column)) > 1)
         names = {column: f"size{index}" for index, column in enumerate(varying)}
         integers = [names.get(column, column[0]) for column in columns]
+        body = "".join(
+            piece + integer for piece, integer in zip(text, [*integers, ""], strict=True)
+        )
+        is_strip = members.keys() <= strips
         lines += [
+            *["FEW_PASSES"] * is_strip,
             f"static void kernel{position}(void **p, const int *sizes) {{",
             *(f"  int {name} = sizes[{index}];" for index, name in enumerate(names.values())),
-            "".join(piece + integer for piece, integer in zip(text, [*integers, ""], strict=True)),
+            body.replace(c.UNROLL, "") if is_strip and members.keys() <= cold else body,
             "}\n",
         ]
         for row, number in enumerate(members):

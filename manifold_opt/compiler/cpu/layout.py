@@ -4,12 +4,14 @@ import math
 
 import torch
 
-from ..ir.program import PRIMITIVE_DTYPES, Block
+from ..ir.program import PRIMITIVE_DTYPES, Block, Program
 from ..loops.arrays import Array, Buffer, round_up, row_major_array
 from ..loops.target import Target
 from ..windows import Shape, Window, compose, memory_order, whole
 
 _LONG_ENOUGH = 32  # from here on, padding a row to whole vectors wastes little
+_THIN = 16  # entries in a row, up to which a copy of all is cheap even if few are read
+WORTH_A_COPY = range(2**8, 2**20)  # entries
 
 
 def vector_axis(shape: Shape) -> int:
@@ -45,6 +47,22 @@ def image_shapes(body: Block) -> set[Shape]:
     calls = (node for node in body.walk() if node.name == "convolution")
     shapes = {value.shape for node in calls for value in (node.inputs[0], node.outputs[0])}
     return {shape for shape in shapes if math.prod(shape[2:]) >= _LONG_ENOUGH}
+
+
+def thin_parameters(program: Program) -> dict[int | None, Shape]:
+    """By position, those with many short rows, which a solve's loops read from a copy in columns.
+
+    The start then sees the layouts that the steps see, and so the two share their kernels.
+    """
+    return {
+        position: value.shape
+        for position, value in enumerate(program.body.parameters)
+        if not program.is_function
+        and value.layout is torch.strided
+        and value.dtype in (torch.float32, torch.float64)
+        and value.size in WORTH_A_COPY
+        and _LONG_ENOUGH <= value.shape[0] < value.size <= _THIN * value.shape[0]
+    }
 
 
 def with_pixels_joined(array: Array) -> Array | None:

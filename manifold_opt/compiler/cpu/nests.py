@@ -62,7 +62,9 @@ def _copy_lines(
 
 
 class LoopWriter:
-    def __init__(self, nest: Nest, arguments: KernelArguments) -> None:
+    def __init__(self, nest: Nest, arguments: KernelArguments, shared: int | None = None) -> None:
+        """In a strip, other groups have the loop along the axis `shared` too."""
+        self._shared, self._own = shared, [a for a in range(len(nest.shape)) if a != shared]
         self._reduced, self._arguments = nest.reduced_axes, arguments
         self._shape, self._lane_bytes = nest.shape, nest.lane_bytes
         self.lanes = arguments.target.vector_bytes // self._lane_bytes if self._lane_bytes else 1
@@ -74,6 +76,7 @@ class LoopWriter:
         self._reads, self._writes = nest.reads, nest.writes
         self._values: list[str] = []  # of the nest's operations
         self._once: list[str] = []  # before all loops
+        self._each_trip: list[str] = []  # inside the shared loop, before the others
         self._before: list[str] = []  # before the loops that reduce
         self._body: list[str] = []
         self._flushes: list[str] = []
@@ -82,10 +85,13 @@ class LoopWriter:
         self.work = math.prod(self._shape) * computations
         for operation in nest.body:
             self._values.append(self._print(operation, nest))
-        if self._flushes:
-            trips = arguments.temporary()
-            self._before.append(f"long {trips} = 0;")
-            self._body += [f"if (++{trips} % {_BLOCK} == 0) {{", *c.indent(self._flushes), "}"]
+        if self._flushes and shared not in self._reduced:
+            self._body += self._flush_every(_BLOCK)
+
+    def _flush_every(self, count: int) -> list[str]:
+        trips = self._arguments.temporary()
+        self._before.append(f"long {trips} = 0;")
+        return [f"if (++{trips} % {count} == 0) {{", *c.indent(self._flushes), "}"]
 
     def kernel(self) -> Kernel | None:
         if not self._writes:
@@ -93,12 +99,17 @@ class LoopWriter:
         lines = [*self._once, *self._nests(range(len(self._shape)))]
         return self._arguments.kernel(lines, self._reads, self._writes, self.work)
 
-    def for_one_trip(self, shared: int) -> tuple[list[str], list[str], list[str]]:
-        """The lines before, inside and after the loop along an axis that other groups share."""
-        own = [axis for axis in range(len(self._shape)) if axis != shared]
-        if shared not in self._reduced:
-            return self._once, self._nests(own, unroll=True), []
-        inside = self._nest(own, self._body, unroll=True)
+    def for_one_trip(self) -> tuple[list[str], list[str], list[str]]:
+        """The lines before, inside and after the shared loop."""
+        # Moves lane by lane are long to compile, and beside them a loop costs nothing.
+        moved = (a for a in (*self._reads, *self._writes) if self._place_of(a) is self._body)
+        unroll = self.lanes == 1 or all(array.strides[-1] <= 1 for array in moved)
+        if self._shared not in self._reduced:
+            return self._once, self._each_trip + self._nests(self._own, unroll=unroll), []
+        inside = self._each_trip + self._nest(self._own, self._body, unroll=unroll)
+        if self._flushes:  # outside the unrolled loops, each of whose trips would get a branch
+            rows = math.prod(self._shape[axis] for axis in self._own)
+            inside += self._flush_every(max(_BLOCK >> (rows - 1).bit_length(), 1))
         return self._once + self._before, inside, self._after
 
     def _nests(self, axes: Sequence[int], *, unroll: bool = False) -> list[str]:
@@ -116,8 +127,7 @@ class LoopWriter:
         """Gives the variable that holds its result."""
         if isinstance(operation, Load):
             array = operation.array
-            lines = self._once if self._shape and not any(array.strides) else self._body
-            return self._define(lines, array.dtype, self._load(array))
+            return self._define(self._place_of(array), array.dtype, self._load(array))
         if isinstance(operation, Compute):
             op, inputs, dtype = operation
             value = self._apply(op, list(map(self._input, inputs)), dtype)
@@ -132,6 +142,13 @@ class LoopWriter:
         else:
             self._store(self._after, operation, value)
         return value
+
+    def _place_of(self, array: Array) -> list[str]:
+        """Where to load it: outside the loops along which it repeats."""
+        if self._shape and not any(array.strides):
+            return self._once
+        is_repeated = self._own and not any(array.strides[axis] for axis in self._own)
+        return self._each_trip if self._shared is not None and is_repeated else self._body
 
     @property
     def _reduces_lanes(self) -> bool:

@@ -16,7 +16,7 @@ from ..loops.lower import lower
 from ..loops.steps import Bundle, Callback, If, Kernel, Step, While, sequences
 from ..loops.target import Target
 from ..runtime.interface import MAX_STEPS, CallSite
-from .layout import image_shapes
+from .layout import image_shapes, thin_parameters
 from .lowering import CpuSchedule
 from .strip_kernels import strip_kernel, work_of
 from .strips import Strip, join_strips
@@ -46,11 +46,13 @@ class NativePlan:
         self.parameter_count = len(program.body.parameters)
         self.instructions: list[Instruction] = []
         self.kernels: dict[tuple[str, ...], int] = {}  # equal code is compiled once
+        self.strips: set[int] = set()  # the numbers of those kernels that are strips
         self.callbacks: list[Callback] = []
         self.torch_calls: list[CallSite] = []
         self._loops: list[tuple[int, int]] = []
         rewrite_lookups(program)
         schedule = CpuSchedule(target, program.dtype, image_shapes(program.body))
+        schedule.thin_parameters = thin_parameters(program)
         schedule.hold_between_calls(program.body)
         steps, self.state, self.is_remembered = lower(program, schedule)
         self.is_table = [array in schedule.tables for array in self.state]
@@ -80,6 +82,7 @@ class NativePlan:
         self._add_steps(main.body, 1)
         self._loops.append((head, self._add(Opcode.JUMP, head)))
         self._keep_state_whole(head)
+        self.cold = set() if program.is_function else self._only_before(head)
         self.offsets, self.workspace_bytes = self._allocate()
         last = self.state[-1].buffer
         self.state_bytes = round_up(self.offsets[last] + last.size * last.dtype.itemsize, 8)
@@ -98,7 +101,9 @@ class NativePlan:
                 continue
             if isinstance(item, Strip):
                 private = {b for group in item.groups for b in group.writes if self._users[b] == 1}
-                self._add_work(strip_kernel(self.target, item, self._needed, private), depth)
+                if kernel := strip_kernel(self.target, item, self._needed, private):
+                    self._add_work(kernel, depth)
+                    self.strips.add(self.instructions[-1].argument)
                 continue
             test = self._add(Opcode.JUMP_UNLESS, 0, [item.flag])
             self._add_steps(item.body, depth + (isinstance(item, While) and item.is_inner))
@@ -135,6 +140,11 @@ class NativePlan:
         )
         first, second = ({a.buffer: None for step in half for a in step.arrays} for half in halves)
         return [buffer for buffer in first if buffer in second and buffer.parameter is None]
+
+    def _only_before(self, head: int) -> set[int]:
+        """The numbers of the kernels that no step runs."""
+        later = (step.argument for step in self.instructions[head:] if step.code is Opcode.KERNEL)
+        return set(self.kernels.values()).difference(later)
 
     def _keep_state_whole(self, head: int) -> None:
         """So that Ctrl-C finds the last iterate, with its own cost and its row in the log."""

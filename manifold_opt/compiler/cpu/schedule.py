@@ -8,13 +8,13 @@ import torch
 
 from ..ir.program import Value
 from ..loops.arrays import Array, Buffer, Literal
+from ..loops.fuse import Group
 from ..loops.schedule import ArrayLayout, Schedule
 from ..loops.steps import Statement, Transposition
 from ..loops.target import Target
-from ..windows import Shape, Window
-from .layout import new_array, row_order, vector_axis, with_pixels_joined
+from ..windows import Shape, Window, compose, whole
+from .layout import WORTH_A_COPY, new_array, row_order, vector_axis, with_pixels_joined
 
-_WORTH_A_COPY = range(2**8, 2**20)  # entries
 _BEYOND_THE_CACHE = 2**15
 
 
@@ -22,6 +22,8 @@ class VectorSchedule(Schedule):
     def __init__(self, target: Target, main_dtype: torch.dtype, images: Set[Shape]) -> None:
         super().__init__(target, main_dtype)
         self._images = images
+        self.thin_parameters: dict[int | None, Shape] = {}  # as layout.py finds them
+        self._columns: dict[Buffer, Buffer] = {}  # the copies of those
         self._mask_bytes = max(main_dtype.itemsize, 4)  # so that logic fuses with most arithmetic
         # By their results, with the buffer that holds that in each stretch.
         self._large_gathers: dict[Buffer, tuple[Transposition, dict[object, Buffer]]] = {}
@@ -79,6 +81,13 @@ class VectorSchedule(Schedule):
             along = self._loop_axis(shape, result)
             axes.sort(key=lambda axis: axis == along)
 
+        # A copy of a whole parameter is one pass, which a detour through columns would double.
+        makes_columns = is_direct = False
+        if op == "copy" and isinstance(given := operands[0], Array):
+            copy = self._columns.get(given.buffer)
+            makes_columns = copy is result.buffer
+            is_direct = makes_columns or (copy is None and given.buffer.size == math.prod(shape))
+
         def in_loop(array: Array) -> Array:
             return Array(array.buffer, array.window.expand(shape).permute(axes))
 
@@ -88,12 +97,14 @@ class VectorSchedule(Schedule):
             array = in_loop(self._gathered_again(operand))
             if not axes or array.strides[-1] <= 1:
                 return array
+            if not is_direct and (turned := self.in_columns(array)) != array:
+                return turned
             # A copy by whole vectors is quicker than reading lane by lane.
             is_final = op != "copy" and array.buffer is not result.buffer
             distinct = array.seen_as(array.window.without_repeats())
             pays = (
                 is_final
-                and distinct.window.size in _WORTH_A_COPY
+                and distinct.window.size in WORTH_A_COPY
                 and row_order(self.target, distinct)
             )
             return self.contiguous_along(array, -1) if pays or self.is_invariant(array) else array
@@ -113,7 +124,26 @@ class VectorSchedule(Schedule):
         dtypes = {result.dtype, *(operand.dtype for operand in operands)} - {torch.bool}
         widths = {dtype.itemsize for dtype in dtypes} or {self._mask_bytes}
         lane_bytes = widths.pop() if axes and len(widths) == 1 else 0
-        self.add(Statement(op, operands, target, padded, lane_bytes))
+        statement = Statement(op, operands, target, padded, lane_bytes)
+        if not makes_columns:
+            return self.add(statement)
+        # In a kernel of its own, so that its readers fuse as they do in a step.
+        return self.add(*self.printed(Group(statement), {result.buffer}))
+
+    def in_columns(self, array: Array, axis: int = -1) -> Array:
+        """A view of a thin parameter as that of its copy, if that is contiguous along `axis`."""
+        if (position := array.buffer.parameter) not in self.thin_parameters:
+            return array
+        shape = self.thin_parameters[position]
+        window = compose(array.window, new_array(self.target, shape, array.dtype).window)
+        if window is None or window.strides[axis] != 1 or 2 * array.shape[axis] < shape[0]:
+            return array
+        if array.buffer not in self._columns:
+            with self.inside(self.top):
+                copy = self.allocate(shape, array.dtype)
+                self._columns[array.buffer] = copy.buffer
+                self.copy(Array(array.buffer, whole(shape)), copy)
+        return Array(self._columns[array.buffer], window)
 
     def _gathered_again(self, array: Array) -> Array:
         """Repeating a gather beats storing it for later, since its table stays in cache."""

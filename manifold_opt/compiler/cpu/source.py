@@ -21,7 +21,7 @@ _WORK_OF_A_CALL = 20
 def c_source(plan: NativePlan) -> str:
     lines = [
         _prelude(plan.target),
-        *definitions(plan.kernels),
+        *definitions(plan.kernels, plan.strips, plan.cold),
         f"enum {{ {', '.join(f'{code.name} = {code.value}' for code in Opcode)} }};",
         f"enum {{ PAUSED = {PAUSED}, OUT_OF_FUEL = {OUT_OF_FUEL}, FUEL = {_FUEL} }};",
         header("machine.h"),

@@ -54,8 +54,8 @@ def strip_kernel(
             lanes, work = target.lanes(step.columns.dtype), work + step.columns.window.size
         else:
             nest = nest_of(_turned(group, local) if by_rows else group, needed)
-            writer = LoopWriter(nest, arguments)
-            first, lines, last = writer.for_one_trip(0 if by_rows else len(shape_of(group)) - 1)
+            writer = LoopWriter(nest, arguments, 0 if by_rows else len(shape_of(group)) - 1)
+            first, lines, last = writer.for_one_trip()
             before, after, work = before + first, after + last, work + writer.work
             lanes = writer.lanes
         body += ["{", *c.indent(lines), "}"]

@@ -133,6 +133,8 @@ def _adds_into(group: Group, buffer: Buffer) -> bool:
 
 def is_by_lanes(target: Target, group: Group, buffer: Buffer) -> bool:
     """Whether trip n of the loop touches only entry n of the buffer's rows."""
+    if buffer not in group.reads and buffer not in group.writes:
+        return True
 
     def is_aligned(array: Array) -> bool:
         pitch = round_up(array.shape[-1], target.lanes(array.dtype))

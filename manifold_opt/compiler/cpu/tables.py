@@ -39,6 +39,8 @@ class Table:
 
     def fill(self, source: Array | Literal) -> None:
         buffer, axis = self.entries.buffer, self._axis
+        if isinstance(source, Array) and self._rows.shape[1] > 1:
+            source = self._schedule.in_columns(source, axis)
         if isinstance(source, Literal):
             self._schedule.copy(source, Array(buffer, whole((buffer.size,))))
         elif source == self.entries:

@@ -1,4 +1,15 @@
 /* Types, and moves between memory and vectors, in the vector extension of gcc and clang. */
+
+/* These passes cost gcc a quarter of its time on a strip, and do not make the code faster. Before
+   version 12, to name options here would drop those of the command line. */
+#if __GNUC__ >= 12 && !defined __clang__
+#pragma GCC optimize("no-tree-bit-ccp")
+#define FEW_PASSES __attribute__((optimize("no-tree-bit-ccp", "ira-region=one", "no-tree-sink", \
+  "no-tree-slsr", "no-tree-reassoc", "no-ipa-modref", "no-shrink-wrap", "no-dse")))
+#else
+#define FEW_PASSES
+#endif
+
 typedef double f64;
 typedef float f32;
 typedef __INT64_TYPE__ i64;
