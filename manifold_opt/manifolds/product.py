@@ -219,7 +219,7 @@ def _conform(factors: Tree, value: object, name: str, conform: Callable[..., Tre
 
 
 def mismatch(name: str, wanted: str, factors: Tree, value: object) -> Exception:
-    start = f"{name} must be {wanted}, one for each of {factors!r}, but"
+    start = f"{name} must be {wanted}, one for each factor in {factors!r}, but"
     if isinstance(value, Mapping):
         return ValueError(f"{start} has keys {list(value)}.")
     if isinstance(value, (list, tuple)):

@@ -112,6 +112,12 @@ def recorder_after(function):
     return recorder
 
 
+@pytest.fixture(autouse=True)
+def _validating(monkeypatch):
+    """Any earlier use of torch.compile has turned this off for the whole process."""
+    monkeypatch.setattr(D.Distribution, "_validate_args", True)
+
+
 class Checked(D.constraints.Constraint):
     def check(self, value):
         return torch.tensor(bool((value > 0).all()))
