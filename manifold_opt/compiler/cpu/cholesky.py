@@ -87,14 +87,12 @@ class Factor:
         products = int(graph.colours.max()) + 1 if graph.residuals else 0
         widest = numpy.bincount(e.cliques.owners, e.sizes[e.cliques.items] + 3).max()
         self._gram, self._panels = _aligned(e.at_gram[-1]), _aligned(e.at_panel[-1])
-        self._arrays: list[NDArray[Any]] = [
-            *(e.column, e.colours, e.repeats, e.columns),
-            *(e.first_node, *e.rows, e.at_panel, e.owner),
-            *(*e.later, e.offsets, e.at_gram, *e.cliques, graph.first_rows, e.pairs),
-            *(_aligned((products + 1) * graph.residuals), self._gram, self._panels),
-            *map(_aligned, (count, count, count, max(e.pitches.max(), 8 * int(widest)))),
-            *map(zeros, (count, count, supernodes, supernodes, supernodes)),
-        ]
+        self._arrays: list[NDArray[Any]] = [e.column, e.colours, e.repeats, e.columns, e.first_node]
+        self._arrays += [*e.rows, e.at_panel, e.owner, *e.later, e.offsets, e.at_gram, *e.cliques]
+        self._arrays += [graph.first_rows, e.pairs, _aligned((products + 1) * graph.residuals)]
+        self._arrays += [self._gram, self._panels]
+        self._arrays += map(_aligned, (count, count, count, max(e.pitches.max(), 8 * int(widest))))
+        self._arrays += map(zeros, (count, count, supernodes, supernodes, supernodes))
         sizes = count, supernodes, e.cliques.size, graph.residuals, products, len(e.repeats) // 3
         addresses = (array.ctypes.data for array in self._arrays)
         self._struct = numpy.array([call("routine_table"), *sizes, *addresses, *[0] * 6])
