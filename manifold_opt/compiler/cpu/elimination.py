@@ -158,9 +158,8 @@ class Graph:
         lone = Lists.of_rows(numpy.argwhere(numpy.bincount(cliques.items, minlength=count) == 0))
         cliques = cliques.followed_by(lone)
         self._parts = self._parts.followed_by(Lists(0 * lone.begins, zeros(0)))
-        self.first_rows = first_rows.take(
-            numpy.r_[firsts, firsts[-1] + lone.begins[1:]], mode="clip"
-        )
+        ends: Integers = numpy.r_[firsts, firsts[-1] + lone.begins[1:]]
+        self.first_rows = first_rows.take(ends, mode="clip")
         self.residuals = int(first_rows[-1])
 
         hashes = cliques.transposed(count).hashes()
