@@ -52,8 +52,7 @@ _CONVERT_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "sparse
 _INDEX = {"__getitem__", "__setitem__"}
 _DETACH = {"detach", "detach_", "data", "tensor", "new_tensor", "register_hook"}
 _GIVE_NUMBERS = {"item", "tolist", "__float__", "__complex__", "numpy", "__array__"}
-READS_VALUES = frozenset(_SHARE_MEMORY | _COPY_VALUES)
-_WATCHED = READS_VALUES | _CONVERT_LISTS | _INDEX
+_WATCHED = _SHARE_MEMORY | _COPY_VALUES | _CONVERT_LISTS | _INDEX
 
 
 class ReadWatcher(TorchFunctionMode):
