@@ -31,7 +31,7 @@ struct factor {
   f64 *gram, *panels, *diagonal, *inverses /* of L's diagonal */, *vector, *scratch;
   i64 *position, *relative, *waiting, *next, *done;
   i64 key, stored, is_assembled, is_undamped;
-  f64 least, shift;
+  f64 least, shift, first_shift;
 };
 
 static i64 size_of(const struct factor *f, i64 a) { return f->columns[a + 1] - f->columns[a]; }
@@ -267,13 +267,13 @@ static void factorise(void **p) {
     is_undamped &= (f->vector[f->column[v]] = ((f64 *)p[3])[v]) == 0;
     is_finite &= __builtin_isfinite(f->diagonal[v] + ((f64 *)p[3])[v]);
   }
-  if (!(is_undamped && f->is_undamped && f->shift >= *(f64 *)p[2]))
+  if (!(is_undamped && f->is_undamped && f->first_shift == *(f64 *)p[2]))
     for (f->shift = *(f64 *)p[2]; !(is_finite && factorise_once(f, f->vector)); f->shift *= 16)
       if (!is_finite || !(0 < f->shift && f->shift < 1)) {
         f->least = 0;
         break;
       }
-  f->is_undamped = is_undamped;
+  f->is_undamped = is_undamped, f->first_shift = *(f64 *)p[2];
   *(f64 *)p[4] = f->shift, *(f64 *)p[5] = f->least;
 }
 

@@ -95,7 +95,7 @@ class Factor:
         self._arrays += map(zeros, (count, count, supernodes, supernodes, supernodes))
         sizes = count, supernodes, e.cliques.size, graph.residuals, products, len(e.repeats) // 3
         addresses = (array.ctypes.data for array in self._arrays)
-        self._struct = numpy.array([call("routine_table"), *sizes, *addresses, *[0] * 6])
+        self._struct = numpy.array([call("routine_table"), *sizes, *addresses, *[0] * 7])
         assert len(self._struct) == call("words_of_factor")
 
     def handle(self) -> Tensor:

@@ -87,6 +87,14 @@ def test_it_agrees_with_a_dense_solve(name, largest):
     assert factorised(handle, graph.colours, J * numpy.nan, key=2)[1] == 0
 
 
+def test_a_factor_is_not_reused_for_a_smaller_shift():
+    graph = graph_of(numpy.ones((1, 1), numpy.int64), numpy.ones(1, numpy.int64))
+    handle = Factor(graph, Elimination(graph)).handle()
+    factorised(handle, graph.colours, numpy.ones((1, 1)), key=1)
+    call(handle, Routines.FACTORISE, [0.0, 0.0], 0, 0.0, [0.0])
+    assert call(handle, Routines.SOLVE, [[0.0]], 0, [1.0])[0] == 1
+
+
 def chain(count):
     ids = numpy.arange(1, count + 1)
     pairs = [numpy.stack([ids[:-gap], ids[gap:]], 1) for gap in (1, 5)]
