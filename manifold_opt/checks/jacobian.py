@@ -14,6 +14,7 @@ from torch import Tensor
 from ..compiler import NotSparse, pull_back
 from ..helpers.diagnostics import SlowPathWarning, warn_user
 from ..helpers.hashing import normal_like
+from ..helpers.stacks import repeated
 from ..helpers.trees import Tree, dot, leaves, map_leaves, to_vector, unflatten, variable
 from ..manifolds import Manifold
 from ..problem.vector_functions import VectorFunction
@@ -36,7 +37,7 @@ class Jacobian:
         x, values = self._x, self._values
         if not self._residuals.follows_autograd:
             return self._by_columns(_in_turn(lambda v: self._residuals.push(x, unflatten(x, v))))
-        weights = variable(normal_like(values.new_ones((), dtype=torch.int64), values)[1])
+        weights = self._random_weights()
         slopes = self._coordinates([part[None] for part in self._pull([weights])])[0]
         if not (is_finite := slopes.isfinite()).all():
             return values.new_zeros(len(slopes), len(values)).where(is_finite[:, None], torch.nan)
@@ -48,12 +49,7 @@ class Jacobian:
 
         # Some ops have no second derivative or no rule for batches, and some then raise nothing.
         with contextlib.suppress(RuntimeError):
-            pulled = pull_back([values], [weights], self._variables, True)
-
-            def push(vector: list[Tensor]) -> Tensor:
-                """Jv is the derivative of Jᵀw by w."""
-                return pull_back(pulled, vector, [weights], False)[0]
-
+            _, push = self._double_backward(weights)
             for mapped in _batched, _in_turn:
                 with contextlib.suppress(RuntimeError):
                     if is_right(found := self._by_columns(mapped(push))):
@@ -75,12 +71,11 @@ class Jacobian:
         x, values = self._x, self._values
         if not self._residuals.follows_autograd:
             return lambda v: self._residuals.push(x, unflatten(x, v))
-        weights = variable(normal_like(values.new_ones((), dtype=torch.int64), values)[1])
-        pulled = pull_back([values], [weights], self._variables, True)
+        pulled, unchecked = self._double_backward(weights := self._random_weights())
 
         def push(vector: list[Tensor]) -> Tensor:
             with contextlib.suppress(RuntimeError):
-                (product,) = pull_back(pulled, vector, [weights], False)
+                product = unchecked(vector)
                 error = (product @ weights - dot(pulled, vector)).abs()
                 if error <= torch.finfo(values.dtype).eps ** (1 / 3) * product.norm():
                     return product
@@ -88,17 +83,23 @@ class Jacobian:
 
         return push
 
+    def _random_weights(self) -> Tensor:
+        """A vector w with an entry for each residual. Each call gives the same one."""
+        return variable(normal_like(self._values.new_ones((), dtype=torch.int64), self._values)[1])
+
+    def _double_backward(self, weights: Tensor) -> tuple[list[Tensor], OfTensors]:
+        """Jᵀw, and the map from v to Jv, which is the derivative of ⟨Jᵀw, v⟩ by w."""
+        pulled = pull_back([self._values], [weights], self._variables, True)
+        return pulled, lambda vector: pull_back(pulled, vector, [weights], False)[0]
+
     def _pull(self, weights: list[Tensor]) -> list[Tensor]:
         return pull_back([self._values], weights, self._variables, False)
-
-    def _points(self, count: int) -> Tree:
-        return map_leaves(lambda part: part.expand(count, *part.shape), self._x)
 
     def _coordinates(self, gradients: list[Tensor]) -> Tensor:
         """The slopes along the free basis vectors, for a stack of Euclidean gradients."""
         M, x = self._M, self._x
         stack = M.euclidean_to_riemannian_gradient(
-            self._points(len(gradients[0])), unflatten(x, gradients)
+            repeated(x, len(gradients[0])), unflatten(x, gradients)
         )
         return M.to_coordinates(x, stack)[:, self._free]
 
@@ -110,7 +111,7 @@ class Jacobian:
         batches = found.split(self._at_once), self._free.split(self._at_once)
         for rows, numbers in zip(*batches, strict=True):
             basis = M.from_coordinates(self._x, self._units(numbers, M.dim))
-            rows.copy_(push(leaves(M.point_velocity(self._points(len(numbers)), basis))))
+            rows.copy_(push(leaves(M.point_velocity(repeated(self._x, len(numbers)), basis))))
         return found
 
     def _by_rows(self, pull: OfTensors) -> Tensor:

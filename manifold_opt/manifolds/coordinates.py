@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..helpers.stacks import repeated
 from ..helpers.trees import Tree, leaves, map_leaves, unflatten
 from .matrices import cholesky, diagonal_of, or_one, real_product
 from .subclasses import is_built_in
@@ -164,9 +165,6 @@ class GenericBasis:
         self._zero = zero = M.zero_vector(point)
         leading = M.inner_product(point, zero, zero).shape
         self._shapes = [leaf.shape[len(leading) :] for leaf in leaves(zero)]
-
-        def repeated(tree: Tree, count: int) -> Tree:
-            return map_leaves(lambda leaf: leaf.expand(count, *leaf.shape), tree)
 
         like = self._entries(zero)
         count = like.shape[-1]
