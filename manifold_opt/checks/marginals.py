@@ -24,7 +24,7 @@ from ..manifolds.restricted import unrestricted
 from ..problem import Problem
 from ..problem.functions import FACTOR, Hessian, Operator
 from ..problem.linear_solvers import SparseCholesky, SparseFactor
-from ..problem.sparsity import new_factors, pattern_at
+from ..problem.sparsity import collecting_factors, pattern_at
 from ..problem.vector_functions import VectorFunction
 from ..staging.cache import ShortcutEntry
 from .jacobian import Jacobian
@@ -62,12 +62,12 @@ def by_solvers_program(
     def push(vector: list[Tensor]) -> Tensor:
         raise NotSparse
 
-    call, factors = prepare(request, joined(x)), list[list[Tensor]]()
+    call = prepare(request, joined(x))
     plan = ShortcutEntry(call.task, call.instance).get()
     if plan is None or plan.linear_solver != "sparse":
         return None
     with contextlib.ExitStack() as stack, contextlib.suppress(NotSparse):
-        stack.callback(new_factors.reset, new_factors.set(factors))
+        factors = stack.enter_context(collecting_factors())
         call.begin(plan, stack).advance(1)
         problem = Problem(M, _Oracle(factors[0], push), Hessian.GAUSS_NEWTON)
         least = (call.instance.like.new_ones(()),) * (request.functions.robust is not None)

@@ -5,8 +5,9 @@ An oracle offers two functions of it. `COLOURS` says which coordinates may share
 the indices that it has computed from its data.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -67,8 +68,21 @@ analyses: Recent[Analysis] = Recent(2**20, lambda a: max(2**18, len(a.graph.cliq
 """So that a solve on the same indices, or its backward pass, need not repeat one."""
 
 
-new_factors: ContextVar[list[list[Tensor]] | None] = ContextVar("new factors", default=None)
-"""If it is set, it collects what `FACTOR` gives to a program."""
+_new_factors: ContextVar[list[list[Tensor]] | None] = ContextVar("new factors", default=None)
+
+
+@contextlib.contextmanager
+def collecting_factors() -> Iterator[list[list[Tensor]]]:
+    """Gives a list that gains each result of `FACTOR` that a compiled program asks for.
+
+    A factor is no part of a solver's state, so this is the only way for a caller to reach it.
+    """
+    factors: list[list[Tensor]] = []
+    token = _new_factors.set(factors)
+    try:
+        yield factors
+    finally:
+        _new_factors.reset(token)
 
 
 def analysis_of(pattern: Pattern, blocks: Blocks, copies: int = 1) -> Analysis:
@@ -127,7 +141,7 @@ class Sparsity(NamedTuple):
             return [analysis.colours.to(device)]
         analysis.require_little_fill(takes_any=self.takes_any_fill)
         factor = [analysis.handle(), analysis.colours]
-        if (found := new_factors.get()) is not None:
+        if (found := _new_factors.get()) is not None:
             found.append(factor)
         return factor
 
