@@ -79,6 +79,18 @@ def _refilled(tree: Tree, remaining: Iterator[Any]) -> Tree:
     return type(tree)(*new) if hasattr(tree, "_fields") else type(tree)(new)
 
 
+def sequence_like(like: Any, items: list[Any]) -> Tree:
+    """A list, tuple or named tuple of the same type as `like`."""
+    return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
+
+
+def map_branches(function: Callable[[Tree], Tree], tree: Tree) -> Tree:
+    """Apply `function` to each item of the outermost container. A leaf is returned as it is."""
+    if isinstance(tree, dict):
+        return {key: function(branch) for key, branch in tree.items()}
+    return sequence_like(tree, [*map(function, tree)]) if isinstance(tree, (list, tuple)) else tree
+
+
 def scale(factor: Tensor | float, u: Tree) -> Tree:
     return map_leaves(lambda leaf: factor * leaf, u)
 

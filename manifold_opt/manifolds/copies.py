@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..helpers.trees import Tree, as_tensor, leaves, unflatten
+from ..helpers.trees import Tree, as_tensor, leaves, sequence_like, unflatten
 from .blocks import splits_as_built
 from .groups import SpecialEuclideanGroup
 from .manifold import Manifold
@@ -93,7 +93,7 @@ def _chosen(tree: Tree, blocks: Any, name: str) -> Tree:
         blocks = [True] * len(tree) if blocks is True else blocks
         if isinstance(blocks, (list, tuple)) and len(blocks) == len(tree):
             parts = [_chosen(tree[i], blocks[i], f"{name}[{i}]") for i in range(len(tree))]
-            return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
+            return sequence_like(tree, parts)
     raise _not_a_tree(name, unflatten(tree, [part.manifold for part in leaves(tree)]))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..helpers.trees import Tree, leaves, map_leaves, unflatten
+from ..helpers.trees import Tree, leaves, map_leaves, sequence_like, unflatten
 from .coordinates import end_to_end
 from .internal import Slope, keeps_retraction_of, manifold_key, restore_pickled
 from .manifold import Device, Manifold
@@ -215,7 +215,7 @@ def _conform(factors: Tree, value: object, name: str, conform: Callable[..., Tre
     parts = [
         _conform(factor, value[i], f"{name}[{i}]", conform) for i, factor in enumerate(factors)
     ]
-    return type(factors)(*parts) if hasattr(factors, "_fields") else type(factors)(parts)
+    return sequence_like(factors, parts)
 
 
 def mismatch(name: str, wanted: str, factors: Tree, value: object) -> Exception:

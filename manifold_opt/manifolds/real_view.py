@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..helpers.trees import Tree, map_leaves
+from ..helpers.trees import Tree, map_branches, map_leaves
 from .internal import Slope, manifold_key, restore_pickled
 from .manifold import Manifold
 
@@ -27,14 +27,7 @@ def split(tree: Tree) -> Tree:
 
 def joined(tree: Tree) -> Tree:
     """The inverse of `split`."""
-    if type(tree) is Parts:
-        return torch.complex(*tree)
-    if isinstance(tree, dict):
-        return {key: joined(branch) for key, branch in tree.items()}
-    if isinstance(tree, (list, tuple)):
-        branches = list(map(joined, tree))
-        return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)
-    return tree
+    return torch.complex(*tree) if type(tree) is Parts else map_branches(joined, tree)
 
 
 def _on_parts(name: str) -> Callable[..., Any]:

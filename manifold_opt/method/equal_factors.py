@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..helpers.trees import Tree, leaves, map_leaves, unflatten
+from ..helpers.trees import Tree, leaves, map_branches, map_leaves, unflatten
 from ..manifolds import Manifold, Power, Product, SpecialEuclideanGroup
 from ..manifolds.internal import manifold_key
 from ..manifolds.real_view import RealView, real_view
@@ -63,7 +63,7 @@ class Stacks:
             return torch.stack(rows, -1 - example.ndim)
 
         if not _has_containers(self._factors, tree):
-            return _map_branches(self.together, tree)
+            return map_branches(self.together, tree)
         parts = self._parts(tree)
         return _Stacked(
             map_leaves(stack, example, *(parts[at] for at in group))
@@ -74,7 +74,7 @@ class Stacks:
 
     def apart(self, tree: Tree) -> Tree:
         if type(tree) is not _Stacked:
-            return _map_branches(self.apart, tree)
+            return map_branches(self.apart, tree)
         parts = {}
         for group, example, stack in zip(self._groups, self._examples, tree, strict=True):
             if len(group) == 1:
@@ -114,15 +114,6 @@ def _has_containers(factors: Tree, tree: Tree) -> bool:
     return True
 
 
-def _map_branches(function: Callable[[Tree], Tree], tree: Tree) -> Tree:
-    if isinstance(tree, dict):
-        return {key: function(branch) for key, branch in tree.items()}
-    if isinstance(tree, (list, tuple)):
-        branches = [*map(function, tree)]
-        return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)
-    return tree
-
-
 class _OracleOfStacks:
     def __init__(self, own: Oracle, stacks: Stacks) -> None:
         self._own, self._stacks = own, stacks
@@ -131,7 +122,7 @@ class _OracleOfStacks:
         together = self._stacks.together
         result = self._own.call(name, *self._stacks.apart(arguments))
         # A cost with its gradient can have the containers of a product of nested pairs.
-        return _map_branches(together, result) if name == EVALUATE else together(result)
+        return map_branches(together, result) if name == EVALUATE else together(result)
 
     def hessian_at(self, point: Tree) -> Operator:
         product = self._own.hessian_at(self._stacks.apart(point))

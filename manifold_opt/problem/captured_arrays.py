@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..helpers.arrays import is_scipy_sparse
+from ..helpers.trees import sequence_like
 
 _MAX_OBJECTS, _MAX_ENTRIES = 5000, 1000
 _LIBRARIES = {"manifold_opt", "torch", "numpy", "scipy", "_pytest", *sys.stdlib_module_names}
@@ -54,7 +55,7 @@ def with_parts(value: Any, parts: Iterator[Any]) -> Any:
     if not isinstance(value, tuple):
         return next(parts)
     items = [with_parts(item, parts) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return sequence_like(value, items)
 
 
 class CapturedArrays:
