@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.derivatives import frozen
-from .matrices import or_one, real_product
+from .matrices import largest_magnitude, or_one, real_product
 
 Residual = Callable[..., Tensor]
 """Of the unknown and then the data. Its derivative by the unknown is roughly minus the identity."""
@@ -71,7 +71,7 @@ class _NewtonStep(torch.autograd.Function):
                 weights = torch.zeros_like(output, requires_grad=True)
                 (output,) = torch.autograd.grad(output, unknown, weights, create_graph=True)
                 unknown = weights
-        size = or_one(r.abs().amax((-2, -1), keepdim=True)) * math.sqrt(math.prod(r.shape[-2:]))
+        size = or_one(largest_magnitude(r)) * math.sqrt(math.prod(r.shape[-2:]))
 
         def remainder(step: Tensor) -> Tensor:
             return r / size + torch.autograd.grad(output, unknown, step, retain_graph=True)[0]

@@ -26,6 +26,8 @@ from .matrices import (
     cholesky,
     diagonal_of,
     identity_like,
+    largest_magnitude,
+    largest_row_sum,
     or_one,
     symmetric_part,
 )
@@ -77,7 +79,12 @@ class _OfEigenvalues(Boundary):
         x, g = _real(point), _real(symmetric_part(gradient))
         # A start may have many eigenvalues that are all but 0. Among them the gradient says which
         # directions lead inward. Later the steps themselves have turned the eigenvectors that way.
-        tilt = is_start * _largest(x) * torch.finfo(x.dtype).eps ** 0.5 * (g / or_one(_largest(g)))
+        tilt = (
+            is_start
+            * largest_magnitude(x)
+            * torch.finfo(x.dtype).eps ** 0.5
+            * (g / or_one(largest_magnitude(g)))
+        )
         self._basis = basis = _eigenvectors(x, tilt)
         slopes, least = _along(basis, g).clamp(min=0), _least(basis, x)
         room = torch.maximum(_along(basis, x) - 2 * least, least / 16)
@@ -261,7 +268,7 @@ def _lifted(moved: Tensor, point: Tensor) -> Tensor:
 
 def _eigenvectors(point: Tensor, change: Tensor) -> Tensor:
     """Of their sum. The shift is small, since a large one would blur the eigenvalues near 0."""
-    shift = change.abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
+    shift = largest_row_sum(change)
     return semidefinite_eigh(point + change + shift * identity_like(point))[1]
 
 
@@ -282,10 +289,6 @@ def _along(basis: Tensor, matrix: Tensor) -> Tensor:
 
 def _pair_sums(values: Tensor) -> Tensor:
     return values[..., None] + values[..., None, :]
-
-
-def _largest(matrix: Tensor) -> Tensor:
-    return matrix.abs().amax((-2, -1), keepdim=True)
 
 
 def _real(matrix: Tensor) -> Tensor:

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from ..helpers import control
-from .matrices import also_complex, diagonal_of, identity_like, or_one
+from .matrices import (
+    also_complex,
+    diagonal_of,
+    identity_like,
+    largest_magnitude,
+    largest_row_sum,
+    or_one,
+)
 
 _MAX_SWEEPS = 30
 _SMALL = 32  # beyond this, on a CPU, a call of LAPACK is much faster
@@ -15,7 +22,7 @@ _SMALL = 32  # beyond this, on a CPU, a call of LAPACK is much faster
 
 def svd(square: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """(U, s, V) of a real matrix, with s falling, and the largest entry of each v positive."""
-    largest = or_one(square.abs().amax((-2, -1), keepdim=True))
+    largest = or_one(largest_magnitude(square))
     if control.recording.get() and (square.shape[-1] <= _SMALL or not square.is_cpu):
         columns, v = _orthogonalised(square / largest)
         s = columns.square().sum(-2).sqrt()
@@ -37,7 +44,7 @@ def semidefinite_eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def symmetric_eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    bound = matrix.abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
+    bound = largest_row_sum(matrix)
     eigenvalues, basis = semidefinite_eigh(matrix + bound * identity_like(matrix))
     return eigenvalues - bound[..., 0], basis
 

@@ -28,6 +28,16 @@ def diagonal_of(matrix: Tensor) -> Tensor:
     return matrix.diagonal(dim1=-2, dim2=-1)
 
 
+def largest_magnitude(matrix: Tensor) -> Tensor:
+    """The largest absolute entry of each matrix in a stack, as a 1×1 matrix."""
+    return matrix.abs().amax((-2, -1), keepdim=True)
+
+
+def largest_row_sum(matrix: Tensor) -> Tensor:
+    """The ∞-norm of each matrix in a stack, as a 1×1 matrix. No eigenvalue is larger."""
+    return matrix.abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
+
+
 def real_product(u: Tensor, v: Tensor) -> Tensor:
     """Re(ū·v), entry by entry."""
     if u.is_complex() and v.is_complex():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.control import while_loop
-from .matrices import also_complex, identity_like
+from .matrices import also_complex, identity_like, largest_magnitude, largest_row_sum
 
 # Newton-Schulz grows a small singular value by half per step: 1.5¹⁰⁰ exceeds 1/eps.
 _MAX_NEWTON_SCHULZ_STEPS = 100
@@ -45,7 +45,7 @@ def q_factor(matrix: Tensor) -> Tensor:
 
 def _safe_to_square(matrix: Tensor) -> Tensor:
     """A multiple of `matrix` with no entry above 1, since a huge step's square overflows."""
-    return matrix * (1 / matrix.abs().amax((-2, -1), keepdim=True).clamp(min=1))
+    return matrix * (1 / largest_magnitude(matrix).clamp(min=1))
 
 
 def _cholesky_qr(matrix: Tensor, gram: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def polar_factor(matrix: Tensor) -> Tensor:
     r = q.mT @ _safe_to_square(matrix)
     identity = identity_like(r)
     # The iteration needs singular values of at most 1, and a row sum bounds their squares.
-    r = r * (r.mT @ r).abs().sum(-1, keepdim=True).amax(-2, keepdim=True).rsqrt()
+    r = r * largest_row_sum(r.mT @ r).rsqrt()
     # After a huge step roundoff can leave a singular value at exactly 0, where it would stay.
     r = r + torch.finfo(r.dtype).eps * identity
 

@@ -14,6 +14,8 @@ from .matrices import (
     cholesky,
     diagonal_of,
     identity_like,
+    largest_magnitude,
+    largest_row_sum,
     matrix_exp,
     or_one,
     real_product,
@@ -59,7 +61,7 @@ class PositiveDefinite(TensorManifold):
         return symmetric_part(matrix_exp(symmetric_part(noise) / (2 * noise.shape[-1] ** 0.5)))
 
     def _violation(self, point: Tensor) -> Tensor:
-        size = point.abs().amax((-2, -1), keepdim=True)
+        size = largest_magnitude(point)
         return (point - point.mH).abs() / size + unless(cholesky(point).real.isfinite())
 
 
@@ -129,7 +131,7 @@ def _quotient(a: Tensor, b: Tensor) -> tuple[Spectrum, Tensor]:
     """The spectrum of a⁻¹b, and its logarithms. For near points it comes from b - a."""
     W = whitening(a)
     change = W @ (b - a) @ W.mH
-    is_near = frozen(change).abs().sum(-1, keepdim=True).amax(-2, keepdim=True) < 0.5
+    is_near = largest_row_sum(frozen(change)) < 0.5
     spectrum = Spectrum(torch.where(is_near, change, W @ b @ W.mH))
     found, is_near = spectrum.eigenvalues, is_near[..., 0]
     # `eigh` errs by eps times the largest eigenvalue, which turns the smallest negative once both

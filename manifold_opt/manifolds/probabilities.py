@@ -12,7 +12,7 @@ from torch import Tensor
 from ..helpers.control import while_loop
 from .coordinates import Complement, coordinates_across, vector_across
 from .internal import Slope
-from .matrices import identity_like, whitening
+from .matrices import identity_like, largest_magnitude, whitening
 from .positive import made_positive
 from .spheres import Oblique
 from .tensors import TensorManifold, copies, positive_sizes, unless
@@ -138,7 +138,7 @@ class DoublyStochastic(_Fisher):
             x, steps = state
             change = _potentials(x, *(total - 1 for total in _sums(x)))
             # One factor for all entries, so that it stays a scaling of rows and columns.
-            change = change / change.abs().amax((-2, -1), keepdim=True).clamp(min=1)
+            change = change / largest_magnitude(change).clamp(min=1)
             return sinkhorn(x * (-change).exp()), steps + 1
 
         balanced, _ = while_loop(

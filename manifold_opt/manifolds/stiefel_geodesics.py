@@ -17,7 +17,7 @@ from ..helpers.precision import PRECISION
 from .arcs import ANGLE_OVER_SINE
 from .broyden import find_root, newton_step
 from .manifold import Manifold
-from .matrices import identity_like, matrix_exp, real_product
+from .matrices import identity_like, largest_magnitude, matrix_exp, real_product
 from .rotation_angles import rotation_log
 from .spectral import Spectrum
 
@@ -89,12 +89,14 @@ def _shoot(M: Manifold, a: Tensor, b: Tensor) -> Tensor:
 def _require_shortest(M: Manifold, a: Tensor, b: Tensor, log: Tensor) -> None:
     precision = PRECISION[a.dtype.to_real()]
     # No geodesic ends nearer to b than the points are to the manifold.
-    off = _largest_entry(a.mH @ a - identity_like(a)) + _largest_entry(b.mH @ b - identity_like(b))
+    off = largest_magnitude(a.mH @ a - identity_like(a)) + largest_magnitude(
+        b.mH @ b - identity_like(b)
+    )
     off = off.clamp(max=2 * precision.membership_tolerance)
     tolerance = 8 * torch.finfo(a.dtype).eps ** 0.75 + 8 * off
-    is_found = _largest_entry(geodesic(a, _finite(log)) - b) <= tolerance
+    is_found = largest_magnitude(geodesic(a, _finite(log)) - b) <= tolerance
     is_found &= _largest_turn(log) <= math.pi + tolerance
-    has_failed = ~is_found & _largest_entry(b - a).isfinite()
+    has_failed = ~is_found & largest_magnitude(b - a).isfinite()
     if not has_failed.any():
         return
     if not (off[has_failed] < 2 * precision.membership_tolerance).all():
@@ -114,10 +116,6 @@ def _require_shortest(M: Manifold, a: Tensor, b: Tensor, log: Tensor) -> None:
 
 def _largest_turn(vector: Tensor) -> Tensor:
     return torch.linalg.matrix_norm(_finite(vector), 2, keepdim=True)
-
-
-def _largest_entry(matrix: Tensor) -> Tensor:
-    return matrix.abs().amax((-2, -1), keepdim=True)
 
 
 def _finite(matrix: Tensor) -> Tensor:

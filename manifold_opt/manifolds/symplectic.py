@@ -13,7 +13,7 @@ from ..helpers.control import while_loop
 from .coordinates import Complement, skew_matrix
 from .embedded import EmbeddedManifold
 from .jacobi import solve_lyapunov
-from .matrices import identity_like, skew_part
+from .matrices import identity_like, largest_magnitude, skew_part
 from .orthonormal import q_factor
 from .tensors import copies, positive_sizes
 
@@ -128,7 +128,7 @@ def _made_symplectic(matrix: Tensor) -> Tensor:
         x, _, steps = state
         correction = _times_j(x) @ _solve_skew(x, _defect(x))
         # The new defect is quadratic in the correction. A NaN does not stop the other matrices.
-        is_far = (correction.abs() > small / 8 * x.abs().amax((-2, -1), keepdim=True)).any()
+        is_far = (correction.abs() > small / 8 * largest_magnitude(x)).any()
         return x + correction, is_far, steps + 1
 
     start = matrix, matrix.new_ones((), dtype=torch.bool), matrix.new_zeros(())
