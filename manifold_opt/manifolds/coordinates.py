@@ -143,6 +143,14 @@ class Complement:
             coordinates = _mirrored(pad(coordinates, (0, 0, 1, 0)), w, tau.conj())
         return coordinates
 
+    def of_vector(self, vector: Tensor) -> Tensor:
+        """`coordinates` for a single vector."""
+        return self.coordinates(vector[..., None])[..., 0]
+
+    def vector(self, coordinates: Tensor) -> Tensor:
+        """The inverse of `of_vector`."""
+        return self.columns(coordinates[..., None])[..., 0]
+
 
 def _mirrored(columns: Tensor, w: Tensor, tau: Tensor) -> Tensor:
     return columns - w * ((w.conj() * columns).sum(-2, keepdim=True) / tau)
@@ -150,12 +158,12 @@ def _mirrored(columns: Tensor, w: Tensor, tau: Tensor) -> Tensor:
 
 def coordinates_across(normal: Tensor, vector: Tensor) -> Tensor:
     """The n - 1 coordinates of a real vector that is orthogonal to `normal`."""
-    return Complement(normal[..., None]).coordinates(vector[..., None])[..., 0]
+    return Complement(normal[..., None]).of_vector(vector)
 
 
 def vector_across(normal: Tensor, coordinates: Tensor) -> Tensor:
     """The inverse of `coordinates_across`."""
-    return Complement(normal[..., None]).columns(coordinates[..., None])[..., 0]
+    return Complement(normal[..., None]).vector(coordinates)
 
 
 class GenericBasis:

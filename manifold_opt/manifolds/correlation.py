@@ -82,10 +82,10 @@ class Correlation(PositiveDefinite):
 
     def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
         whole = self._covariances._in_closed_basis(point, vector)
-        return _horizontal_space(point).coordinates(whole[..., None])[..., 0]
+        return _horizontal_space(point).of_vector(whole)
 
     def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
-        whole = _horizontal_space(point).columns(coordinates[..., None])[..., 0]
+        whole = _horizontal_space(point).vector(coordinates)
         return self.projection(point, self._covariances._from_closed_basis(point, whole))
 
 

@@ -92,11 +92,9 @@ class SphereSubspaceComplementIntersection(_CutSphere):
 
     def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
         outside = Complement(self._basis.to(point))
-        return coordinates_across(
-            *(outside.coordinates(z[..., None])[..., 0] for z in (point, vector))
-        )
+        return coordinates_across(*(outside.of_vector(z) for z in (point, vector)))
 
     def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
         outside = Complement(self._basis.to(point))
-        vector = vector_across(outside.coordinates(point[..., None])[..., 0], coordinates)
-        return outside.columns(vector[..., None])[..., 0]
+        vector = vector_across(outside.of_vector(point), coordinates)
+        return outside.vector(vector)

@@ -154,10 +154,10 @@ class DoublyStochastic(_Fisher):
 
     def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
         scaled = (vector / point.sqrt()).flatten(-2)
-        return _keeping_sums(point).coordinates(scaled[..., None])[..., 0]
+        return _keeping_sums(point).of_vector(scaled)
 
     def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
-        scaled = _keeping_sums(point).columns(coordinates[..., None])[..., 0]
+        scaled = _keeping_sums(point).vector(coordinates)
         return point.sqrt() * scaled.unflatten(-1, self.shape[-2:])
 
 

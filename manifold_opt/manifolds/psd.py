@@ -97,11 +97,11 @@ class PSDFixedRank(_Factors):
 
     def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
         horizontal = self._horizontal(point, lambda turns: real_entries(turns, 2))
-        return horizontal.coordinates(real_entries(vector, 2)[..., None])[..., 0]
+        return horizontal.of_vector(real_entries(vector, 2))
 
     def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
         horizontal = self._horizontal(point, lambda turns: real_entries(turns, 2))
-        entries = horizontal.columns(coordinates[..., None])[..., 0]
+        entries = horizontal.vector(coordinates)
         return of_real_entries(entries, self.shape, self.has_complex_points)
 
 
@@ -149,11 +149,11 @@ class Elliptope(_Factors):
 
     def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
         horizontal = self._horizontal(point, lambda turns: self._of_rows(point, turns))
-        return horizontal.coordinates(self._of_rows(point, vector)[..., None])[..., 0]
+        return horizontal.of_vector(self._of_rows(point, vector))
 
     def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
         horizontal = self._horizontal(point, lambda turns: self._of_rows(point, turns))
-        of_rows = horizontal.columns(coordinates[..., None])[..., 0]
+        of_rows = horizontal.vector(coordinates)
         return self._spheres.from_coordinates(point.mT, of_rows).mT
 
     def _of_rows(self, point: Tensor, vector: Tensor) -> Tensor:

@@ -76,10 +76,10 @@ class SymplecticStiefel(EmbeddedManifold):
         return _relative_defect(point)
 
     def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
-        return _tangent_space(point).coordinates(vector.flatten(-2)[..., None])[..., 0]
+        return _tangent_space(point).of_vector(vector.flatten(-2))
 
     def _from_closed_basis(self, point: Tensor, coordinates: Tensor) -> Tensor:
-        entries = _tangent_space(point).columns(coordinates[..., None])[..., 0]
+        entries = _tangent_space(point).vector(coordinates)
         return entries.unflatten(-1, self.shape[-2:])
 
 
