@@ -254,9 +254,9 @@ def _taylor(s: _Site) -> None:
     noise = max(1e-13, 1e-13 * at.cost.abs().item(), *(20 * remainder(t) for t in (1e-9, 1e-8)))
     order = 3 if fine < noise else math.log(coarse / fine, 4)
     if order <= 2.8 and not s.M.has_euclidean_metric:
-        s.M.exp(
-            s.x, s.u
-        )  # without it, a slope of 2 says only that the retraction is of first order
+        # If there is no exp, this raises and so skips the test: a slope of 2 would then say only
+        # that the retraction is of first order.
+        s.M.exp(s.x, s.u)
     fault = f"The cost parts from its quadratic model with slope {order:.2f}, and not 3."
     _require(order > 2.8, f"{fault} Look at the Hessian, and at exp or project_point.")
 

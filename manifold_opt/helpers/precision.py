@@ -34,9 +34,8 @@ def same_value(a: Tensor, b: Tensor, magnitude: float) -> bool:
     x, y = a.item(), b.item()
     if x == y or (x != x and y != y):
         return True
-    return abs(x - y) <= _SAME_VALUE[a.dtype] * max(abs(x), magnitude) + abs(x) * relative_noise(
-        a.dtype
-    )
+    roundoff = abs(x) * relative_noise(a.dtype)
+    return abs(x - y) <= _SAME_VALUE[a.dtype] * max(abs(x), magnitude) + roundoff
 
 
 def relative_noise(dtype: torch.dtype) -> float:

@@ -158,9 +158,8 @@ class FixedRankEmbedded(Manifold):
 
     def contains(self, point: Tree) -> Tensor:
         u, s, vt = point
-        has_frames = Stiefel(self._m, self._k).contains(u) & Stiefel(self._n, self._k).contains(
-            vt.mT
-        )
+        left, right = Stiefel(self._m, self._k), Stiefel(self._n, self._k)
+        has_frames = left.contains(u) & right.contains(vt.mT)
         return has_frames & ((s > 0) & s.isfinite()).all(-1)
 
     def project_point(self, point: Tree) -> Point:

@@ -79,12 +79,8 @@ class _OfEigenvalues(Boundary):
         x, g = _real(point), _real(symmetric_part(gradient))
         # A start may have many eigenvalues that are all but 0. Among them the gradient says which
         # directions lead inward. Later the steps themselves have turned the eigenvectors that way.
-        tilt = (
-            is_start
-            * largest_magnitude(x)
-            * torch.finfo(x.dtype).eps ** 0.5
-            * (g / or_one(largest_magnitude(g)))
-        )
+        size = is_start * largest_magnitude(x) * torch.finfo(x.dtype).eps ** 0.5
+        tilt = size * (g / or_one(largest_magnitude(g)))
         self._basis = basis = _eigenvectors(x, tilt)
         slopes, least = _along(basis, g).clamp(min=0), _least(basis, x)
         room = torch.maximum(_along(basis, x) - 2 * least, least / 16)

@@ -89,10 +89,8 @@ def _shoot(M: Manifold, a: Tensor, b: Tensor) -> Tensor:
 def _require_shortest(M: Manifold, a: Tensor, b: Tensor, log: Tensor) -> None:
     precision = PRECISION[a.dtype.to_real()]
     # No geodesic ends nearer to b than the points are to the manifold.
-    off = largest_magnitude(a.mH @ a - identity_like(a)) + largest_magnitude(
-        b.mH @ b - identity_like(b)
-    )
-    off = off.clamp(max=2 * precision.membership_tolerance)
+    off_a, off_b = (largest_magnitude(x.mH @ x - identity_like(x)) for x in (a, b))
+    off = (off_a + off_b).clamp(max=2 * precision.membership_tolerance)
     tolerance = 8 * torch.finfo(a.dtype).eps ** 0.75 + 8 * off
     is_found = largest_magnitude(geodesic(a, _finite(log)) - b) <= tolerance
     is_found &= _largest_turn(log) <= math.pi + tolerance

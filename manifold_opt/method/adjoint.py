@@ -114,8 +114,6 @@ def _is_isolated(problem: Problem, at: Iterate, u: Tree, b: Tree) -> Tensor:
     change = add_scaled(M.transport(there.point, x, there.gradient), -1, at.gradient)
     found = M.inner_product(x, change, direction) / distance
     is_steady = (found - curvature).abs() <= _LARGEST_CHANGE * curvature
-    return (
-        is_steady & (newton <= _LARGEST_CHANGE * M.typical_dist)
-        if M.has_finite_diameter
-        else is_steady
-    )
+    if M.has_finite_diameter:
+        return is_steady & (newton <= _LARGEST_CHANGE * M.typical_dist)
+    return is_steady

@@ -94,9 +94,8 @@ class Reweighted(VectorFunction):
             slope = slope.detach()
             if bend:
                 share = (1 + 2 * squares * bend[0] / slope).nan_to_num(1, 1, 1)
-                shrinkage = (1 - share.clamp(max=1).clamp(min=least_curvature).sqrt()) / (
-                    s * s * squares
-                )
+                share = share.clamp(max=1).clamp(min=least_curvature)
+                shrinkage = (1 - share.sqrt()) / (s * s * squares)
                 along = (block * v).sum((0, 2)) * shrinkage.where(squares > 0, 0)
                 v = v - along[:, None] * block
             parts.append((slope.clamp(min=0).sqrt()[:, None] * v).reshape(-1))
@@ -124,7 +123,6 @@ def _applied(rho: Any, z: Tensor) -> Tensor:
     loss = in_users_modes(rho, z.clone())
     if not (isinstance(loss, Tensor) and loss.shape == z.shape):
         raise TypeError("robust must take a tensor of squares, and give ρ of each in its shape.")
-    shifted: Tensor = loss - in_users_modes(
-        rho, z.new_zeros(1)
-    )  # a cost of squares is never negative
+    # Less ρ(0), since a cost of squares is never negative.
+    shifted: Tensor = loss - in_users_modes(rho, z.new_zeros(1))
     return shifted
