@@ -104,7 +104,9 @@ def _marginals(
             return found or by_autograd(moving, oracle().vector_function, x, is_free, groups)
         except Singular as error:
             if M.dim > _QUICK_DENSE_DIM:  # else QR decides, which has twice the digits
-                raise (unused if error.is_unused else free_gauge)(M, error.coordinates) from None
+                raise (_unused_error if error.is_unused else _gauge_error)(
+                    M, error.coordinates
+                ) from None
         except (NotSparse, ToolchainError) as error:
             why = str(error).rstrip(".")
     whole = _dense(M, oracle(), x, is_free, why)
@@ -192,13 +194,13 @@ def _dense(
     sizes = columns.norm(dim=1)
     units = Blocks(M, x).units(among_all(sizes))[free]
     if (is_unused := sizes <= tolerance * units).any():
-        raise unused(M, among_all(is_unused))
+        raise _unused_error(M, among_all(is_unused))
     r = torch.linalg.qr(columns.div_(units[:, None]).T, mode="r").R
     if len(r) < len(free) or not tolerance * (root := _inverse(r)).norm() < 1:
         # Damped by the tolerance, each row's length is its coordinate's share in the null space.
         damping = tolerance * torch.eye(len(free), dtype=r.dtype, device=r.device)
         shares = _inverse(torch.linalg.qr(torch.cat([r, damping]), mode="r").R).norm(dim=1)
-        raise free_gauge(M, among_all(shares > shares.max() / 1000))
+        raise _gauge_error(M, among_all(shares > shares.max() / 1000))
     root /= units[:, None]
     inverse = root @ root.T
     whole[free[:, None], free] = ((inverse + inverse.T) / 2).to(whole)
@@ -211,7 +213,7 @@ def _inverse(triangle: Tensor) -> Tensor:
     return inverse
 
 
-def unused(M: Manifold, is_unused: Tensor) -> ValueError:
+def _unused_error(M: Manifold, is_unused: Tensor) -> ValueError:
     """The error for coordinates whose column of J is 0."""
     return ValueError(
         "JᵀJ is singular, since a variable is unused: in one direction or more, no residual "
@@ -220,7 +222,7 @@ def unused(M: Manifold, is_unused: Tensor) -> ValueError:
     )
 
 
-def free_gauge(M: Manifold, is_involved: Tensor) -> ValueError:
+def _gauge_error(M: Manifold, is_involved: Tensor) -> ValueError:
     """The error for coordinates that have a share in the null space of J."""
     return ValueError(
         "JᵀJ is singular to roundoff, since the residuals leave a gauge free: they stay the same "

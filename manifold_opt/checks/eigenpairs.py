@@ -1,8 +1,8 @@
 """The least eigenpairs of a large Hessian, by runs of Lanczos's method with deflation.
 
-spectrum.py passes a `Hessian`, and gets as many pairs as that has rows. A run sees only one vector
-of each eigenspace. So each starts anew at random, orthogonal to the pairs that are known, and the
-last is one that finds nothing below them.
+spectrum.py passes a `HessianOperator`, and gets as many pairs as its `rows` says. A run sees only
+one vector of each eigenspace. So each run starts anew at random, orthogonal to the pairs that are
+known. The search ends with a run that finds nothing below them.
 
 A run does not reorthogonalise (Paige, 1972). Roundoff then makes false copies of an eigenvalue,
 some time after it has converged. So a run takes each pair as soon as it can, and skips the copies.
@@ -17,7 +17,7 @@ from torch import Tensor
 from ..helpers.stacks import with_row
 from ..helpers.trees import Tree, leaves, map_leaves, scale
 from ..method.lanczos import MAX_STEPS, add_outer, orthogonal_part
-from .hessian import Hessian
+from .hessian import HessianOperator
 from .tridiagonal import RitzPair, Tridiagonal
 
 _GROWTH = 1.1  # of the number of steps, from one look at the Ritz pairs to the next
@@ -30,7 +30,7 @@ _MAX_KEPT_BYTES = 2**31
 
 
 class Eigenpairs(NamedTuple):
-    values: list[float]  # ascending, in the units of the `Hessian`
+    values: list[float]  # ascending, in the units of the `HessianOperator`
     vectors: Tree  # a stack
     residual: float  # the largest ‖Hv − λv‖
     has_converged: bool
@@ -46,7 +46,7 @@ class _Unrepeatable(Exception):
     """The same steps have been rounded differently, as a GPU's atomic sums are."""
 
 
-def least_eigenpairs(hessian: Hessian, max_steps: int) -> Eigenpairs:
+def least_eigenpairs(hessian: HessianOperator, max_steps: int) -> Eigenpairs:
     """`max_steps` is the limit of each run."""
     try:
         return _by_runs(hessian, _Run, max_steps)
@@ -55,10 +55,10 @@ def least_eigenpairs(hessian: Hessian, max_steps: int) -> Eigenpairs:
         return _by_runs(hessian, _StoringRun, min(max_steps, max(_MAX_KEPT_BYTES // size, 8)))
 
 
-def _by_runs(hessian: Hessian, kind: type["_Run"], max_steps: int) -> Eigenpairs:
+def _by_runs(hessian: HessianOperator, kind: type["_Run"], max_steps: int) -> Eigenpairs:
     found, has_converged = _Found(hessian), True
     least = -math.inf  # of the last run. No eigenvalue that is still unknown lies below it
-    while len(found.pairs) < hessian.manifold.dim and least < found.bar():
+    while len(found.pairs) < hessian.manifold.dim and least < found.threshold():
         if found.is_full and not has_converged:
             break
         run = kind(hessian, found)
@@ -77,7 +77,7 @@ def _by_runs(hessian: Hessian, kind: type["_Run"], max_steps: int) -> Eigenpairs
 class _Found:
     """The least pairs so far, whose vectors are orthonormal and fill the stack from its start."""
 
-    def __init__(self, hessian: Hessian) -> None:
+    def __init__(self, hessian: HessianOperator) -> None:
         self._hessian, self.vectors = hessian, hessian.no_vectors
         self.pairs: list[_Pair] = []
         self.size = 0.0  # of the Hessian, as far as the runs have seen it
@@ -90,12 +90,12 @@ class _Found:
     def tolerance(self) -> float:
         return self._hessian.tolerance(self.size)
 
-    def bar(self, *others: float) -> float:
+    def threshold(self, *others: float) -> float:
         """What a further eigenvalue must be below to count, beside these and the `others`."""
         values, k = sorted([*(pair.value for pair in self.pairs), *others]), self._hessian.rows
         return values[k - 1] - self.tolerance if len(values) >= k else math.inf
 
-    def unit_beside(self, vector: Tree) -> Tree:
+    def orthonormalised(self, vector: Tree) -> Tree:
         """A unit tangent vector that is orthogonal to these."""
         M, x = self._hessian.manifold, self._hessian.point
         count = self._hessian.like.new_tensor(len(self.pairs)).long()
@@ -106,7 +106,7 @@ class _Found:
 
     def add(self, vector: Tree, max_residual: float) -> tuple[float, float]:
         """Keeps it if it is good enough and among the least. Gives its value and its residual."""
-        vector = self.unit_beside(vector)
+        vector = self.orthonormalised(vector)
         value, residual = self._hessian.rayleigh(vector)
         if residual <= max_residual and (not self.is_full or value < self.pairs[-1].value):
             row = self.pairs.pop().row if self.is_full else len(self.pairs)
@@ -116,9 +116,11 @@ class _Found:
 
 
 class _Run:
-    def __init__(self, hessian: Hessian, found: _Found) -> None:
+    def __init__(self, hessian: HessianOperator, found: _Found) -> None:
         self._hessian, self._found, self._known = hessian, found, (found.vectors, len(found.pairs))
-        self._start = self._end = hessian.starting_at(found.unit_beside(hessian.random_direction()))
+        self._start = self._end = hessian.starting_at(
+            found.orthonormalised(hessian.random_direction())
+        )
         self._alphas: list[float] = []
         self._betas: list[float] = []
         self._stretches: list[int] = []
@@ -142,7 +144,7 @@ class _Run:
     def _collect(self, T: Tridiagonal, pairs: list[RitzPair]) -> bool:
         """Appends those that have now converged, and says whether the run is over."""
         found, tolerance = self._found, self._found.tolerance
-        if not pairs and found.is_full and T.share_below(found.bar()) <= _NO_SHARE:
+        if not pairs and found.is_full and T.share_below(found.threshold()) <= _NO_SHARE:
             return True
         last = pairs[-1].value + tolerance if pairs else -math.inf
         while (index := T.count_below(last) if pairs else 0) < len(T):
@@ -152,10 +154,10 @@ class _Run:
                 break
             if not pairs and self._may_hide_a_lower(T, pair):
                 break
-            if pair.value >= found.bar(*(each.value for each in pairs)):
+            if pair.value >= found.threshold(*(each.value for each in pairs)):
                 return True
             pairs.append(pair)
-            if found.bar(*(each.value for each in pairs)) <= pair.value:
+            if found.threshold(*(each.value for each in pairs)) <= pair.value:
                 return True
             last = pair.value + tolerance
         has_broken_down = self._betas[len(T) - 1] <= tolerance  # further vectors are roundoff
@@ -197,7 +199,7 @@ class _Run:
 class _StoringRun(_Run):
     """Keeps its Lanczos vectors, for a Hessian whose products cannot be repeated exactly."""
 
-    def __init__(self, hessian: Hessian, found: _Found) -> None:
+    def __init__(self, hessian: HessianOperator, found: _Found) -> None:
         super().__init__(hessian, found)
         self._kept: list[Tree] = []
 

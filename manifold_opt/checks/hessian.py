@@ -1,4 +1,4 @@
-"""`Hessian`: the Riemannian Hessian at one point, as the host uses it.
+"""`HessianOperator`: the Riemannian Hessian at one point, as the host uses it.
 
 It stages method/lanczos.py on a user's functions, as a solver's call would be staged, and then runs
 stretches of it. spectrum.py and eigenpairs.py get their products and their Lanczos steps from it.
@@ -29,7 +29,7 @@ _RESIDUAL = {torch.float64: 1e-12, torch.float32: 1e-6}  # relative to the Hessi
 _DRAWS = 2**40  # counters for each random direction
 
 
-class Hessian:
+class HessianOperator:
     """Times `gain`, which makes its size about 1."""
 
     def __init__(

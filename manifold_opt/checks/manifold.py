@@ -69,7 +69,7 @@ def check_manifold(
         dtype = torch.float32 if test is _float32 else torch.float64
         try:
             with torch.inference_mode(False):
-                test(_Site(M, cost, dtype, generator))
+                test(_Sample(M, cost, dtype, generator))
         except NotImplementedError as reason:
             skipped[name] = str(reason)
         except _Fault as fault:
@@ -116,7 +116,7 @@ def _require(holds: Any, fault: str) -> None:
         raise _Fault(fault)
 
 
-class _Site:
+class _Sample:
     """A point, two unit tangent vectors there, and a cost."""
 
     def __init__(
@@ -166,14 +166,14 @@ def _slope(function: Callable[[float], Tensor]) -> Tensor:
     return central_difference(function, _STEP)
 
 
-def _points(s: _Site) -> None:
+def _points(s: _Sample) -> None:
     _require(s.M.contains(s.x), "random_point is not on the manifold, by contains.")
     s.same_point(s.M.project_point(s.x), s.x, "project_point moves a point of the manifold")
     spoilt = map_leaves(lambda leaf: leaf * math.nan, s.x)
     _require(not s.M.contains(spoilt), "contains accepts NaN.")
 
 
-def _projection(s: _Site) -> None:
+def _projection(s: _Sample) -> None:
     M, x = s.M, s.x
     s.tangent(x, s.u, "random_tangent_vector")
     if (count := len(to_vector(s.u))) > _MAX_ENTRIES:
@@ -188,7 +188,7 @@ def _projection(s: _Site) -> None:
     _require(rank == M.dim, f"dim is {M.dim}, but projection has rank {rank}.")
 
 
-def _metric(s: _Site) -> None:
+def _metric(s: _Sample) -> None:
     u, v, one = s.u, s.v, leaves(s.x)[0].new_full((), min(s.M.dim, 1))
     s.near(s.inner(u, u), one, "random_tangent_vector has no unit length")
     s.near(s.M.norm(s.x, u), one, "norm disagrees with inner_product")
@@ -196,7 +196,7 @@ def _metric(s: _Site) -> None:
     s.near(s.inner(add_scaled(u, 2, v), v), s.inner(u, v) + 2 * one, "inner_product is not linear")
 
 
-def _retraction(s: _Site) -> None:
+def _retraction(s: _Sample) -> None:
     s.same_point(s.moved(0), s.x, "A step of 0 moves the point")
     for length in (1e-3, 0.1, 0.5):
         _require(s.M.contains(s.moved(length)), f"A step of length {length} leaves the manifold.")
@@ -212,7 +212,7 @@ def _retraction(s: _Site) -> None:
         x, v = y, s.M.transport(x, y, v)
 
 
-def _transport(s: _Site) -> None:
+def _transport(s: _Sample) -> None:
     y = s.moved(0.3)
     u, v, both = (s.M.transport(s.x, y, w) for w in (s.u, s.v, add_scaled(s.u, 2, s.v)))
     s.tangent(y, v, "transport")
@@ -220,7 +220,7 @@ def _transport(s: _Site) -> None:
     s.near(s.M.transport(s.x, s.x, s.v), s.v, "From a point to itself it changes the vector")
 
 
-def _gradient(s: _Site) -> None:
+def _gradient(s: _Sample) -> None:
     at = s.problem.evaluate(s.x)
     raw = s.M.euclidean_to_riemannian_gradient(s.x, at.euclidean_gradient)
     s.tangent(s.x, raw, "euclidean_to_riemannian_gradient")
@@ -228,7 +228,7 @@ def _gradient(s: _Site) -> None:
     s.near(s.inner(raw, s.u), slope, "⟨grad, u⟩ is not the slope of the cost along u", 1e-6)
 
 
-def _hessian(s: _Site) -> None:
+def _hessian(s: _Sample) -> None:
     """Only the Levi-Civita connection gives one that is symmetric, and that fits the metric."""
     at = s.problem.evaluate(s.x)
     hessian = s.problem.hessian(at)
@@ -240,7 +240,7 @@ def _hessian(s: _Site) -> None:
     s.near(s.inner(Hu, at.gradient), slope, fault, 1e-5)
 
 
-def _taylor(s: _Site) -> None:
+def _taylor(s: _Sample) -> None:
     at = s.problem.evaluate(s.x)
     slope, curvature = s.inner(at.gradient, s.u), s.inner(s.problem.hessian(at)(s.u), s.u)
 
@@ -261,7 +261,7 @@ def _taylor(s: _Site) -> None:
     _require(order > 2.8, f"{fault} Look at the Hessian, and at exp or project_point.")
 
 
-def _exp(s: _Site) -> None:
+def _exp(s: _Sample) -> None:
     M = s.M
     y = M.exp(s.x, scale(_SHORT, s.u))
     _require(M.contains(y), "It leaves the manifold.")
@@ -272,13 +272,13 @@ def _exp(s: _Site) -> None:
     s.near(speed, M.norm(s.x, s.u), "Its speed is not constant, as a geodesic's is", 1e-5)
 
 
-def _log(s: _Site) -> None:
+def _log(s: _Sample) -> None:
     for length in (0, 1e-6, _SHORT):
         step = scale(length, s.u)
         s.near(s.M.log(s.x, s.M.exp(s.x, step)), step, "It does not undo exp")
 
 
-def _dist(s: _Site) -> None:
+def _dist(s: _Sample) -> None:
     for length in (0, 1e-6, _SHORT):
         step = scale(length, s.u)
         y = s.M.exp(s.x, step)
@@ -286,7 +286,7 @@ def _dist(s: _Site) -> None:
             s.near(s.M.dist(*ends), s.M.norm(s.x, step), "It is not the length of a geodesic")
 
 
-def _leading_axes(s: _Site) -> None:
+def _leading_axes(s: _Sample) -> None:
     M, y = s.M, s.moved(0.3)
     w = M.random_tangent_vector(y, generator=s.generator)
     calls: dict[str, list[tuple[Tree, ...]]] = {
@@ -310,7 +310,7 @@ def _stacked(trees: list[Tree]) -> Tree:
     return map_leaves(lambda *parts: torch.stack(parts).unflatten(0, (3, 2)), *trees)
 
 
-def _float32(s: _Site) -> None:
+def _float32(s: _Sample) -> None:
     y = s.x
     for _ in range(20):
         step = scale(0.1, s.M.random_tangent_vector(y, generator=s.generator))
@@ -321,7 +321,7 @@ def _float32(s: _Site) -> None:
     _metric(s)
 
 
-def _coordinates(s: _Site) -> None:
+def _coordinates(s: _Sample) -> None:
     M, x, y = s.M, s.x, s.moved(0.3)
     if len(to_vector(s.u)) > _MAX_BASIS_ENTRIES:
         raise NotImplementedError(f"Use a size of at most {_MAX_BASIS_ENTRIES} entries.")
@@ -338,7 +338,7 @@ def _coordinates(s: _Site) -> None:
     s.near(M.from_coordinates(points, both), vectors, f"from_coordinates {fault}", _BASIS_TOLERANCE)
 
 
-_TESTS: dict[str, Callable[[_Site], None]] = {
+_TESTS: dict[str, Callable[[_Sample], None]] = {
     "points": _points,
     "projection": _projection,
     "metric": _metric,

@@ -24,7 +24,7 @@ from ..manifolds.real_view import joined, real_view
 from ..method.settings import copies, count
 from ..problem.functions import Function, Functions
 from .eigenpairs import Eigenpairs, least_eigenpairs
-from .hessian import Hessian
+from .hessian import HessianOperator
 from .points import checked_point
 
 _FEW_ENTRIES = 200  # of a tangent vector. So many eager products take less time than compiling
@@ -65,10 +65,10 @@ def hessian_spectrum(
         zero = real_view(M).zero_vector(point)
         entries = sum(leaf.numel() for leaf in leaves(zero))
 
-        def hessian(rows: int) -> Hessian:
+        def hessian(rows: int) -> HessianOperator:
             backend = "eager" if entries <= _FEW_ENTRIES else "auto"
             choices: dict[str, Any] = {"backend": backend, "takes_numpy": is_numpy(x)}
-            return Hessian(M, functions, point, args, rows=rows, stack=stack, **choices)
+            return HessianOperator(M, functions, point, args, rows=rows, stack=stack, **choices)
 
         if k:
             values, vectors = _least(hessian, real_view(M), point, k, entries)
@@ -94,7 +94,7 @@ def _how_many(M: Manifold, k: int | None) -> int:
 
 
 def _least(
-    make_hessian: Callable[[int], Hessian], M: Manifold, x: Tree, k: int, entries: int
+    make_hessian: Callable[[int], HessianOperator], M: Manifold, x: Tree, k: int, entries: int
 ) -> Spectrum:
     # A basis may cost the square of the entries, however small the dimension is.
     is_dense = entries <= _FEW_ENTRIES or (8 * k > M.dim and 100 * k > entries)
@@ -136,7 +136,7 @@ def _combined(weights: Tensor, stack: Tree) -> Tree:
     return map_leaves(lambda leaf: torch.tensordot(weights, leaf, 1), stack)
 
 
-def _dense(hessian: Hessian, basis: Tree, k: int) -> Eigenpairs:
+def _dense(hessian: HessianOperator, basis: Tree, k: int) -> Eigenpairs:
     M = hessian.manifold
     images = [hessian.times(map_leaves(operator.itemgetter(i), basis)) for i in range(M.dim)]
     stack = map_leaves(lambda *rows: torch.stack(rows), *images)

@@ -35,7 +35,7 @@ def splits_as_built(M: Manifold) -> bool:
     return has_closed_basis(M) and all(map(_PUBLIC.isdisjoint, theirs))
 
 
-class Basis(NamedTuple):
+class FactorBasis(NamedTuple):
     point: Tree
     vectors: list[Tensor]  # for each tensor of a tangent vector; the first axis is the coordinate
 
@@ -59,17 +59,17 @@ class _Factor:
             return by_block.reshape(self.copies).unsqueeze(-2)
         return by_block.reshape(self.copies + (1,) * (rank - len(self.copies)))
 
-    def basis(self, point: Tree) -> Basis:
+    def basis(self, point: Tree) -> FactorBasis:
         M, like = self.manifold, leaves(point)[0]
         if self.is_flat:
-            return Basis(point, [])
+            return FactorBasis(point, [])
         units = torch.eye(self.size, dtype=like.dtype.to_real(), device=like.device)
         units = units.view(self.size, *[1] * len(self.copies), self.size)
         # All copies share `units`, so a basis that is the same at each point stays that small.
         vectors = (M._from_closed_basis if self._is_stack else M.from_coordinates)(point, units)
-        return Basis(point, leaves(split(vectors)))
+        return FactorBasis(point, leaves(split(vectors)))
 
-    def vector(self, basis: Basis, coordinates: Tensor) -> list[Tensor]:
+    def vector(self, basis: FactorBasis, coordinates: Tensor) -> list[Tensor]:
         if self.is_flat:
             return [coordinates.reshape(basis.point.shape)]
         columns = coordinates.reshape(*self.copies, self.size).unbind(-1)
@@ -162,15 +162,15 @@ class Blocks:
             for rank in factor.point_ranks
         ]
 
-    def bases(self, x: Tree) -> list[Basis]:
+    def bases(self, x: Tree) -> list[FactorBasis]:
         points = (point for _, _, point in _factors(self._manifold, joined(x)))
         return [*map(_Factor.basis, self._factors, points)]
 
-    def vector(self, bases: Sequence[Basis], coordinates: Tensor, like: Tree) -> Tree:
+    def vector(self, bases: Sequence[FactorBasis], coordinates: Tensor, like: Tree) -> Tree:
         parts = map(_Factor.vector, self._factors, bases, _cut(self._manifold, coordinates))
         return unflatten(like, leaves([*parts]))
 
-    def coordinates(self, bases: Sequence[Basis], vector: Tree) -> Tensor:
+    def coordinates(self, bases: Sequence[FactorBasis], vector: Tree) -> Tensor:
         parts = zip(bases, _factors(self._manifold, joined(vector)), strict=True)
         return _uncut(self._manifold, (M.to_coordinates(b.point, v) for b, (M, _, v) in parts))
 

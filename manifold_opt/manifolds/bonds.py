@@ -54,25 +54,25 @@ class Bond(NamedTuple):
     upper: Axis
 
 
-class Moving(NamedTuple):
+class Dual(NamedTuple):
     """A tensor, and its rate of change along a tangent vector."""
 
     value: Tensor
     rate: Tensor
 
     @property
-    def mT(self) -> "Moving":
-        return Moving(self.value.mT, self.rate.mT)
+    def mT(self) -> "Dual":
+        return Dual(self.value.mT, self.rate.mT)
 
 
 def product(
-    bilinear: Callable[[Tensor, Tensor], Tensor], a: Moving | Tensor, b: Moving | Tensor
-) -> Moving:
+    bilinear: Callable[[Tensor, Tensor], Tensor], a: Dual | Tensor, b: Dual | Tensor
+) -> Dual:
     """The product rule. One of the two may be a plain tensor, which is constant."""
-    x, y = (factor.value if isinstance(factor, Moving) else factor for factor in (a, b))
-    terms = [bilinear(a.rate, y)] if isinstance(a, Moving) else []
-    terms += [bilinear(x, b.rate)] if isinstance(b, Moving) else []
-    return Moving(bilinear(x, y), sum(terms[1:], terms[0]))
+    x, y = (factor.value if isinstance(factor, Dual) else factor for factor in (a, b))
+    terms = [bilinear(a.rate, y)] if isinstance(a, Dual) else []
+    terms += [bilinear(x, b.rate)] if isinstance(b, Dual) else []
+    return Dual(bilinear(x, y), sum(terms[1:], terms[0]))
 
 
 def damped_qr(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:

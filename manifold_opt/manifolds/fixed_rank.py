@@ -228,18 +228,22 @@ class FixedRankEmbedded(Manifold):
 
     def _conform(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Point:
         m, n, k = self._m, self._n, self._k
-        point = conform_tree(value, Point(_of(m, k), _of(k), _of(k, n)), counts, name, self)
+        point = conform_tree(
+            value, Point(_shaped(m, k), _shaped(k), _shaped(k, n)), counts, name, self
+        )
         if any(part.is_complex() for part in point) and not self.has_complex_points:
             raise not_real(self, name)
         return point
 
     def _conform_tangent(self, value: object, name: str, counts: tuple[int, ...] = ()) -> Tangent:
         m, n, k = self._m, self._n, self._k
-        return conform_tree(value, Tangent(_of(m, k), _of(k, k), _of(n, k)), counts, name, self)
+        return conform_tree(
+            value, Tangent(_shaped(m, k), _shaped(k, k), _shaped(n, k)), counts, name, self
+        )
 
     def _constructor_key(self) -> Hashable | None:
         return self._m, self._n, self._k
 
 
-def _of(*shape: int) -> Tensor:
+def _shaped(*shape: int) -> Tensor:
     return torch.empty(shape, device="meta")

@@ -82,7 +82,7 @@ class _OfEigenvalues(Boundary):
         size = is_start * largest_magnitude(x) * torch.finfo(x.dtype).eps ** 0.5
         tilt = size * (g / or_one(largest_magnitude(g)))
         self._basis = basis = _eigenvectors(x, tilt)
-        slopes, least = _along(basis, g).clamp(min=0), _least(basis, x)
+        slopes, least = _along(basis, g).clamp(min=0), _least_eigenvalues(basis, x)
         room = torch.maximum(_along(basis, x) - 2 * least, least / 16)
         # Off the diagonal this is the bend of the boundary itself.
         self._curvature = _curvature(_pair_sums(slopes), _pair_sums(room))
@@ -148,7 +148,7 @@ class _Flat(EmbeddedManifold):
         return _OfEntries(point, gradient, lambda g: g)
 
     def _floor(self, point: Tensor) -> float:
-        return _smallest(point)
+        return _least_entry(point)
 
 
 class _FlatProbabilities(_Flat):
@@ -177,7 +177,7 @@ class _FlatDefinite(_Flat):
     def retraction(self, point: Tensor, tangent_vector: Tensor) -> Tensor:
         moved = symmetric_part(point + tangent_vector)
         unit = identity_like(point)
-        margin = unit * _least(unit, point.real)[..., None]
+        margin = unit * _least_eigenvalues(unit, point.real)[..., None]
 
         def cut_short() -> Tensor:
             lifted = symmetric_part(_lifted(moved, point))
@@ -257,7 +257,9 @@ def _curvature(slope: Tensor, distance: Tensor) -> Tensor:
 def _lifted(moved: Tensor, point: Tensor) -> Tensor:
     """`moved`, with each eigenvalue raised to a share of what `point` has in its direction."""
     basis = _eigenvectors(point, moved - point)
-    nearest = torch.maximum(_KEPT * _along(basis, point), _least(basis, moved.abs() + point))
+    nearest = torch.maximum(
+        _KEPT * _along(basis, point), _least_eigenvalues(basis, moved.abs() + point)
+    )
     lift = (nearest - _along(basis, moved)).clamp(min=0)
     return moved + basis * lift[..., None, :] @ basis.mT
 
@@ -268,13 +270,13 @@ def _eigenvectors(point: Tensor, change: Tensor) -> Tensor:
     return semidefinite_eigh(point + change + shift * identity_like(point))[1]
 
 
-def _least(basis: Tensor, matrix: Tensor) -> Tensor:
+def _least_eigenvalues(basis: Tensor, matrix: Tensor) -> Tensor:
     """How small the eigenvalues along `basis` may be, for a Cholesky factor still to exist."""
     sizes = (basis.square() * diagonal_of(matrix)[..., None]).sum(-2)
-    return 2 * matrix.shape[-1] * torch.finfo(matrix.dtype).eps * sizes + _smallest(matrix)
+    return 2 * matrix.shape[-1] * torch.finfo(matrix.dtype).eps * sizes + _least_entry(matrix)
 
 
-def _smallest(like: Tensor) -> float:
+def _least_entry(like: Tensor) -> float:
     """The metrics divide by the square of an entry."""
     return torch.finfo(like.dtype).tiny ** 0.5
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..helpers.diagnostics import SlowPathWarning, warn_user
 from ..helpers.sparse import CannotFactorise, Cholesky, SparseProduct, as_coo, is_sparse, merged
 from .grassmann import Grassmann
-from .matrices import alike, cholesky, identity_like, symmetric_part
+from .matrices import cholesky, identity_like, in_one_dtype, symmetric_part
 from .orthonormal import polar_factor
 from .stiefel import OrthonormalColumns, Stiefel
 from .tensors import TensorManifold, real_matrix
@@ -122,10 +122,10 @@ class _Generalized(TensorManifold):
         return self._mapped("exp", point, tangent_vector)
 
     def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        return self._mapped("log", *alike(point_a, point_b))
+        return self._mapped("log", *in_one_dtype(point_a, point_b))
 
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        return self._plain.squared_dist(*map(self._whitened, alike(point_a, point_b)))
+        return self._plain.squared_dist(*map(self._whitened, in_one_dtype(point_a, point_b)))
 
     def project_point(self, point: Tensor) -> Tensor:
         return self._mapped("project_point", point)

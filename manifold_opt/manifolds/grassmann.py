@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..helpers.derivatives import frozen, with_derivatives_of
 from .arcs import ANGLE_OVER_SINE, SQUARED_ANGLE
-from .matrices import alike
+from .matrices import in_one_dtype
 from .orthonormal import polar_factor
 from .spectral import Spectrum
 from .stiefel import OrthonormalColumns
@@ -38,7 +38,7 @@ class Grassmann(OrthonormalColumns):
         return -tangent_vector @ (point.mH @ normal_vector)
 
     def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        point_a, point_b = alike(point_a, point_b)
+        point_a, point_b = in_one_dtype(point_a, point_b)
         normal, overlap = self.projection(point_a, point_b - point_a), point_b.mH @ point_a
         # Principal vectors need no inverse of aᵀb, which is singular at the cut locus.
         u, cosines, vt = torch.linalg.svd(frozen(overlap))
@@ -50,7 +50,7 @@ class Grassmann(OrthonormalColumns):
         )
 
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        point_a, point_b = alike(point_a, point_b)
+        point_a, point_b = in_one_dtype(point_a, point_b)
         normal = self.projection(point_a, point_b - point_a)
         # Cosines alone would lose small angles, and sines alone those near π/2.
         cosines = torch.linalg.svdvals(frozen(point_a.mH @ point_b))

@@ -11,13 +11,13 @@ from . import motions
 from .coordinates import skew_coordinates, skew_matrix
 from .euclidean import Euclidean
 from .internal import keeps_retraction_of
-from .matrices import alike, identity_like, matrix_exp, skew_part, symmetric_part
+from .matrices import identity_like, in_one_dtype, matrix_exp, skew_part, symmetric_part
 from .motions import require_last_axes
 from .orthonormal import polar_factor, q_factor
 from .product import Product
 from .rotation_angles import rotation_log, squared_log_norm
 from .stiefel import is_polar
-from .tensors import TensorManifold, copies, positive_sizes, unless
+from .tensors import TensorManifold, copies, nan_unless, positive_sizes
 
 Motion: TypeAlias = tuple[Tensor, Tensor]
 
@@ -79,7 +79,7 @@ class _Group(TensorManifold):
 
     def _change(self, point_a: Tensor, point_b: Tensor) -> Tensor:
         """aᴴb - I, computed so that it keeps its digits when a and b are near."""
-        a, b = alike(self._promoted(point_a), point_b)
+        a, b = in_one_dtype(self._promoted(point_a), point_b)
         return a.mH @ (b - a)
 
     def _violation(self, point: Tensor) -> Tensor:
@@ -148,7 +148,7 @@ class SpecialOrthogonalGroup(_Group):
         return n * (n - 1) // 2
 
     def _violation(self, point: Tensor) -> Tensor:
-        return super()._violation(point) + unless(_determinant(point) > 0)[..., None, None]
+        return super()._violation(point) + nan_unless(_determinant(point) > 0)[..., None, None]
 
 
 def _determinant(matrix: Tensor) -> Tensor:

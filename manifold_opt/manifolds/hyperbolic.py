@@ -15,7 +15,7 @@ from torch.overrides import has_torch_function_unary
 
 from .arcs import asinh_ratio, sinh_ratio
 from .matrices import or_one
-from .tensors import TensorManifold, copies, positive_sizes, unless
+from .tensors import TensorManifold, copies, nan_unless, positive_sizes
 
 
 def _dot(u: Tensor, v: Tensor) -> Tensor:
@@ -198,7 +198,7 @@ class PoincareBall(_Hyperbolic):
         return self.exp(torch.zeros_like(noise), step).detach()
 
     def _violation(self, point: Tensor) -> Tensor:
-        return unless(self._dot(point, point) < 1)
+        return nan_unless(self._dot(point, point) < 1)
 
     def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
         return vector * self.conformal_factor(point)

@@ -25,7 +25,7 @@ from .internal import (
     remember_members,
 )
 from .matrices import or_one, safe_sqrt
-from .subclasses import require_declared_if_complex
+from .subclasses import is_built_in, require_declared_if_complex
 
 Device = torch.device | str | None
 
@@ -76,7 +76,7 @@ class Manifold(ABC):
         for name, method in list(vars(cls).items()):
             is_entry = not name.startswith("_") or name in _PRIVATE_GEOMETRY
             if is_entry and inspect.isfunction(method):
-                if name in _ON_POINTS and cls.__module__.startswith(f"{__package__}."):
+                if name in _ON_POINTS and is_built_in(cls):
                     method = converting_arguments(method)
                 setattr(cls, name, in_full_precision(method))
         remember_members(cls)

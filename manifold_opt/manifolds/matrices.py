@@ -45,7 +45,7 @@ def real_product(u: Tensor, v: Tensor) -> Tensor:
     return u.real * v.real
 
 
-def alike(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def in_one_dtype(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Both tensors in their common dtype, since a product of matrices refuses mixed dtypes."""
     dtype = torch.promote_types(a.dtype, b.dtype)
     return (a, b) if a.dtype == b.dtype else (a.to(dtype), b.to(dtype))

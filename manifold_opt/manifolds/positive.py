@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .internal import Slope
-from .tensors import TensorManifold, copies, positive_sizes, unless
+from .tensors import TensorManifold, copies, nan_unless, positive_sizes
 
 
 class Positive(TensorManifold):
@@ -66,7 +66,7 @@ class Positive(TensorManifold):
         return noise.exp()
 
     def _violation(self, point: Tensor) -> Tensor:
-        return point - point + unless(point > 0)
+        return point - point + nan_unless(point > 0)
 
     def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
         return (vector / point)[..., None]

@@ -10,10 +10,10 @@ from ..helpers.derivatives import frozen
 from .coordinates import coordinates_across, symmetric_coordinates, symmetric_matrix, vector_across
 from .internal import Slope
 from .matrices import (
-    alike,
     cholesky,
     diagonal_of,
     identity_like,
+    in_one_dtype,
     largest_magnitude,
     largest_row_sum,
     matrix_exp,
@@ -23,7 +23,7 @@ from .matrices import (
     whitening,
 )
 from .spectral import LOG, SQUARED_LOG, Spectrum
-from .tensors import TensorManifold, copies, positive_sizes, unless
+from .tensors import TensorManifold, copies, nan_unless, positive_sizes
 
 
 class PositiveDefinite(TensorManifold):
@@ -62,7 +62,7 @@ class PositiveDefinite(TensorManifold):
 
     def _violation(self, point: Tensor) -> Tensor:
         size = largest_magnitude(point)
-        return (point - point.mH).abs() / size + unless(cholesky(point).real.isfinite())
+        return (point - point.mH).abs() / size + nan_unless(cholesky(point).real.isfinite())
 
 
 class SymmetricPositiveDefinite(PositiveDefinite):
@@ -101,12 +101,12 @@ class SymmetricPositiveDefinite(PositiveDefinite):
         return self._restored(half @ half.mH)
 
     def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        point_a, point_b = alike(point_a, point_b)
+        point_a, point_b = in_one_dtype(point_a, point_b)
         (spectrum, logs), low = _quotient(point_a, point_b), cholesky(point_a)
         return symmetric_part(low @ spectrum.apply(LOG, logs) @ low.mH)
 
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        spectrum, logs = _quotient(*alike(point_a, point_b))
+        spectrum, logs = _quotient(*in_one_dtype(point_a, point_b))
         return self._total(spectrum.trace(SQUARED_LOG, logs**2)[..., None, None])
 
     def _restored(self, point: Tensor) -> Tensor:

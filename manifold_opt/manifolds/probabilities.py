@@ -15,7 +15,7 @@ from .internal import Slope
 from .matrices import identity_like, largest_magnitude, whitening
 from .positive import made_positive
 from .spheres import Oblique
-from .tensors import TensorManifold, copies, positive_sizes, unless
+from .tensors import TensorManifold, copies, nan_unless, positive_sizes
 
 _MAX_BALANCING_STEPS = 100
 
@@ -99,7 +99,7 @@ class Simplex(_Fisher):
         return positive / positive.sum(-1, keepdim=True)
 
     def _violation(self, point: Tensor) -> Tensor:
-        return point.sum(-1, keepdim=True) - 1 + unless(point > 0)
+        return point.sum(-1, keepdim=True) - 1 + nan_unless(point > 0)
 
     def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
         return coordinates_across(point.sqrt(), vector / point.sqrt())
@@ -150,7 +150,7 @@ class DoublyStochastic(_Fisher):
 
     def _violation(self, point: Tensor) -> Tensor:
         rows, columns = _sums(point)
-        return (rows - 1).abs() + (columns.mT - 1).abs() + unless(point > 0)
+        return (rows - 1).abs() + (columns.mT - 1).abs() + nan_unless(point > 0)
 
     def _in_closed_basis(self, point: Tensor, vector: Tensor) -> Tensor:
         scaled = (vector / point.sqrt()).flatten(-2)

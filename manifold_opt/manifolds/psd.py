@@ -13,7 +13,7 @@ from ..helpers.derivatives import frozen, with_derivatives_of
 from .coordinates import Complement, of_real_entries, real_entries, skew_matrix
 from .embedded import EmbeddedManifold
 from .jacobi import solve_lyapunov
-from .matrices import alike, identity_like, real_product, skew_part
+from .matrices import identity_like, in_one_dtype, real_product, skew_part
 from .spectral import INVERSE_SQRT, Spectrum
 from .spheres import Oblique
 from .tensors import positive_sizes
@@ -77,7 +77,7 @@ class PSDFixedRank(_Factors):
         return point + tangent_vector
 
     def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        point_a, point_b = alike(point_a, point_b)
+        point_a, point_b = in_one_dtype(point_a, point_b)
         overlap = point_b.mH @ point_a
         u, _, vt = torch.linalg.svd(frozen(overlap))
         is_same = (point_a == point_b).all(dim=(-2, -1), keepdim=True)

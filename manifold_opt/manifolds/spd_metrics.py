@@ -8,9 +8,9 @@ from torch import Tensor
 from ..helpers.derivatives import frozen
 from .coordinates import symmetric_coordinates, symmetric_matrix
 from .jacobi import semidefinite_eigh, solve_lyapunov, symmetric_eigh
-from .matrices import alike, cholesky, identity_like, matrix_exp, symmetric_part, whitening
+from .matrices import cholesky, identity_like, in_one_dtype, matrix_exp, symmetric_part, whitening
 from .positive_definite import PositiveDefinite
-from .spectral import EXP, LOG, SQRT, Differences, Spectrum
+from .spectral import EXP, LOG, SQRT, DividedDifferences, Spectrum
 
 
 class _Chart:
@@ -19,7 +19,7 @@ class _Chart:
     def __init__(self, point: Tensor) -> None:
         eigenvalues, self._basis = semidefinite_eigh(point)
         self.logs = eigenvalues.log()
-        self.exp = Differences(EXP, self.logs)
+        self.exp = DividedDifferences(EXP, self.logs)
         self.stretch = self.exp.first  # of the way back
 
     def into(self, matrix: Tensor) -> Tensor:
@@ -155,11 +155,11 @@ class BuresWasserstein(PositiveDefinite):
     retraction = exp
 
     def log(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        point_a, point_b = alike(point_a, point_b)
+        point_a, point_b = in_one_dtype(point_a, point_b)
         return 2 * symmetric_part(_displacement(point_a, point_b) @ cholesky(point_a).mT)
 
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
-        return self._total(_displacement(*alike(point_a, point_b)) ** 2)
+        return self._total(_displacement(*in_one_dtype(point_a, point_b)) ** 2)
 
     def point_magnitude(self, point: Tensor) -> Tensor:
         return super().point_magnitude(point).sqrt()

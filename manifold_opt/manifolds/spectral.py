@@ -32,7 +32,7 @@ SQUARED_LOG = Smooth(
 )
 
 
-class Differences:
+class DividedDifferences:
     """The divided differences of a function at each pair of eigenvalues."""
 
     def __init__(self, function: Smooth, eigenvalues: Tensor) -> None:
@@ -79,7 +79,7 @@ class Spectrum:
     def apply(self, function: Smooth, values: Tensor | None = None) -> Tensor:
         """f(matrix). A caller that has more digits of f(eigenvalues) passes them as `values`."""
         values = function.f(self.eigenvalues) if values is None else values
-        table, change = Differences(function, self.eigenvalues), self._change
+        table, change = DividedDifferences(function, self.eigenvalues), self._change
         inside = (
             torch.diag_embed(values) + table.first * change + table.second_order(change, change)
         )
@@ -88,5 +88,7 @@ class Spectrum:
     def trace(self, function: Smooth, values: Tensor) -> Tensor:
         change = self._change
         linear = values + function.slope(self.eigenvalues) * diagonal_of(change).real
-        quadratic = Differences(function, self.eigenvalues).of_slope * real_product(change, change)
+        quadratic = DividedDifferences(function, self.eigenvalues).of_slope * real_product(
+            change, change
+        )
         return linear.sum(-1) + quadratic.sum((-2, -1)) / 2

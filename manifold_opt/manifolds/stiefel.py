@@ -14,7 +14,7 @@ from .coordinates import (
     skew_matrix,
 )
 from .embedded import EmbeddedManifold
-from .matrices import alike, identity_like, symmetric_part
+from .matrices import identity_like, in_one_dtype, symmetric_part
 from .orthonormal import polar_factor, q_factor
 from .spheres import ComplexSphere, Sphere
 from .stiefel_geodesics import geodesic, logarithm, squared_lengths
@@ -105,13 +105,13 @@ class Stiefel(OrthonormalColumns):
         """A shortest tangent vector whose `exp` is `point_b`. It raises if it finds none."""
         if not self.has_euclidean_metric:  # a subclass has changed the geodesics
             return super().log(point_a, point_b)
-        a, b = alike(self._promoted(point_a), point_b)
+        a, b = in_one_dtype(self._promoted(point_a), point_b)
         return sphere.log(a, b) if (sphere := self._as_sphere()) else logarithm(self, a, b)
 
     def squared_dist(self, point_a: Tensor, point_b: Tensor) -> Tensor:
         if not self.has_euclidean_metric:
             return super().squared_dist(point_a, point_b)
-        a, b = alike(self._promoted(point_a), point_b)
+        a, b = in_one_dtype(self._promoted(point_a), point_b)
         if sphere := self._as_sphere():
             return self._total(sphere.squared_dist(a, b)[..., None, None])
         return self._total(squared_lengths(self, a, b))

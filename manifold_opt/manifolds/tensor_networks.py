@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.trees import Tree, leaves
-from .bonds import Bond, Moving, damped_qr, product, rounded
+from .bonds import Bond, Dual, damped_qr, product, rounded
 from .coordinates import Complement, end_to_end
 from .internal import conform_tree, converting_arguments, not_real
 from .manifold import Device, Manifold, spread_over, standard_normal
@@ -63,20 +63,20 @@ class _Frame:
             centres[t] = parts[t] + lower.times(self.nodes[t], rates[t].mT)
         return rates
 
-    def projected(self, moving: list[Moving]) -> Nodes:
+    def projected(self, duals: list[Dual]) -> Nodes:
         """Project the rate of change of another network, whose ranks may differ.
 
         That is the gradient of its inner product with this one: a sweep up, and then its adjoint.
         """
-        moving, before, inner = list(moving), {}, {}
+        duals, before, inner = list(duals), {}, {}
         for t, lower, parent, upper in self.bonds:
-            inner[t], before[t] = product(lower.overlap, moving[t], self.nodes[t]), moving[parent]
-            moving[parent] = product(upper.times, moving[parent], inner[t])
-        derivatives = [node.rate for node in moving]
-        adjoints: list[Moving | Tensor] = list(self.nodes)
+            inner[t], before[t] = product(lower.overlap, duals[t], self.nodes[t]), duals[parent]
+            duals[parent] = product(upper.times, duals[parent], inner[t])
+        derivatives = [node.rate for node in duals]
+        adjoints: list[Dual | Tensor] = list(self.nodes)
         for t, lower, parent, upper in reversed(self.bonds):
             outer = product(upper.overlap, before[t], adjoints[parent])
-            derivatives[t] = product(lower.times, moving[t], outer).rate
+            derivatives[t] = product(lower.times, duals[t], outer).rate
             for node, axis, matrix in ((t, lower, outer), (parent, upper, inner[t])):
                 adjoints[node] = product(axis.times, adjoints[node], matrix.mT)
         return self.gradient(derivatives)
@@ -248,21 +248,21 @@ class TensorNetwork(Manifold):
             return self.euclidean_to_riemannian_gradient(point, self._pulled_back(point, vector))
         # The tensor is linear in its root, so it is its own rate of change as that grows.
         *below, root = self._network(vector)
-        moving = [*(Moving(node, torch.zeros_like(node)) for node in below), Moving(root, root)]
-        return self._tangent(self._frame(point).projected(moving))
+        duals = [*(Dual(node, torch.zeros_like(node)) for node in below), Dual(root, root)]
+        return self._tangent(self._frame(point).projected(duals))
 
     def to_tangent_space(self, point: Tree, vector: Tree) -> Tree:
         return self._tangent(_tangent_parts(self._bonds, self._nodes(point), self._nodes(vector)))
 
     def embedding(self, point: Tree, tangent_vector: Tree) -> Tree:
         """The tangent vector as a tensor in the format of a point, with twice the ranks."""
-        moving = self._moving(self._frame(point), tangent_vector)
+        duals = self._duals(self._frame(point), tangent_vector)
         for t, _, parent, upper in self._bonds:
-            (value, rate), rank = moving[parent], self.ranks[t]
+            (value, rate), rank = duals[parent], self.ranks[t]
             rate = upper.padded(rate, 0, rank) + upper.padded(value, rank, 0)
-            moving[parent] = Moving(upper.padded(value, 0, rank), rate)
-        below = [torch.cat(torch.broadcast_tensors(*node), -1) for node in moving[:-1]]
-        return self._point([*below, moving[-1].rate])
+            duals[parent] = Dual(upper.padded(value, 0, rank), rate)
+        below = [torch.cat(torch.broadcast_tensors(*node), -1) for node in duals[:-1]]
+        return self._point([*below, duals[-1].rate])
 
     def zero_vector(self, point: Tree) -> Tree:
         return self._tangent([*map(torch.zeros_like, self._nodes(point))])
@@ -303,15 +303,15 @@ class TensorNetwork(Manifold):
     def retraction(self, point: Tree, tangent_vector: Tree) -> Tree:
         """X + V projected, at each bond, onto the span of (X + V)·Q. This is of second order."""
         at = self._frame(point)
-        moving, rates = self._moving(at, tangent_vector), at.rates_of_r(self._nodes(tangent_vector))
+        duals, rates = self._duals(at, tangent_vector), at.rates_of_r(self._nodes(tangent_vector))
         below = []
         for t, lower, parent, upper in self._bonds:
-            value, rate = map(lower.unfold, moving[t])
+            value, rate = map(lower.unfold, duals[t])
             basis = q_factor(value + rate + value @ (at.inverse[t] @ rates[t]).mT)
             below.append(lower.fold(basis, at.nodes[t]))
-            overlap = Moving(value.mT @ basis, rate.mT @ basis)
-            moving[parent] = product(upper.times, moving[parent], overlap)
-        return self._point([*below, moving[-1].value + moving[-1].rate])
+            overlap = Dual(value.mT @ basis, rate.mT @ basis)
+            duals[parent] = product(upper.times, duals[parent], overlap)
+        return self._point([*below, duals[-1].value + duals[-1].rate])
 
     def inverse_retraction(self, point_a: Tree, point_b: Tree) -> Tree:
         *below, root = self._nodes(self.projection(point_a, point_b))
@@ -319,8 +319,8 @@ class TensorNetwork(Manifold):
 
     def transport(self, point_a: Tree, point_b: Tree, tangent_vector_a: Tree) -> Tree:
         # As the base class does, but without the embedding, whose core has 2^order times the size.
-        moving = self._moving(self._frame(point_a), tangent_vector_a)
-        return self._tangent(self._frame(point_b).projected(moving))
+        duals = self._duals(self._frame(point_a), tangent_vector_a)
+        return self._tangent(self._frame(point_b).projected(duals))
 
     def point_velocity(self, point: Tree, tangent_vector: Tree) -> Tree:
         return self._point(self._frame(point).velocity(self._nodes(tangent_vector)))
@@ -357,8 +357,8 @@ class TensorNetwork(Manifold):
     def _frame(self, point: Tree) -> _Frame:
         return _Frame(self._bonds, self._nodes(point))
 
-    def _moving(self, at: _Frame, tangent_vector: Tree) -> list[Moving]:
-        return [*map(Moving, at.nodes, at.velocity(self._nodes(tangent_vector)))]
+    def _duals(self, at: _Frame, tangent_vector: Tree) -> list[Dual]:
+        return [*map(Dual, at.nodes, at.velocity(self._nodes(tangent_vector)))]
 
     def _flat(self, nodes: Nodes) -> Nodes:
         return [node.flatten(-len(shape)) for node, shape in zip(nodes, self._shapes, strict=True)]

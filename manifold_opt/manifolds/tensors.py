@@ -16,7 +16,7 @@ from ..helpers.precision import PRECISION
 from ..helpers.trees import as_tensor
 from .internal import conform_coordinates, conform_tensor, made_complex, not_real
 from .manifold import Device, Manifold, standard_normal
-from .matrices import alike, real_product
+from .matrices import in_one_dtype, real_product
 from .subclasses import require_declared_if_complex
 
 
@@ -107,7 +107,7 @@ class TensorManifold(Manifold):
         if tangent_vector.is_complex() and not self.has_complex_points:
             require_declared_if_complex(self, tangent_vector, "The tangent vector")
             raise not_real(self, "The tangent vector", self._arguments)
-        point, vector = alike(self._promoted(point), tangent_vector)
+        point, vector = in_one_dtype(self._promoted(point), tangent_vector)
         return self._at_each(point, super().to_coordinates(point, vector), (self.dim,))
 
     def from_coordinates(self, point: Tensor, coordinates: Tensor) -> Tensor:
@@ -178,6 +178,6 @@ def real_matrix(owner: object, name: str, value: object) -> Tensor:
     return matrix
 
 
-def unless(holds: Tensor) -> Tensor:
+def nan_unless(holds: Tensor) -> Tensor:
     """A condition as a term of `_violation`: 0 where it holds, and NaN where it does not."""
     return torch.where(holds, 0.0, torch.nan)

@@ -12,13 +12,13 @@ from torch import Tensor
 from ..helpers.sparse import on_columns
 from .linear_operators import operator_product
 
-Product = Callable[[Tensor], Tensor]
+Multiply = Callable[[Tensor], Tensor]
 
 
 class LinearMap(NamedTuple):
     shape: tuple[int, ...]
-    forward: Product  # which multiplies a matrix by it
-    backward: Product  # and by its transpose
+    forward: Multiply  # which multiplies a matrix by it
+    backward: Multiply  # and by its transpose
 
     @staticmethod
     def of_tensor(matrix: Tensor) -> "LinearMap":
@@ -77,14 +77,14 @@ def _mismatch(left: tuple[int, ...], right: tuple[int, ...]) -> ValueError:
     return ValueError(f"Shapes {left} and {right} cannot be multiplied.")
 
 
-def _conjugated(product: Product) -> Product:
+def _conjugated(product: Multiply) -> Multiply:
     return lambda x: product(x.conj()).conj().resolve_conj()
 
 
-def _over_both_fields(shape: Any, f: Product, ft: Product, is_complex: bool) -> LinearMap:
+def _over_both_fields(shape: Any, f: Multiply, ft: Multiply, is_complex: bool) -> LinearMap:
     """Extends the products with a real matrix to complex columns, and the other way round."""
 
-    def extended(product: Product, x: Tensor) -> Tensor:
+    def extended(product: Multiply, x: Tensor) -> Tensor:
         if is_complex or not x.is_complex():
             return product(x.to(x.dtype.to_complex()) if is_complex else x)
         return torch.complex(*product(torch.cat([x.real, x.imag], 1)).chunk(2, 1))

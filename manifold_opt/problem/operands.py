@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from ..helpers.trees import Tree, leaves, map_leaves
 
-Operator = Callable[[Any, Any], Any]
+BinaryOp = Callable[[Any, Any], Any]
 
 _MATMULS = {"matmul", "__matmul__", "__rmatmul__", "mm", "mv", "_sparse_mm", "spmm"}
-_OPERATORS: dict[str, Operator] = {
+_OPERATORS: dict[str, BinaryOp] = {
     **dict.fromkeys(_MATMULS, operator.matmul),
     **{name: getattr(operator, name) for name in ("add", "sub", "mul")},
     "__rsub__": operator.sub,
@@ -44,7 +44,7 @@ class Operand:
     def as_tensor(self) -> Tensor:
         raise NotImplementedError
 
-    def combined(self, op: Operator, other: Any, is_reflected: bool) -> Any:
+    def combined(self, op: BinaryOp, other: Any, is_reflected: bool) -> Any:
         """`op(self, other)`, or the other way round."""
         raise NotImplementedError
 

@@ -26,7 +26,7 @@ from ..helpers.arrays import (
 from ..helpers.sparse import as_coo, from_scipy
 from ..helpers.trees import leaves, map_leaves
 from .linear_maps import LinearMap
-from .operands import Operand, Operator, converting, current_mode, in_torch, is_inexact, originals
+from .operands import BinaryOp, Operand, converting, current_mode, in_torch, is_inexact, originals
 
 _BINARY = "add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
 _COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
@@ -78,7 +78,7 @@ class Library:
 class StandIn(Operand):
     """Sends each of Python's operators to `combined`."""
 
-    def combined(self, op: Operator, other: Any, is_reflected: bool) -> Any:
+    def combined(self, op: BinaryOp, other: Any, is_reflected: bool) -> Any:
         pair = (other, self) if is_reflected else (self, other)
         return in_torch(op, pair, {}) if isinstance(other, Tensor) else _in_numpy(op, *pair)
 
@@ -140,7 +140,7 @@ class MatrixView(ArrayView, numpy.matrix):  # type: ignore[misc]
     def A1(self) -> Any:
         return self.A.ravel()
 
-    def combined(self, op: Operator, other: Any, is_reflected: bool) -> Any:
+    def combined(self, op: BinaryOp, other: Any, is_reflected: bool) -> Any:
         if op is operator.mul and isinstance(other, Tensor) and other.ndim:
             op = operator.matmul
         return super().combined(op, other, is_reflected)
@@ -230,7 +230,7 @@ class Array(_Dense, _Opaque):
             return _in_numpy(self.read().reshape, *shape, **options)
         return Array(self._tensor.reshape(*shape), self.dtype)
 
-    def combined(self, op: Operator, other: Any, is_reflected: bool) -> Any:
+    def combined(self, op: BinaryOp, other: Any, is_reflected: bool) -> Any:
         if isinstance(other, Matrix):
             return other.combined(op, self, not is_reflected)
         is_data = isinstance(other, Array)
@@ -395,7 +395,7 @@ class Matrix(_Opaque):
             return self._with_tensor(operator.mul, other, False)
         return _in_numpy(lambda a, b: a.multiply(b), self, other)
 
-    def combined(self, op: Operator, other: Any, is_reflected: bool) -> Any:
+    def combined(self, op: BinaryOp, other: Any, is_reflected: bool) -> Any:
         if converting.get() is None:
             return super().combined(op, other, is_reflected)
         if not isinstance(other, Tensor) and is_scipy_sparse(other):
@@ -413,7 +413,7 @@ class Matrix(_Opaque):
             found = self._with_data(op, other, is_reflected)
         return super().combined(op, other, is_reflected) if found is None else found
 
-    def _scaled(self, op: Operator, number: Any) -> "Matrix | None":
+    def _scaled(self, op: BinaryOp, number: Any) -> "Matrix | None":
         if isinstance(number, Tensor):
             current_mode().is_needed = True
             dtype = numpy.result_type(self.dtype, 1j if number.is_complex() else 1.0)
@@ -423,13 +423,13 @@ class Matrix(_Opaque):
         is_alike = dtype.kind in "fc" or dtype == numpy.int64  # narrow integers wrap around
         return self._derived(self._map.scaled(op, number), dtype, op, number) if is_alike else None
 
-    def _with_tensor(self, op: Operator, x: Tensor, is_reflected: bool) -> Any:
+    def _with_tensor(self, op: BinaryOp, x: Tensor, is_reflected: bool) -> Any:
         (mode := current_mode()).is_needed = True
         if op is not operator.matmul:
             return self._entrywise(op, x, is_reflected)
         return self._map.times(x if is_inexact(x) else x.to(mode.dtype), is_reflected)
 
-    def _with_data(self, op: Operator, other: Any, is_reflected: bool) -> Any:
+    def _with_data(self, op: BinaryOp, other: Any, is_reflected: bool) -> Any:
         dtype = numpy.result_type(self.dtype, other.dtype)
         if dtype.kind not in "fc":  # SciPy's sum of booleans is their union
             return None
@@ -444,7 +444,7 @@ class Matrix(_Opaque):
             return Array(self._map.times(x, is_reflected).to(wanted))
         return None
 
-    def _entrywise(self, op: Operator, x: Tensor, is_reflected: bool) -> Any:
+    def _entrywise(self, op: BinaryOp, x: Tensor, is_reflected: bool) -> Any:
         if tuple(x.shape[-2:]) != self.shape:
             raise TypeError(
                 f"Entry by entry, a sparse matrix of shape {self.shape} combines only with a "

@@ -83,8 +83,8 @@ class Optimizer:
 
         seconds, norm = time.time() - began, result.gradient_norm.item()
         evaluations = earlier_evaluations + int(result.evaluations.cost)
-        is_spent = result.iterations < options["max_iterations"]
-        reason = stopping_criterion(result, bool(is_spent), seconds)
+        is_out_of_evaluations = result.iterations < options["max_iterations"]
+        reason = stopping_criterion(result, bool(is_out_of_evaluations), seconds)
         if self._verbosity >= 1:
             print(reason, end="\n\n")
         return OptimizerResult(

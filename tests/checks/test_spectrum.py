@@ -8,7 +8,7 @@ import torch
 
 import manifold_opt as mo
 from manifold_opt.checks import spectrum
-from manifold_opt.checks.hessian import Hessian
+from manifold_opt.checks.hessian import HessianOperator
 from manifold_opt.checks.tridiagonal import Tridiagonal
 from manifold_opt.helpers.trees import leaves, map_leaves
 
@@ -30,13 +30,13 @@ def by_lanczos(monkeypatch):
 @pytest.fixture
 def backends(monkeypatch):
     """Those that have taken Lanczos steps."""
-    names, stretch = set(), Hessian.stretch
+    names, stretch = set(), HessianOperator.stretch
 
     def spy(self, *args):
         names.add(self._plan.executable.name)
         return stretch(self, *args)
 
-    monkeypatch.setattr(Hessian, "stretch", spy)
+    monkeypatch.setattr(HessianOperator, "stretch", spy)
     return names
 
 
@@ -206,13 +206,13 @@ def test_a_subclass_whose_methods_take_no_stacks():
 
 
 def test_products_that_are_rounded_anew_each_time(monkeypatch, by_lanczos):
-    stretch, generator = Hessian.stretch, seeded()
+    stretch, generator = HessianOperator.stretch, seeded()
 
     def unsteady(self, start, *args):
         noise = torch.randn(start.vector.shape, generator=generator, dtype=torch.float64)
         return stretch(self, start._replace(vector=start.vector * (1 + 1e-15 * noise)), *args)
 
-    monkeypatch.setattr(Hessian, "stretch", unsteady)
+    monkeypatch.setattr(HessianOperator, "stretch", unsteady)
     assert_diagonal_spectrum(torch.cat([tensor(-1, 0, 1e3), RAMP[:9]]), 2, 1e-12)
 
 

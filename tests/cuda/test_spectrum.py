@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import manifold_opt as mo
-from manifold_opt.checks.hessian import Hessian
+from manifold_opt.checks.hessian import HessianOperator
 
 from ..support.sampling import in_long_tail
 from .solving import A, assert_lowest_eigenvector, compiled
@@ -16,13 +16,13 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
     ("n", "dtype"), [(256, torch.float64), in_long_tail(50_000, torch.float32)], ids=str
 )
 def test_lanczos_finds_a_repeated_eigenvalue(n, dtype, monkeypatch):
-    backends, stretch = set(), Hessian.stretch
+    backends, stretch = set(), HessianOperator.stretch
 
     def spy(self, *args):
         backends.add(self._plan.executable.name)
         return stretch(self, *args)
 
-    monkeypatch.setattr(Hessian, "stretch", spy)
+    monkeypatch.setattr(HessianOperator, "stretch", spy)
     weights = torch.linspace(5, 6, n, dtype=dtype, device="cuda")
     weights[:3] = torch.tensor([0, 1, 1])
     pole = (weights == 0).to(dtype)
