@@ -96,7 +96,7 @@ def _marginals(
     is_free: Tensor,
     groups: list[Tensor],
 ) -> list[Tensor]:
-    """A group has the numbers of some coordinates in each row, and gets a matrix for each."""
+    """For each group, a stack of marginals: one for the coordinates in each of its rows."""
     M, oracle, why = unrestricted(moving), functools.cache(make_oracle), None
     if M.dim > _FEW_COORDINATES and is_free.any():
         try:
@@ -121,7 +121,7 @@ def _oracle(
     x: Tree,
     may_take_numpy: bool,
 ) -> LiveOracle:
-    """As a solver does, it takes differences if autograd cannot follow the residuals."""
+    """An oracle for the residuals, which takes differences if autograd cannot follow them."""
     M, args = real_view(given), Options(args=args).args
 
     def oracle(functions: Functions, takes_numpy: bool = False) -> LiveOracle:
@@ -155,7 +155,10 @@ def _oracle(
 
 
 def _is_free(M: Manifold, moving: Manifold, x: Tree) -> Tensor:
-    """For each coordinate. No basis vector spans two parts that can be fixed apart."""
+    """A mask of the coordinates that are not fixed.
+
+    No basis vector spans two parts that can be fixed apart, so each is wholly free or fixed.
+    """
     ones = leaves(x)[0].new_ones(M.dim)
     if moving is M:
         return ones.bool()
@@ -165,7 +168,10 @@ def _is_free(M: Manifold, moving: Manifold, x: Tree) -> Tensor:
 def _dense(
     M: Manifold, live: LiveOracle, x: Tree, is_free: Tensor, why: str | None = None
 ) -> Tensor:
-    """By QR, since to form JᵀJ would lose twice the digits. `why` says why it is not sparse."""
+    """The whole (JᵀJ)⁻¹, by QR, since to form JᵀJ would lose twice the digits.
+
+    `why` is the reason that the sparse solver has refused, for the error if J is too large.
+    """
     values = live.vector_function.value(x)
     if M.dim > _MAX_DENSE_DIM or M.dim * len(values) > _MAX_JACOBIAN_ENTRIES:
         remedy = "For the marginals of some copies, pass blocks=."

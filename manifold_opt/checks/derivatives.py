@@ -146,7 +146,10 @@ class _Derivatives:
         return verdict(remainder, name, "the cost", curvature, remedy)
 
     def _error_of_product(self, v: Tree, product: Tree) -> float:
-        """The cost shows only ⟨v, Hv⟩, and few digits of that. The gradient shows all of Hv."""
+        """The error of Hv, by differences of the gradient, or 0 if none shows.
+
+        The cost shows only ⟨v, Hv⟩, and few digits of that.
+        """
 
         def gradient(t: float) -> Tensor:
             nearby = self._problem.evaluate(self._along(v, t))
@@ -340,7 +343,7 @@ def _first_failure(check: Callable[[Tree], CheckResult], directions: list[Tree])
 
 
 def _flat(tree: Tree) -> Tensor:
-    """In float64, where the squares of very large and very small costs stay in range."""
+    """All entries as one float64 vector, in which the squares of extreme costs stay in range."""
     return torch.cat([leaf.detach().reshape(-1) for leaf in leaves(tree)]).cpu().double()
 
 

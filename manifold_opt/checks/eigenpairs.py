@@ -91,12 +91,12 @@ class _Found:
         return self._hessian.tolerance(self.size)
 
     def threshold(self, *others: float) -> float:
-        """What a further eigenvalue must be below to count, beside these and the `others`."""
+        """What a further eigenvalue must be below to count, given these pairs and the `others`."""
         values, k = sorted([*(pair.value for pair in self.pairs), *others]), self._hessian.rows
         return values[k - 1] - self.tolerance if len(values) >= k else math.inf
 
     def orthonormalised(self, vector: Tree) -> Tree:
-        """A unit tangent vector that is orthogonal to these."""
+        """`vector`, made tangent, orthogonal to the known vectors, and of unit length."""
         M, x = self._hessian.manifold, self._hessian.point
         count = self._hessian.like.new_tensor(len(self.pairs)).long()
         for _ in range(2):  # the second pass removes the first's roundoff
@@ -105,7 +105,7 @@ class _Found:
         return vector
 
     def add(self, vector: Tree, max_residual: float) -> tuple[float, float]:
-        """Keeps it if it is good enough and among the least. Gives its value and its residual."""
+        """Keep `vector` if it is accurate and among the least. Gives its value and residual."""
         vector = self.orthonormalised(vector)
         value, residual = self._hessian.rayleigh(vector)
         if residual <= max_residual and (not self.is_full or value < self.pairs[-1].value):
@@ -128,7 +128,7 @@ class _Run:
         self.is_cut_short = False
 
     def ritz_pairs(self, max_steps: int) -> list[RitzPair]:
-        """The least that have converged and count, in ascending order."""
+        """Step until the least Ritz pairs converge. Gives those that count, in ascending order."""
         found, steps, pairs = self._found, 0, list[RitzPair]()
         while steps < max_steps:
             steps = min(math.ceil(_GROWTH * steps) or 1, max_steps)
@@ -142,7 +142,7 @@ class _Run:
         return pairs or [T.pair(i, found.tolerance) for i in range(min(self._hessian.rows, steps))]
 
     def _collect(self, T: Tridiagonal, pairs: list[RitzPair]) -> bool:
-        """Appends those that have now converged, and says whether the run is over."""
+        """Append the Ritz pairs that have now converged, and say whether the run is over."""
         found, tolerance = self._found, self._found.tolerance
         if not pairs and found.is_full and T.share_below(found.threshold()) <= _NO_SHARE:
             return True
@@ -164,7 +164,10 @@ class _Run:
         return bool(pairs) and has_broken_down
 
     def _may_hide_a_lower(self, T: Tridiagonal, pair: RitzPair) -> bool:
-        """Beside a large eigenspace, one vector has too small a share to show in the residual."""
+        """Whether a lower eigenvalue may be hidden.
+
+        Beside a large eigenspace, one vector has too small a share to show in the residual.
+        """
         share = T.share_below(pair.value - _SLACK * self._found.tolerance)
         return share * math.sqrt(self._hessian.manifold.dim) > _SMALL_CHANCE
 
@@ -184,7 +187,10 @@ class _Run:
         return [map_leaves(lambda leaf, i=i: leaf[i], sums) for i in range(len(pairs))]
 
     def _sums(self, weights: Tensor) -> Tree:
-        """Takes the steps again, in the same stretches: any other roundoff would soon grow."""
+        """Weighted sums of the Lanczos vectors, which are not stored but computed again.
+
+        The steps are taken in the same stretches, since any other roundoff would soon grow.
+        """
         end, sums, first = self._start, self._hessian.no_vectors, 0
         for count in self._stretches:
             if not len(own := weights[first : first + count]):

@@ -30,7 +30,7 @@ _DRAWS = 2**40  # counters for each random direction
 
 
 class HessianOperator:
-    """Times `gain`, which makes its size about 1."""
+    """The Hessian times `gain`, a power of two which makes its size about 1."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class HessianOperator:
         takes_numpy: bool,
         stack: contextlib.ExitStack,
     ) -> None:
-        """It can be used until `stack` is closed. A stretch sums up to `rows` vectors."""
+        """It can be used until `stack` is closed. `rows` is how many eigenvectors it can sum."""
         self.manifold, self.point, self.like = real_view(M), x, leaves(x)[0]
         self.rows, self._draws, self._zero = rows, 0, self.manifold.zero_vector(x)
         none = self.like.new_zeros((), dtype=torch.int64)
@@ -91,7 +91,7 @@ class HessianOperator:
         return math.sqrt(M.dim) * torch.stack(gaps).abs().mean().item()
 
     def random_direction(self) -> Tree:
-        """The same ones on each call, which leaves torch's generators alone."""
+        """The next of a fixed sequence of unit vectors, which leaves torch's generators alone."""
         self._draws += 1
         counter = self._given.steps + self._draws * _DRAWS
         return random_direction(self.manifold, self.point, counter)
@@ -102,7 +102,7 @@ class HessianOperator:
     def stretch(
         self, start: Recurrence, steps: int, known: Tree, deflated: int, weights: Tensor | None
     ) -> Steps:
-        """The arguments are those of a `Stretch`."""
+        """Take up to `MAX_STEPS` Lanczos steps. The arguments are the fields of a `Stretch`."""
         sums = {} if weights is None else {"weights": pad(weights, (0, 0, 0, MAX_STEPS - steps))}
         found = self._run(start=start, steps=steps, known=known, deflated=deflated, **sums).steps
         _require_finite(found.alphas.sum().item(), found.betas.sum().item())

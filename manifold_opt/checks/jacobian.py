@@ -33,7 +33,7 @@ class Jacobian:
         self._at_once = max(_ENTRIES_AT_ONCE // (len(self._values) + len(to_vector(x))), 1)
 
     def transposed(self) -> Tensor:
-        """It has a row for each free coordinate, which is NaN if its derivatives are not finite."""
+        """Jᵀ. It has a row for each free coordinate, which is NaN if that has no finite slope."""
         x, values = self._x, self._values
         if not self._residuals.follows_autograd:
             return self._by_columns(_in_turn(lambda v: self._residuals.push(x, unflatten(x, v))))

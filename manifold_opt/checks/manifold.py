@@ -229,7 +229,7 @@ def _gradient(s: _Sample) -> None:
 
 
 def _hessian(s: _Sample) -> None:
-    """Only the Levi-Civita connection gives one that is symmetric, and that fits the metric."""
+    """The Hessian is symmetric and fits the metric, as only the Levi-Civita connection's does."""
     at = s.problem.evaluate(s.x)
     hessian = s.problem.hessian(at)
     Hu = hessian(s.u)

@@ -80,7 +80,7 @@ def by_solvers_program(
 def by_autograd(
     M: Manifold, residuals: VectorFunction, x: Tree, is_free: Tensor, groups: list[Tensor]
 ) -> list[Tensor]:
-    """Raises `NotSparse`."""
+    """The marginals, with J from eager autograd. Raises `NotSparse` if J is not sparse."""
     if (blocks := Blocks.of(M, x, may_be_open=True)) is None:
         raise NotSparse(f"{M} is not made of small blocks")
     pattern, sizes = pattern_at(residuals, x, blocks), blocks.sizes.numpy()
@@ -121,7 +121,10 @@ def _marginals(
 
 
 def _regular_factor(gram: SparseCholesky, is_free: Tensor, dtype: torch.dtype) -> SparseFactor:
-    """Raises `Singular`. Along a null space its pivots are roundoff, where J gives 0."""
+    """The factor of JᵀJ with no shift. Raises `Singular` if J has a null space.
+
+    Along a null space the factor's pivots are roundoff, while J itself gives 0.
+    """
     if not gram.diagonal.isfinite().all():
         raise NotSparse("their derivatives are not all finite")
     if (is_unused := is_free & (gram.diagonal == 0)).any():
@@ -129,7 +132,7 @@ def _regular_factor(gram: SparseCholesky, is_free: Tensor, dtype: torch.dtype) -
     norms, start = gram.diagonal.sqrt(), normal_like(torch.tensor(1), gram.diagonal)[1]
 
     def weakest(shift: float) -> tuple[Tensor, Tensor]:
-        """By inverse iteration. Also gives ‖Jv‖² as the factor has it."""
+        """The direction v that J shrinks most, by inverse iteration, and ‖Jv‖² by the factor."""
         factor, v = gram.factorised(shift=shift), start / norms.where(is_free, 1)
         for _ in range(2):
             b = gram.diagonal * v / (norms * v).norm()

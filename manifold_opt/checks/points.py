@@ -11,7 +11,7 @@ from ..manifolds.real_view import real_view
 
 
 def checked_point(M: Manifold, x: Tree) -> Tree:
-    """In real tensors, as a solver would hold it."""
+    """A copy of `x` in real tensors, as a solver would hold it. Raises if it is not on `M`."""
     if hasattr(x, "point"):
         raise TypeError("x must be a point, but is a result. Pass result.point.")
     conform_point(M, x, "x")

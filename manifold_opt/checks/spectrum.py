@@ -119,7 +119,7 @@ def _least(
 
 
 def _basis(M: Manifold, x: Tree) -> Tree | None:
-    """An orthonormal stack, or None if the manifold's methods do not take stacks."""
+    """An orthonormal basis as a stack, or None if the manifold's methods do not take stacks."""
     like = leaves(x)[0]
     try:
         basis = M.from_coordinates(x, torch.eye(M.dim, dtype=like.dtype, device=like.device))

@@ -56,7 +56,7 @@ def is_numpy_code(value: Any) -> bool:
 
 
 def array_as_tensor(array: Any) -> Tensor:
-    """Contiguous. It shares the array's memory if it can."""
+    """The array as a contiguous tensor, which shares its memory if it can."""
     dtype = numpy.dtype(_WIDENED.get(code := array.dtype.str[1:], code))  # in the native order
     array = numpy.asarray(array, dtype, order="C")
     is_fit = array.flags.behaved and min(array.strides, default=0) >= 0
@@ -69,7 +69,10 @@ def is_at_operator(frame: FrameType) -> bool:
 
 
 def advice_for(frame: FrameType, converted: Container[int] = ()) -> str:
-    """For an expression where an array has met a tensor. It names none of the ids `converted`."""
+    """Advice for the expression in `frame` where an array has met a tensor.
+
+    It names the variables in it that hold arrays, except those whose ids are in `converted`.
+    """
     variables, found = frame.f_globals | frame.f_locals, dict[str, None]()
     steps = {step.offset: step for step in dis.get_instructions(frame.f_code)}
     running = steps[max(offset for offset in steps if offset <= frame.f_lasti)]

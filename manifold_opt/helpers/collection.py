@@ -25,6 +25,9 @@ def without_collection() -> Iterator[None]:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what eager torch has freed, and large tensors of other sizes cannot reuse it."""
+    """Hand freed memory back to the system.
+
+    glibc keeps what eager torch has freed, and large tensors of other sizes cannot reuse it.
+    """
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

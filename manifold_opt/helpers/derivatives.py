@@ -1,4 +1,4 @@
-"""For manifolds' formulas whose value and derivatives are best computed apart.
+"""Helpers for manifolds' formulas whose value and derivatives are best computed apart.
 
 `frozen` and `eigh_any_signs` take part in torch's override protocol. So the compiler's function
 modes see each as a call of its own, and not as the `detach` or `eigh` that it runs.
@@ -25,7 +25,7 @@ def _overridable(function: Callable[[Tensor], T]) -> Callable[[Tensor], T]:
 
 @_overridable
 def frozen(tensor: Tensor) -> Tensor:
-    """Detached. The caller restores the derivatives, so the recorder reports no cut."""
+    """`tensor.detach()`, but the recorder reports no cut: the caller restores the derivatives."""
     return tensor.detach()
 
 

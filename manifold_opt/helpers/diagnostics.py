@@ -87,11 +87,11 @@ class Diagnostic:
 
     @property
     def is_slow_path(self) -> bool:
-        """Or else it is a doubt."""
+        """Whether it is a slow path, and not a doubt."""
         return bool(self.consequence)
 
     def located(self, lines: Sequence[Line | None]) -> "Diagnostic":
-        """With the line that its site has in one recording."""
+        """A copy with the user's line for its `site`, looked up in one recording's `lines`."""
         if self.site is None:
             return self
         return dataclasses.replace(self, line=text_of(lines[self.site]), site=None)
@@ -113,7 +113,7 @@ class SlowPathWarner:
         self._warned: set[Diagnostic] = set()
 
     def warn(self, diagnostics: Iterable[Diagnostic]) -> None:
-        """The slow paths among them share one warning. Doubts are for `warn_of_doubt`."""
+        """Give one warning for all the new slow paths. Doubts are for `warn_of_doubt`."""
         new = [each for each in dict.fromkeys(diagnostics) if each.is_slow_path]
         if not self._strict:
             new = [d for d in new if d not in self._warned and d.code not in self._expected]

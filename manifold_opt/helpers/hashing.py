@@ -48,7 +48,7 @@ def top_bits(bits: Bits, count: int) -> Bits:
 
 
 def significant_bits(dtype: torch.dtype) -> int:
-    """A fraction with no more bits than these is exact in `dtype`, and so stays below 1."""
+    """The most bits that a fraction may have to be exact in `dtype`, and so to stay below 1."""
     return 1 - round(math.log2(torch.finfo(dtype).eps))
 
 

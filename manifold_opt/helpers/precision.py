@@ -43,7 +43,7 @@ def relative_noise(dtype: torch.dtype) -> float:
 
 
 def huge(dtype: torch.dtype) -> float:
-    """Solvers square lengths, and norms square gradients. Beyond this they may overflow."""
+    """The size beyond which the squares in a solver or a norm may overflow."""
     return torch.finfo(dtype).max ** 0.5 / 1024
 
 

@@ -1,4 +1,7 @@
-"""Users' sparse matrices, torch's or SciPy's, in one form."""
+"""Converts users' sparse matrices, torch's or SciPy's, and multiplies by them.
+
+The preconditioners, the NumPy stand-ins and the generalized manifolds call it.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +21,7 @@ def is_sparse(value: object) -> bool:
 
 
 def as_coo(matrix: Any) -> Tensor:
-    """Coalesced, and with no part in autograd."""
+    """A matrix of torch's or SciPy's as a coalesced COO tensor, detached from autograd."""
     if isinstance(matrix, Tensor):
         return matrix.detach().to_sparse_coo().coalesce()
     entries = matrix.tocoo()
@@ -26,7 +29,7 @@ def as_coo(matrix: Any) -> Tensor:
 
 
 def from_entries(rows: Any, columns: Any, values: Any, shape: tuple[int, ...]) -> Tensor:
-    """From NumPy arrays. Entries in one place add up."""
+    """A COO tensor from three NumPy arrays. Entries in one place add up."""
     indices = torch.from_numpy(numpy.stack([rows, columns]).astype(numpy.int64))
     entries = torch.from_numpy(numpy.array(values))
     return torch.sparse_coo_tensor(
@@ -35,7 +38,7 @@ def from_entries(rows: Any, columns: Any, values: Any, shape: tuple[int, ...]) -
 
 
 def from_scipy(matrix: Any) -> Tensor:
-    """In CSR form. It shares the matrix's memory if it can, and never changes it."""
+    """A SciPy matrix as a CSR tensor. It shares the memory if it can, and never changes it."""
     matrix = matrix.tocsr()
     if not matrix.has_canonical_format:  # torch needs sorted indices, and each only once
         matrix = matrix.copy()
@@ -59,11 +62,11 @@ class SparseProduct:
     """A product of sparse matrices, which is never formed. It has `@` and `to` as a tensor has."""
 
     def __init__(self, factors: Iterable[Tensor]) -> None:
-        """The rightmost comes first."""
+        """`factors` run from the rightmost to the leftmost."""
         self.factors = list(map(as_csr, factors))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """torch cannot copy a CSR tensor."""
+        """Pickle the factors in COO form, since torch cannot copy a CSR tensor."""
         return SparseProduct, (list(map(as_coo, self.factors)),)
 
     def transposed(self) -> "SparseProduct":
@@ -98,16 +101,17 @@ def merged(factors: Iterator[Tensor]) -> Iterator[Tensor]:
 
 
 class CannotFactorise(Exception):
-    """For want of memory or of a C compiler, and through no fault of the matrix."""
+    """A factorisation has failed for want of memory or a C compiler. The matrix is fine."""
 
 
 class Cholesky:
-    inverse_root: ClassVar[Callable[[Tensor, str, float], Iterator[Tensor]]]
-    """For a coalesced COO matrix, the factors of a W with WᵀW for its inverse.
+    """How manifolds/generalized.py reaches the sparse factorisation.
 
-    It also takes the matrix's name, and the share of its diagonal that each pivot must exceed.
-    It runs C, which this layer cannot reach. So problem/preconditioners.py supplies it.
+    That is C in the compiler, which no manifold may import. So problem/preconditioners.py puts its
+    `inverse_root` here as the package is imported.
     """
+
+    inverse_root: ClassVar[Callable[[Tensor, str, float], Iterator[Tensor]]]
 
 
 def as_csr(matrix: Tensor, transpose: bool = False) -> Tensor:

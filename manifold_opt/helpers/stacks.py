@@ -1,4 +1,7 @@
-"""Trees whose leaves share a first axis, with indices that only the device knows."""
+"""Stacks: trees whose leaves share a first axis, such as the memory of L-BFGS.
+
+Solvers read and write their rows by indices that are tensors, so the host never reads one.
+"""
 
 from typing import TypeVar
 
@@ -26,7 +29,7 @@ def row(stack: T, index: Tensor) -> T:
 
 
 def select_rows(mask: Tensor, if_true: T, if_false: T) -> T:
-    """`if_true` may also be a single row."""
+    """Take each row from `if_true` where `mask` holds. `if_true` may also be a single row."""
     return map_leaves(lambda b, a: torch.where(_along_rows(mask, b), a, b), if_false, if_true)
 
 
@@ -39,7 +42,7 @@ def scale_rows(factors: Tensor, stack: T) -> T:
 
 
 def first_index(mask: Tensor) -> Tensor:
-    """Of a true entry, or else the last."""
+    """The index of the first true entry, or the last index if none is true."""
     return torch.where(mask, positions(mask), len(mask) - 1).amin()
 
 

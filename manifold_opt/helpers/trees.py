@@ -23,7 +23,7 @@ _USUAL_LEAVES = {Tensor, float, int, type(None)}  # `isinstance` is slow to say 
 
 
 def _is_branch(table: dict[Any, Any]) -> bool:
-    """SciPy's DOK matrix is a dict too."""
+    """Whether a dict is a container. SciPy's DOK matrix is a dict too, but is a leaf."""
     return type(table) is dict or not is_scipy_sparse(table)
 
 

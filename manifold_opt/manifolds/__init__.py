@@ -1,14 +1,14 @@
 """The sets to optimise over. Solvers see them only through the public members of `Manifold`.
 
-manifold.py holds that interface, and internal.py what the rest of the package derives from it.
-tensors.py and embedded.py hold the other base classes. arcs.py, broyden.py, coordinates.py,
-jacobi.py, matrices.py, motions.py, orthonormal.py, rotation_angles.py, spectral.py and
-stiefel_geodesics.py hold numerics.
-foreign.py and wrapped.py take in pymanopt's manifolds, and subclasses.py looks at users' own.
-layout.py fits a manifold to a weight, blocks.py cuts one up for the sparse solver, copies.py
-finds the coordinates of its copies, and nearby.py gives the checks their points.
-tensor_networks.py, bonds.py and observed.py serve the two formats of tensors of low rank.
-The other files hold manifolds.
+Most files hold one family of manifolds. These are the others:
+
+- The interface: manifold.py, and internal.py for what the rest of the package derives from it.
+- Base classes: tensors.py, embedded.py, and tensor_networks.py with bonds.py and observed.py.
+- Wrappers that solvers see: real_view.py, restricted.py with box.py, and flat.py.
+- Other libraries' and users' manifolds: foreign.py, wrapped.py, from_geoopt.py and subclasses.py.
+- The parts of a point: factors.py, copies.py, blocks.py, layout.py and tangents.py.
+- Numerics: arcs.py, broyden.py, coordinates.py, jacobi.py, matrices.py, motions.py, nearby.py,
+  orthonormal.py, rotation_angles.py, spectral.py and stiefel_geodesics.py.
 """
 
 from .correlation import Correlation

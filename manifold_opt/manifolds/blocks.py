@@ -205,7 +205,7 @@ class Blocks:
         return unflatten(like, leaves([*map(_Factor.means, self._factors, *parts)]))
 
     def repeated(self, means: Tree) -> Tensor:
-        """From those shapes to a number for each coordinate."""
+        """The inverse of `means`: from its shapes to a number for each coordinate."""
         return _uncut(self._manifold, map(_Factor.repeated, self._factors, self._tensors(means)))
 
     def _tensors(self, vector: Tree) -> list[list[Tensor]]:

@@ -55,7 +55,7 @@ class Bond(NamedTuple):
 
 
 class Dual(NamedTuple):
-    """A tensor, and its rate of change along a tangent vector."""
+    """A dual number: a tensor, and its rate of change along a tangent vector."""
 
     value: Tensor
     rate: Tensor

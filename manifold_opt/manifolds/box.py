@@ -39,7 +39,7 @@ class Box:
         return self.map(lambda lower, upper, x: x.clamp(lower, upper), point)
 
     def landed(self, moved: Tree, step: Tree) -> Tree:
-        """Clipped. An entry that `step` has brought to a bound, but for roundoff, is put on it."""
+        """`moved`, clipped. An entry that `step` took to a bound but for roundoff is put on it."""
 
         def land(lower: Tensor, upper: Tensor, x: Tensor, v: Tensor) -> Tensor:
             further = x + _ROUNDOFF * torch.finfo(x.dtype).eps * v
@@ -56,7 +56,7 @@ class Box:
         return self.map(is_blocked, masks, point, direction)
 
     def projected_gradient(self, point: Tree, gradient: Tree) -> Tree:
-        """0 in the active entries: those on a bound beyond which the cost would fall."""
+        """The gradient, with 0 in each entry on a bound beyond which the cost would fall."""
 
         def projected(lower: Tensor, upper: Tensor, g: Tensor, x: Tensor) -> Tensor:
             return torch.where(((x <= lower) & (g > 0)) | ((x >= upper) & (g < 0)), 0, g)
@@ -92,7 +92,7 @@ class Box:
         return self.map(inside, normal)
 
     def away_from_bounds(self, point: Tree, distance: float | Tensor) -> Tree:
-        """At least `distance` inside, or where the box is narrow a quarter of its width."""
+        """`point`, moved at least `distance` inside, or a quarter of the width of a narrow box."""
 
         def inside(lower: Tensor, upper: Tensor, x: Tensor) -> Tensor:
             margin = ((upper - lower) / 4).clamp(max=distance)
@@ -105,7 +105,7 @@ class Box:
         return self.map(lambda low, high, x, v: x.clamp(low + v.abs(), high - v.abs()), point, step)
 
     def just_inside(self, point: Tree) -> Tree:
-        """Off the bounds by next to nothing, so that a root there has a finite derivative."""
+        """`point`, moved just off the bounds, so that a root there has a finite derivative."""
 
         def inside(lower: Tensor, upper: Tensor, x: Tensor) -> Tensor:
             limits = torch.finfo(x.dtype)
@@ -115,7 +115,7 @@ class Box:
         return self.map(inside, point)
 
     def shortened(self, point: Tree, vector: Tree) -> Tree:
-        """So that differences along it, over a tenth of the point's size, meet no bound."""
+        """`vector`, cut so that differences along it meet no bound within a tenth of x's size."""
         size = max(1.0, *(x.abs().max().item() for x in leaves(point)))
 
         def short(lower: Tensor, upper: Tensor, v: Tensor, x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ OfFactor: TypeAlias = Callable[[Any, tuple[int, ...], Any, str], Any]
 
 
 def factors_of(M: Manifold) -> Tree:
-    """In the containers of a point."""
+    """The factors that are no product or power, in the containers of a point."""
     if isinstance(M, Product):
         return map_leaves(factors_of, M.manifolds)
     if isinstance(M, (Power, RealView)):
@@ -32,7 +32,9 @@ def for_each_factor(
     name: str = "",
     is_for_all: OfFactor = lambda *_: False,
 ) -> Tree:
-    """`is_for_all` says whether a value that a product is given goes to each of its factors.
+    """Call `function` on each factor and its part of `value`. Gives a tree of the results.
+
+    `is_for_all` says whether a value that a product is given goes to each of its factors.
 
     A key that a dict leaves out stands for None.
     """

@@ -58,7 +58,7 @@ class Boundary:
         return map_leaves(lambda v, d: v * weight(torch.zeros_like(d), d), vector, scales)
 
     def reduced(self, gradient: Tree) -> Tree:
-        """Less the normal vector that its large entries, those far from the boundary, suggest."""
+        """`gradient` less its normal part, as the entries far from the boundary suggest that."""
         return gradient
 
 
@@ -235,7 +235,7 @@ def flattened(M: Manifold) -> Manifold:
 
 
 def boundary_at(flat: Manifold, point: Tree, gradient: Tree, is_start: Tensor) -> Boundary:
-    """That of a manifold which `flattened` has given, for a Euclidean `gradient`."""
+    """The boundary of a manifold that `flattened` has given, for a Euclidean `gradient`."""
     if type(flat) is Product:
         of_factor = functools.partial(boundary_at, is_start=is_start)
         return _OfFactors(map_leaves(of_factor, flat.manifolds, point, gradient))
@@ -265,7 +265,7 @@ def _lifted(moved: Tensor, point: Tensor) -> Tensor:
 
 
 def _eigenvectors(point: Tensor, change: Tensor) -> Tensor:
-    """Of their sum. The shift is small, since a large one would blur the eigenvalues near 0."""
+    """The eigenvectors of `point + change`. A large shift would blur the eigenvalues near 0."""
     shift = largest_row_sum(change)
     return semidefinite_eigh(point + change + shift * identity_like(point))[1]
 
@@ -277,7 +277,7 @@ def _least_eigenvalues(basis: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _least_entry(like: Tensor) -> float:
-    """The metrics divide by the square of an entry."""
+    """The least entry that a point may have, since the metrics divide by its square."""
     return torch.finfo(like.dtype).tiny ** 0.5
 
 

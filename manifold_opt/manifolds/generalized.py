@@ -51,7 +51,7 @@ class _Generalized(TensorManifold):
         self._inverse_root = torch.linalg.inv(self._root).contiguous()
 
     def _take_sparse(self, matrix: Tensor, n: int) -> bool:
-        """With WᵀW = B⁻¹, the root is WB. False if only a dense factorisation can be had."""
+        """Factorise a sparse B. With WᵀW = B⁻¹, its root is WB. False if B must be made dense."""
         _require_shape(matrix, n)
         if matrix.is_complex():
             raise TypeError(f"B of {type(self).__name__} must be a real matrix, with two axes.")
@@ -105,7 +105,7 @@ class _Generalized(TensorManifold):
         return self._mapped("retraction", point, tangent_vector)
 
     def _polar_factor(self, matrix: Tensor) -> Tensor:
-        """By shifted CholeskyQR3 (Fukaya et al., 2020) in B's metric, which needs no root of B."""
+        """The polar factor in B's metric, by shifted CholeskyQR3 (Fukaya et al., 2020)."""
         B, identity = self._B.to(matrix), identity_like(matrix)
         roundoff = 4 * math.sqrt(matrix.shape[-2]) * torch.finfo(matrix.dtype).eps
         q, r = matrix, identity

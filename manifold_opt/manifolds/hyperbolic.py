@@ -120,7 +120,7 @@ class PoincareBall(_Hyperbolic):
         super().__init__(n, k, n, curvature)
 
     def _dot(self, u: Tensor, v: Tensor) -> Tensor:
-        """As in the ball of radius 1."""
+        """The dot product, scaled as in the ball of radius 1."""
         return self._relative(_dot(u, v))
 
     def conformal_factor(self, point: Tensor) -> Tensor:

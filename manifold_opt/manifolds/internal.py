@@ -81,10 +81,12 @@ def second_order_step(M: Manifold, point: Tree, tangent_vector: Tree) -> Tree:
 
 
 def rigid_step(M: Any, point: Tree, tangent_vector: Tree) -> Tree:
+    """A retraction under which poses that start to move as one body stay one."""
     return M._rigid_step(point, tangent_vector)
 
 
 def keeps_retraction_of(kind: Any, M: Any) -> bool:
+    """Whether M's retraction is still that of the class `kind`, and not a user's own."""
     return getattr(M.retraction, "__func__", None) is kind.retraction
 
 
@@ -133,7 +135,7 @@ def manifold_key(M: Manifold) -> Hashable | None:
 
 
 def remember_members(kind: type) -> None:
-    """As a class is defined, for `_is_patched`."""
+    """Note a built-in class's members as it is defined, so that `_is_patched` can compare."""
     if is_built_in(kind):
         _original_members[kind] = dict(vars(kind))
 
@@ -236,7 +238,7 @@ def _from_array(leaf: Any) -> Any:
 
 
 def _promoted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """Whole arguments only, since the parts of a product may differ on purpose."""
+    """Give the tensors one dtype. Trees stay, since a product's parts may differ on purpose."""
     dtypes = {x.dtype for x in (*args, *kwargs.values()) if isinstance(x, Tensor)}
     if len(dtypes) < 2 or not any(dtype.is_complex for dtype in dtypes):
         return args, kwargs

@@ -64,7 +64,7 @@ def _orthogonalised(matrix: Tensor) -> tuple[Tensor, Tensor]:
     index = torch.arange(n, dtype=matrix.dtype, device=matrix.device)
 
     def turn(state: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """All the pairs i, j with i + j = `total` modulo n are disjoint, and turn at once."""
+        """Rotate all pairs of columns i, j with i + j = `total` modulo n, which are disjoint."""
         columns, v, total = state
         gram, sums = columns.mT @ columns, index[:, None] + index
         pairs = ((sums == total) | (sums == total + n)) * (1 - identity)

@@ -46,7 +46,7 @@ class Layout:
     is_transposed: bool = False  # then the point is the transpose of the weight as a matrix
 
     def point(self, weight: Tensor) -> Tensor:
-        """Leading axes stay in front. This serves for tangent vectors too."""
+        """A weight as a point or a tangent vector. Leading axes stay in front."""
         if self.is_transposed:
             return _reshaped(weight, self.weight_shape, self.point_shape[::-1]).mT
         return _reshaped(weight, self.weight_shape, self.point_shape)
@@ -71,7 +71,7 @@ class Layout:
         return any(value is tensor for value in vars(M).values())
 
     def of_rows(self, count: int) -> "Layout | None":
-        """That of any `count` rows of the weight, or None if its rows constrain one another."""
+        """The layout of any `count` rows of the weight, or None if rows constrain one another."""
         M, row = self.manifold, self.weight_shape[1:]
         if type(M) is Euclidean:
             return flat_layout((count, *row))
@@ -94,7 +94,7 @@ def flat_layout(shape: tuple[int, ...]) -> Layout:
 
 
 def layout_for(given: Any, weight: Tensor, name: str, *, for_optimizer: bool = False) -> Layout:
-    """`name` is the subject of a sentence about the weight."""
+    """The layout of `weight` on what the user has given. Errors call the weight `name`."""
     shape = tuple(weight.shape)
     matrix = (shape[0], math.prod(shape[1:])) if shape else (1, 1)
     if isinstance(given, type) and issubclass(given, Manifold):

@@ -12,7 +12,7 @@ _MANY_ROWS, _SOME_ROWS = 2**15, 2**12
 
 
 def point_near(M: Manifold, x: Tree, distance: float, generator: torch.Generator) -> Tree:
-    """Of a long table it moves only the first rows, and repeats those.
+    """A random point at `distance` from x. Of a long table it moves and repeats the first rows.
 
     A retraction of all rows in eager torch would take many times the table's memory.
     """

@@ -104,12 +104,12 @@ class Restricted(Manifold):
     _second_order_step = _moving_free_parts("_second_order_step")
 
     def _rigid_step(self, point: Tree, tangent_vector: Tree) -> Tree:
-        """Only a straight step is sure to stay within bounds."""
+        """With bounds this is the retraction, since only a straight step is sure to stay inside."""
         move = _moving_free_parts("retraction" if self.box else "_rigid_step")
         return move(self, point, tangent_vector)
 
     def point_magnitude(self, point: Tree) -> Tensor:
-        """A large part that is fixed says nothing about the steps of the others."""
+        """The size of the free parts, since a large fixed part says nothing about their steps."""
         return torch.fmin(*map(self.whole.point_magnitude, (point, self.free_entries(point))))
 
     def random_tangent_vector(
@@ -207,7 +207,7 @@ def fixed_masks(M: Manifold, fixed: object, device: Device = None) -> Tree:
 
 
 def _independent_axes(M: TensorManifold) -> list[int]:
-    """Those along which one part of a point can move while the others stay."""
+    """The axes along which one part of a point can move while the others stay."""
     if isinstance(M, Spheres):
         unit_axes = () if isinstance(M, ComplexCircle) else M._unit_axes
         return [i for i in range(len(M.shape)) if i - len(M.shape) not in unit_axes]
@@ -218,7 +218,7 @@ def _independent_axes(M: TensorManifold) -> list[int]:
 
 
 def _is_for_all_factors(M: Product, counts: tuple[int, ...], value: object, name: str) -> bool:
-    """Factors that are stacks of the same copies, as those of poses are, may share one mask."""
+    """Whether `value` is one mask for all factors, which stacks of the same copies may share."""
     is_stack = bool(counts) or type(M) is not Product
     if isinstance(value, Mapping) or (mask := as_tensor(value)) is None:
         return False
@@ -239,7 +239,7 @@ def _is_for_all_factors(M: Product, counts: tuple[int, ...], value: object, name
 
 
 def _mask(value: object, sizes: tuple[int, ...], name: str, owner: Manifold) -> Tensor:
-    """A mask with fewer axes than `sizes` is one over the first."""
+    """The user's mask, checked and expanded to `sizes`. One with fewer axes is over the first."""
     mask = as_tensor(False if value is None else value)
     if mask is None or mask.dtype != torch.bool:
         found = f"is of type {type(value).__name__}" if mask is None else f"holds {mask.dtype}"

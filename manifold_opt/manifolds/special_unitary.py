@@ -107,7 +107,7 @@ def _with_unit_determinant(unitary: Tensor) -> Tensor:
 
 
 def _angle_of_determinant(unitary: Tensor) -> Tensor:
-    """In a form that compiles, which torch's complex `det` does not.
+    """The angle of the determinant, in a form that compiles, which torch's complex `det` does not.
 
     Householder's reflection takes the first column to the phase of its first entry, and leaves a
     unitary matrix of one row less. The determinant is the product of those phases.

@@ -50,7 +50,7 @@ class OrthonormalColumns(EmbeddedManifold):
         return point.mH @ point - identity_like(point)
 
     def _normal_coordinates(self, point: Tensor, vector: Tensor) -> Tensor:
-        """Of the part of `vector` that is orthogonal to the columns of `point`."""
+        """The coordinates of the part of `vector` that is orthogonal to the columns of `point`."""
         return real_entries(Complement(point).coordinates(vector), 2)
 
     def _normal_part(self, point: Tensor, coordinates: Tensor) -> Tensor:

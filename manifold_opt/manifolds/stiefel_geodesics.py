@@ -23,7 +23,7 @@ from .spectral import Spectrum
 
 
 def geodesic(point: Tensor, vector: Tensor, derivative: int = 0) -> Tensor:
-    """Its end, or its velocity there, by the formula of Edelman, Arias and Smith (1998)."""
+    """A geodesic's end, or its velocity there (Edelman, Arias and Smith, 1998)."""
     x, v = torch.broadcast_tensors(point, vector)
     a = x.mH @ v
     top = torch.cat([a, -v.mH @ v], -1)
@@ -68,7 +68,7 @@ def _guess(M: Manifold, a: Tensor, b: Tensor, is_differentiable: bool = True) ->
 def _residual(
     M: Manifold, vector: Tensor, a: Tensor, guess: Tensor, is_differentiable: bool = True
 ) -> Tensor:
-    """It compares the ends of geodesics by their guesses, which makes it nearly linear."""
+    """How far a geodesic misses. It compares the two ends by their guesses, to be nearly linear."""
     tangent = M.projection(a, vector)
     return guess - _guess(M, a, geodesic(a, tangent), is_differentiable) + tangent - vector
 
@@ -117,5 +117,5 @@ def _largest_turn(vector: Tensor) -> Tensor:
 
 
 def _finite(matrix: Tensor) -> Tensor:
-    """Factorisations raise on NaN."""
+    """With 0 for each entry that is not finite, since factorisations raise on NaN."""
     return torch.where(matrix.isfinite(), matrix, 0)

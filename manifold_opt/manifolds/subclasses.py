@@ -45,7 +45,7 @@ def is_built_in(kind: type) -> bool:
 
 
 def require_declared_if_complex(manifold: Any, tree: Tree, name: str) -> None:
-    """Solvers must know in advance that points are complex, since they work on real tensors."""
+    """Refuse a complex tensor on a user's manifold that has not set `has_complex_points`."""
     if manifold.has_complex_points or is_built_in(type(manifold)):
         return
     if any(leaf.is_complex() for leaf in leaves(tree)):
@@ -122,5 +122,5 @@ def _snapshot(value: Any, owner: Any, key_of: KeyOf) -> Hashable:
 
 
 def _digest(entries: numpy.ndarray) -> bytes:
-    """In place of a copy, which each key in the cache would hold."""
+    """A hash of the entries. A copy would take memory in each key of the cache."""
     return hashlib.sha256(entries.tobytes()).digest()

@@ -89,7 +89,7 @@ def _times_j(matrix: Tensor) -> Tensor:
 
 
 def _real_form(re: Tensor, im: Tensor) -> Tensor:
-    """It is symplectic if re + i·im has orthonormal columns."""
+    """The real form of re + i·im, which is symplectic if that has orthonormal columns."""
     return torch.cat([torch.cat([re, -im], -1), torch.cat([im, re], -1)], -2)
 
 
@@ -108,13 +108,13 @@ def _defect(point: Tensor) -> Tensor:
 
 
 def _relative_defect(point: Tensor) -> Tensor:
-    """In proportion to the terms that cancel in each entry, if those are large."""
+    """XᵀJX − J, in proportion to the terms that cancel in each entry, if those are large."""
     lengths = point.square().sum(-2, keepdim=True).sqrt()
     return _defect(point) / (lengths.mT * lengths).clamp(min=1)
 
 
 def _made_symplectic(matrix: Tensor) -> Tensor:
-    """By Newton's shortest corrections, or NaN if they fail. They are normal to the manifold.
+    """Project by Newton's shortest corrections, which are normal. Gives NaN if they fail.
 
     So this retraction is of second order. Unlike Cayley's it has no poles, and does not drift.
     """

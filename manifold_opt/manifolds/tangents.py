@@ -27,7 +27,7 @@ _OPERATORS = {
 
 
 def with_arithmetic(kind: K) -> K:
-    """A decorator, since a named tuple can have no other base class."""
+    """Give a class the arithmetic of vectors. A named tuple could not inherit it."""
     for name, method in _OPERATORS.items():
         setattr(kind, name, method)
     return kind
@@ -61,7 +61,7 @@ class TangentTuple(tuple[Any, ...], metaclass=_AsItsBase):
 
 
 def as_tangent(parts: Tree) -> Tree:
-    """With arithmetic, if it is a plain list or tuple."""
+    """`parts` with the arithmetic of vectors, if it is a plain list or tuple."""
     if type(parts) is list:
         return TangentList(parts)
     return TangentTuple(parts) if type(parts) is tuple else parts

@@ -130,14 +130,14 @@ class TensorNetwork(Manifold):
 
     @abstractmethod
     def _entries(self, nodes: Nodes, indices: Sequence[Tensor]) -> Tensor:
-        """At one vector of indices for each mode."""
+        """The tensor's entries, at one vector of indices for each mode."""
 
     @abstractmethod
     def _full(self, nodes: Nodes) -> Tensor: ...
 
     @abstractmethod
     def _decomposed(self, tensor: Tensor) -> Nodes:
-        """By truncated SVDs of a full tensor."""
+        """The nodes of a full tensor, by truncated SVDs."""
 
     @abstractmethod
     def _estimated(self, indices: Sequence[Tensor], values: Tensor) -> Nodes:
@@ -381,7 +381,7 @@ class TensorNetwork(Manifold):
     # Arguments.
 
     def _feasible(self, ranks: tuple[int, ...]) -> tuple[int, ...]:
-        """Lowered until no axis of a bond is longer than the rest of its node is large."""
+        """`ranks`, lowered until no bond's axis is longer than the rest of its node is large."""
         sizes = [*map(math.prod, self._node_shapes(ranks))]
         for t, _, parent, _ in self._bonds:
             if (most := min(sizes[t], sizes[parent]) // ranks[t]) < ranks[t]:

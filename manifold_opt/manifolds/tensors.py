@@ -116,7 +116,7 @@ class TensorManifold(Manifold):
         return self._at_each(point, super().from_coordinates(point, coordinates), self.shape)
 
     def _at_each(self, point: Tensor, result: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """With the leading axes of `point` too, which a basis that is constant has ignored."""
+        """`result` with the leading axes of `point` too, which a constant basis has ignored."""
         leading = point.shape[: max(point.ndim - len(self.shape), 0)]
         whole = numpy.broadcast_shapes(result.shape, (*leading, *shape))
         return result if result.shape == whole else result.expand(whole).clone()

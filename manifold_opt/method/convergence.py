@@ -29,7 +29,7 @@ _UNREACHABLE = -1.0
 
 
 class Scale(NamedTuple):
-    """Checkpoints store it by these names."""
+    """What the default test knows of the cost's size. Checkpoints store it by these names."""
 
     unit: Tensor  # the cost's change over a unit of distance: at most 1, and 0 if that underflows
     peak: Tensor  # the largest norm of the gradient
@@ -62,7 +62,7 @@ def has_default_test(needs: Needs) -> bool:
 def first_scale(
     problem: Problem, first: Iterate, needs: Needs, may_probe: Tensor
 ) -> tuple[Scale, Tensor]:
-    """Also gives the number of evaluations that it has taken."""
+    """The scale at the start, and the number of evaluations that measuring it has taken."""
     norm, precision = first.gradient_norm, PRECISION[first.cost.dtype]
     is_sloping, zero = largest_entry(first.gradient) > 0, torch.zeros_like(norm)
     # The Euclidean gradient does not vanish at a minimiser on a curved manifold.
@@ -86,7 +86,7 @@ def first_scale(
 
 
 def _is_exact(problem: Problem, at: Iterate) -> Tensor:
-    """With no probe: the gradient is roundoff beside the cost, or the cost is that of roundoff."""
+    """Whether the gradient is roundoff beside the cost, or the cost itself is roundoff."""
     noise, cost, norm = 16 * relative_noise(at.cost.dtype), at.cost.abs(), at.gradient_norm
     reach = noise * problem.manifold.point_magnitude(at.point)
     return (norm <= noise * cost) | ((cost > 0) & (cost <= reach * norm))
@@ -98,7 +98,7 @@ def underflows(norm: Tensor) -> Tensor:
 
 
 def _probed_curvature(problem: Problem, at: Iterate) -> Tensor:
-    """Along the gradient, or 0 if the cost is not finite there."""
+    """The curvature along the gradient, from one nearby point, or 0 if that is not finite."""
     M, x = problem.manifold, at.point
     length = torch.finfo(at.cost.dtype).eps ** 0.25 * M.point_magnitude(x).clamp(min=1)
     largest = largest_entry(at.gradient)
@@ -109,7 +109,7 @@ def _probed_curvature(problem: Problem, at: Iterate) -> Tensor:
 
 
 def next_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -> Scale:
-    """After a step of a monotone solver."""
+    """The scale after a step of a monotone solver."""
     now, steps = latest.iterate, latest.number
     norm, limit = now.gradient_norm, PRECISION[now.cost.dtype].min_gradient_norm
     # On the way out of a saddle or off a boundary, what was measured before no longer counts.
@@ -149,7 +149,7 @@ def next_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -> Scal
 
 
 def next_noisy_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -> Scale:
-    """After a step that may go uphill. A small gradient counts only once the cost is level too."""
+    """The scale after a step that may go uphill. The cost must be level before the solve ends."""
     now, change, first_cost = latest.iterate, latest.cost_change, latest.first_cost
     precision = PRECISION[now.cost.dtype]
     limit = precision.min_gradient_norm * old.unit
@@ -162,7 +162,10 @@ def next_noisy_scale(problem: Problem, old: Scale, latest: Step, needs: Needs) -
 
 
 def tolerance_on_all_data(cost: Tensor, first_cost: Tensor, first_norm: Tensor) -> Tensor:
-    """After minibatches. No steps can show that the cost is level, so its relative slope must."""
+    """The tolerance for the gradient on all the data, after a solve on minibatches.
+
+    No steps can show that the cost is level, so its slope must be small beside the cost itself.
+    """
     absolute = PRECISION[cost.dtype].min_gradient_norm
     limit = absolute * (first_norm / _ORDINARY).clamp(max=1)
     has_vanished = cost.abs() <= 100 * absolute**2 * first_cost.abs()
@@ -170,7 +173,7 @@ def tolerance_on_all_data(cost: Tensor, first_cost: Tensor, first_norm: Tensor) 
 
 
 def _allowed(problem: Problem, at: Iterate, needs: Needs, new: Scale) -> Scale:
-    """`new`, with no tolerance while the cost falls away from a boundary."""
+    """`new`, with a tolerance that cannot be met while the cost falls away from a boundary."""
     unit, limit = new.unit, PRECISION[at.cost.dtype].min_gradient_norm
     if not problem.manifold.dim:  # so the gradient is only roundoff
         return new._replace(tolerance=torch.full_like(unit, limit))

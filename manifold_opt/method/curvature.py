@@ -47,7 +47,7 @@ class Curvature(NamedTuple):
 
     @property
     def is_saddle(self) -> Tensor:
-        """A maximum counts as one."""
+        """Whether the point has negative curvature. A maximum counts as a saddle."""
         return self.is_current & (self.value < 0)
 
     @property
@@ -67,7 +67,7 @@ class _Search(NamedTuple):
 
 
 def examine(problem: Problem, at: Iterate, last: Curvature) -> tuple[Curvature, Tensor]:
-    """Also gives the number of Hessian products that it has taken."""
+    """The curvature at an iterate, and the number of Hessian products that finding it took."""
     M, x, hessian = problem.manifold, at.point, problem.hessian(at)
     none = torch.zeros_like(at.cost, dtype=torch.int64)
     start = random_direction(M, x, none + 1)  # the hash of 0 is 0
@@ -82,7 +82,7 @@ def examine(problem: Problem, at: Iterate, last: Curvature) -> tuple[Curvature, 
     threshold = torch.where(last.is_left_behind(at, problem.unit), threshold, lenient)
 
     def twice_as_negative(best: _Search) -> _Search:
-        """The first direction that CG meets may be barely below its bound."""
+        """Look for twice the negative curvature, since CG's first find may be barely negative."""
         is_first = best.value == 0
         bound = torch.where(is_first, -threshold, 2 * best.value)
         tolerance = torch.where(is_first, _RESIDUAL, _ROUGH_RESIDUAL)

@@ -36,7 +36,7 @@ class _Stacked(list[Any]):
 
 
 class Stacks:
-    """Converts each point and vector in a tree, whatever its leading axes."""
+    """Converts points and vectors between a product and its stacked form, with any leading axes."""
 
     def __init__(self, M: Manifold, start: Tree) -> None:
         self._factors = _factors(M.complex if isinstance(M, RealView) else M)
@@ -96,7 +96,10 @@ def _factors(M: Manifold) -> Tree:
 
 
 def _key(factor: Manifold, part: Tree) -> Hashable | None:
-    """None for a factor that stays alone. The others have vectors in the shapes of their points."""
+    """Equal for factors that can be stacked, and None for a factor that stays alone.
+
+    Only those are stacked whose tangent vectors have the shapes of their points.
+    """
     is_ours = is_built_in(type(factor))
     if not (is_ours and isinstance(factor, (TensorManifold, SpecialEuclideanGroup))):
         return None
@@ -153,7 +156,7 @@ class StackedLoop:
 
 
 def stacks_for(problem: Problem, method: Method, inputs: Inputs) -> Stacks | None:
-    """None if the loop should run on the problem's own manifold."""
+    """The stacks of equal factors, or None if the loop should run on the product itself."""
     is_simple = method.needs in _SIMPLE_NEEDS and type(method).__module__.startswith(_OUR_SOLVERS)
     if not is_simple or inputs.restriction or len(leaves(inputs.start)) < _LEAST_FACTORS:
         return None

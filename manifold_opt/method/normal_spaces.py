@@ -58,7 +58,7 @@ NormalSpace = UnitNorms | OrthonormalColumns
 
 
 def normal_space(M: Manifold) -> NormalSpace | None:
-    """Of a manifold in `PENALISABLE`. Euclidean space has none."""
+    """The normal space of a manifold in `PENALISABLE`, or None for Euclidean space."""
     if isinstance(M, Sphere):
         return UnitNorms(tuple(range(-len(M.shape), 0)))
     if isinstance(M, Oblique) or (isinstance(M, Stiefel) and M.shape[-1] == 1):
@@ -69,7 +69,7 @@ def normal_space(M: Manifold) -> NormalSpace | None:
 def solve_for_multipliers(
     operator: Callable[[Tensor], Tensor], diagonal: Tensor, right_side: Tensor, tolerance: Tensor
 ) -> Tensor:
-    """By conjugate gradients, for a positive definite operator and a right side that is not 0."""
+    """Solve by conjugate gradients, for a positive definite operator and a nonzero right side."""
     norm = right_side.square().sum().sqrt()
     origin = Iterate(right_side, norm, -right_side, norm, ())
     quadratic = Quadratic(Euclidean(*right_side.shape), origin, operator, lambda r: r / diagonal)

@@ -45,7 +45,7 @@ _OF_CONSTRAINTS = "multipliers", "violation", "is_feasible"
 
 
 class Outcome(enum.IntEnum):
-    """The first that holds wins, so the last allowed step may still converge."""
+    """Why a solve ended. The first that holds wins, so the last allowed step may still converge."""
 
     RUNNING = 0
     OFF_MANIFOLD = enum.auto()
@@ -200,7 +200,7 @@ class OuterLoop:
         return _judged(progress, limits, self._needs, tests)
 
     def _has_scale(self, inputs: Inputs) -> bool:
-        """A method that is given a right-hand side solves a linear system, and has no cost."""
+        """Whether the default test applies. It does not to a method that solves a linear system."""
         is_linear = leaves(inputs.given) and self._problem.training is None
         return has_default_test(self._needs) and not is_linear
 
@@ -244,7 +244,7 @@ def _as_stepped(problem: Problem, state: State) -> tuple[Problem, Iterate]:
 
 
 def _examined(problem: Problem, progress: Progress, limits: Limits, needs: Needs) -> Progress:
-    """With the Hessian's least curvature, if the solve would otherwise converge or stall here."""
+    """`progress` with the Hessian's least curvature, if the solve would converge or stall here."""
     state: Any = progress.state
     now, last, unit = state.iterate, state.curvature, progress.scale.unit
     tolerances = _tolerance(limits, progress, needs), *limits_of(limits.stop, "gradient_norm")
@@ -291,14 +291,14 @@ def _log_row(state: State) -> Tensor:
 
 
 def judged_anew(progress: Progress, limits: Limits, needs: Needs) -> Progress:
-    """Under new limits, which mend no failure. It may be the progress of a batch."""
+    """`progress`, or that of a batch, with its outcome under new limits. A failure stays one."""
     failures = Outcome.OFF_MANIFOLD, Outcome.NONFINITE_START, Outcome.UNBOUNDED
     tests = {failure: progress.outcome == failure.value for failure in failures}
     return _judged(progress, limits, needs, tests)
 
 
 def without_own_tests(progress: Progress, needs: Needs) -> Progress:
-    """For new settings: a method's own tests used the old ones, and only a step repeats them."""
+    """Forget a method's own tests of convergence, which used old settings. A step repeats them."""
     state: Any = progress.state
     if Needs.OWN_TEST in needs:
         state = state._replace(is_solved=torch.zeros_like(state.is_solved))
@@ -308,7 +308,7 @@ def without_own_tests(progress: Progress, needs: Needs) -> Progress:
 
 
 def _tolerance(limits: Limits, progress: Progress, needs: Needs) -> Any:
-    """The default, unless the user has given a rule or the gradient is noisy."""
+    """The tolerance on the gradient: the default, unless the user gave a rule or it is noisy."""
     if not has_default_test(needs):
         return limits.min_gradient_norm
     given, default = limits.min_gradient_norm, progress.scale.tolerance

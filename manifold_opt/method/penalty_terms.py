@@ -96,7 +96,7 @@ def group_axes(M: Manifold, penalty: Tree) -> GroupAxes:
 def weights_of(
     M: Manifold, penalty: Tree, like: Tensor, instances: tuple[int, ...]
 ) -> list[Tensor]:
-    """One for each group, whatever shape the user gave. `instances` is the shape of a batch."""
+    """A weight for each group, whatever shape the user gave. `instances` is a batch's shape."""
     return [part.weights(like, instances) for part in _parts(M, penalty) if part]
 
 

@@ -23,7 +23,7 @@ _MODEL = "progress.state.model."
 
 
 class Rows(NamedTuple):
-    """Those of one table, slot by slot. An empty slot repeats the row of another."""
+    """The rows that a batch has looked up in one table. An empty slot repeats another's row."""
 
     indices: Tensor
     counts: Tensor  # true for one slot of each row that was looked up
@@ -95,7 +95,7 @@ def on_rows(whole: Problem, state: Any) -> tuple[Problem, Iterate]:
 
 
 def evaluated_again(problem: Problem, state: Any, point: Tree) -> Any:
-    """After the model was changed from outside. `problem` has only the last step's data."""
+    """The state after a callback has changed the model. `problem` has the last step's data."""
     buffers = [buffer.clone() for buffer in _training_of(problem).buffers]
     sampler = _Sampler(problem, point, [], buffers)
     iterate, _ = sampler.sample(point)
@@ -103,7 +103,7 @@ def evaluated_again(problem: Problem, state: Any, point: Tree) -> Any:
 
 
 def accepted_point(training: Training, point: Tree, model: Model) -> Tree:
-    """From the point in a state, whose tables may hold a proposal."""
+    """The last accepted point. The tables in a state's own point may hold a rejected proposal."""
     pairs = zip(training.tables_in(point), model.rows, strict=True)
     return training.replaced(
         point, [x.index_put((rows.indices,), rows.values) for x, rows in pairs]
@@ -122,7 +122,7 @@ class _Sampler:
         return dataclasses.replace(seen, sampler=self.sample)
 
     def sample(self, point: Tree, last_batch: Tree = None) -> tuple[Iterate, Tree]:
-        """The iterate's point has the old rows, and its gradient the new ones."""
+        """Evaluate on the next batch. The point has the old rows, and the gradient the new ones."""
         whole, training = self._whole, self._training
         if self.rows:
             proposed, old = training.tables_in(point), (rows.values for rows in self.rows)
@@ -154,7 +154,7 @@ def _summed(table: Tensor, indices: Tensor, gradients: Tensor) -> tuple[Rows, Te
 
 
 class _OfRows(Product):
-    """Its norm counts a row once, however many slots that has."""
+    """A product over the rows of a batch, whose norm counts a row once however often it is used."""
 
     counts: dict[int, Tensor]  # by factor
 
@@ -181,12 +181,12 @@ def _restricted(whole: Problem, rows: Sequence[Rows]) -> Problem:
 
 
 def has_buffers(tensors: Mapping[str, Tensor]) -> bool:
-    """Whether a checkpoint is of a program that updates them."""
+    """Whether a checkpoint is of a program that updates the model's buffers."""
     return f"{_MODEL}buffers.0" in tensors
 
 
 def slots_in(tensors: Mapping[str, Tensor]) -> list[int]:
-    """Of each table in a checkpoint."""
+    """The number of slots of each table in a checkpoint."""
     names = (f"{_MODEL}rows.{position}.indices" for position in itertools.count())
     return [len(tensors[name]) for name in itertools.takewhile(tensors.__contains__, names)]
 

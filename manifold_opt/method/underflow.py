@@ -26,7 +26,7 @@ class Underflow(Exception):
 
 
 def has_underflowed(has_failed: Tensor | bool, cost: Tensor, gradient_norm: Tensor) -> Tensor:
-    """For each instance of a solve that may have failed at its start."""
+    """For each instance, whether it failed at its start only because its gradient underflows."""
     return has_failed & cost.isfinite() & underflows(gradient_norm)
 
 
@@ -101,7 +101,7 @@ class _AmplifiedOracle:
 
 
 def _times(progress: Progress, factor: Tensor) -> Progress:
-    """Only what is read outside a step. The method's other fields stay amplified."""
+    """Scale those fields that are read outside a step. The method's others stay amplified."""
 
     def scaled(record: Any, *names: str) -> Any:
         values = record._asdict()

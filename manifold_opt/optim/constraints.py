@@ -50,7 +50,7 @@ def constrain(module: nn.Module, name: str, manifold: Any) -> nn.Module:
 
 
 class _Constraint:
-    """A copy of a parameter loses its attributes. The module's hooks are copied with it."""
+    """A hook that marks a parameter. A copy of a module keeps its hooks, but not such marks."""
 
     def __init__(self, parameters: dict[str, Any], name: str, manifold: Any) -> None:
         self.__setstate__({"parameters": parameters, "name": name, "manifold": manifold})
@@ -72,13 +72,16 @@ _numbers = itertools.count()
 
 
 def mark_again() -> None:
-    """A module may have replaced its parameters unseen, as `to_empty` does."""
+    """Mark all constrained parameters, since a module may replace them, as `to_empty` does."""
     for constraint in list(_constraints.values()):
         constraint()
 
 
 def require_apart(parameters: Mapping[Tensor, str]) -> None:
-    """Or else only one of their steps would count. The values name the parameters."""
+    """Refuse parameters that share memory, since only one of their steps would count.
+
+    The values of `parameters` are their names, for the error.
+    """
     dense = (x for x in parameters if memory_of(x) and x.is_contiguous() and x.numel())
     for a, b in itertools.pairwise(sorted(dense, key=Tensor.data_ptr)):
         if memory_of(a) == memory_of(b) and b.data_ptr() < a.data_ptr() + a.nbytes:
@@ -116,7 +119,7 @@ def project_in_place(layout: Layout, parameter: Tensor, name: str, *, warn: bool
 
 
 def _is_rounding_of(weight: Tensor, precise: Tensor) -> bool:
-    """A weight of half precision can come no nearer to its manifold."""
+    """Whether `weight` is `precise` in half precision, and so as near its manifold as it can be."""
     eps = torch.finfo(weight.dtype).eps
     return is_half(weight) and bool((precise - weight.detach()).norm() <= eps * precise.norm())
 

@@ -22,7 +22,7 @@ _MAX_STACKED = 2**15
 
 
 class Member:
-    """It holds while the parameter keeps its manifold, shape, dtype and device.
+    """It is valid while the parameter keeps its manifold, shape, dtype and device.
 
     A constrained one must also be written to by nothing else, which could take it off its manifold.
     """
@@ -54,7 +54,7 @@ class Member:
         return not is_written and self._facts == _facts_of(self.parameter, given)
 
     def note_writes(self) -> None:
-        """Those so far are the optimizer's own."""
+        """Note that all writes to the parameter so far are the optimizer's own."""
         if self._is_watched:
             self._writes = count_of_writes(self.parameter)
 
@@ -72,7 +72,7 @@ class Member:
         return torch.view_as_real(tensor.resolve_conj()) if self._is_split else tensor
 
     def names(self, rule: Rule) -> tuple[str, ...]:
-        """Of the tensors in its state."""
+        """The names of the tensors in its state."""
         return rule.moments + self._extra
 
     def tensors(self, state: State, names: tuple[str, ...]) -> list[Tensor]:
@@ -99,7 +99,7 @@ Entry = tuple[Member, Tensor | None, State]  # with its dense gradient
 
 
 def stack_of(entries: Sequence[Entry], rule: Rule) -> Stack:
-    """Of members of one kind. The step of one that has no gradient falls on copies."""
+    """Stack members of one kind. One that has no gradient is stepped as a copy, and so stays."""
     first = entries[0][0]
     names, gradients, rows, steps = first.names(rule), [], [], []
     for member, gradient, state in entries:

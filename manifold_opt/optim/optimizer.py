@@ -120,7 +120,7 @@ class Optimizer(torch.optim.Optimizer):
             member.note_writes()
 
     def _step_rows(self, member: Member, gradient: Tensor, group: Group) -> None:
-        """Only those that have a gradient, as `torch.optim.SparseAdam` does."""
+        """Step only the rows that have a gradient, as `torch.optim.SparseAdam` does."""
         if member.layout_of_rows(1) is None or gradient.sparse_dim() != 1:
             raise ValueError(
                 f"A parameter on {member.layout.manifold} has a sparse gradient, but its rows "

@@ -15,7 +15,7 @@ _FEWEST, _MANY = 64, 2048
 
 
 class Rows:
-    """The last is repeated up to a round number of them, so that few sizes are compiled."""
+    """The last row is repeated up to a round number of rows, so that few sizes are compiled."""
 
     def __init__(self, indices: Tensor, values: Tensor) -> None:
         """`indices` may repeat, and `values` has a row for each."""

@@ -1,4 +1,8 @@
-"""The user's functions as a cached program calls them: those of whichever solve is running."""
+"""Lets a cached program call the Python functions of whichever solve is running.
+
+The driver binds an oracle by `bound_to`. The program holds only the functions of this file, which
+look that oracle up, so one program serves many costs.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -51,7 +55,10 @@ def call(name: str, structure: Tree, *arguments: Tensor) -> list[Tensor]:
 
 @in_users_precision
 def linearize(*point: Tensor) -> list[Tensor]:
-    """Gives a token. It depends only on the point, so this call is hoisted out of CG's loop."""
+    """Prepare the Hessian at a point, and give a token for `hessian_product`.
+
+    The token depends only on the point, so the compiler hoists this call out of CG's loop.
+    """
     binding = _binding.get()
     binding.hessian = binding.oracle.hessian_at(unflatten(binding.like, map(torch.clone, point)))
     return [point[0].new_zeros(())]

@@ -46,7 +46,11 @@ class Variable(NamedTuple):
 
 
 def parts_of(value: Any) -> list[Any]:
-    """Only a tuple is opened, since it must be replaced whole. A list in it must stay the same."""
+    """The items of nested tuples, or else the value itself.
+
+    A tuple must be replaced whole. Any other container must stay the same object, and is not
+    opened.
+    """
     is_tuple = isinstance(value, tuple)
     return [part for item in value for part in parts_of(item)] if is_tuple else [value]
 

@@ -46,7 +46,7 @@ class Conversion(enum.Enum):
 
 
 class ForeignData:
-    """What the functions of one call can reach."""
+    """The NumPy and SciPy data that the functions of one call capture, or get in `args`."""
 
     def __init__(self, functions: Functions, args: Sequence[Any]) -> None:
         self.args = args
@@ -77,7 +77,7 @@ class Converted(Hidden):
         like: Tensor,
         samples: int | None = None,
     ) -> None:
-        """`samples` is how many there are, if minibatches are taken of `args`."""
+        """`samples` is the number of samples in `args`, if minibatches are taken of them."""
         super().__init__()
         self.given, self.conversion, self.mode = data.args, conversion, Converting(like)
         self._variables, self._samples = data.captured.variables, samples
@@ -124,7 +124,7 @@ class Converted(Hidden):
         return tensor
 
     def _in_args(self, arg: Any, position: int) -> Any:
-        """With tensors for what batches and minibatches may slice. The rest is kept apart."""
+        """`arg` with tensors for the data that batches may slice. Other data go into `_apart`."""
         if not any(map(is_foreign, found := leaves(arg))):
             return arg
         for index, leaf in enumerate(found):
@@ -140,12 +140,12 @@ class Converted(Hidden):
 
     @property
     def ids(self) -> set[int]:
-        """Of the data that it has converted."""
+        """The ids of the arrays and matrices that it has converted."""
         values = leaves([self.given, *(each.value for each in self._variables)])
         return {id(value) for value in values if is_foreign(value)}
 
     def stand_ins(self, args: Sequence[Any]) -> list[Any]:
-        """For what a function is about to get. A DataLoader's batch comes before `given`."""
+        """`args` with stand-ins, for one call. A DataLoader's batch comes before the user's own."""
         first = len(args) - len(self.given)
         return [
             self._stand_ins(arg, position) if position >= 0 else _viewed(arg)
@@ -164,7 +164,7 @@ class Converted(Hidden):
         return unflatten(arg, found)
 
     def run(self, function: Function, *args: Any) -> Any:
-        """With stand-ins in the captured variables, which get their values back come what may."""
+        """Call `function` with stand-ins in the captured variables, and always restore those."""
         replaced: list[tuple[Variable, Any, Any]] = []
         self._has_run = True
         with replacing if self._variables else contextlib.nullcontext():
@@ -187,7 +187,7 @@ class Converted(Hidden):
                     _put_back(replaced)
 
     def release(self) -> None:
-        """Where the functions have stored a stand-in, as in a cache, leave what it stands for."""
+        """Replace each stand-in that the functions have stored, as in a cache, by its original."""
         if self._has_run and not converting.get():  # or else an outer solve is still using them
             with replacing:
                 for each in CapturedArrays(self._roots, _is_stand_in).variables:
@@ -213,7 +213,7 @@ def _viewed(tree: Tree) -> Tree:
 
 
 def _put_back(replaced: list[tuple[Variable, Any, Any]]) -> None:
-    """What the function has itself assigned to a variable stays, but not as a stand-in."""
+    """Restore the variables. What the function has itself assigned stays, without stand-ins."""
     while replaced:
         captured, old, new = replaced[-1]
         with contextlib.suppress(*IS_GONE):
@@ -223,7 +223,7 @@ def _put_back(replaced: list[tuple[Variable, Any, Any]]) -> None:
 
 
 def with_stand_ins(functions: Functions) -> Functions:
-    """Functions whose `args` end with a `Converted`."""
+    """Wrap the functions, so that they take a `Converted` off `args` and run with stand-ins."""
 
     def wrap(function: Function, count: int) -> Function:
         @functools.wraps(function)
@@ -248,7 +248,7 @@ def _plain(result: Any) -> Any:
 
 
 def _as_result(leaf: Any) -> Any:
-    """A Jacobian may be a SciPy matrix."""
+    """A dense stand-in becomes a tensor. A sparse one, as a Jacobian is, goes back to SciPy."""
     return leaf.as_tensor() if isinstance(leaf, StandIn) and leaf.is_dense else originals(leaf)
 
 
@@ -272,7 +272,7 @@ def trial(functions: Functions, M: Manifold, x: Tree, args: Sequence[Any]) -> bo
 def converted_if_needed(
     functions: Functions, M: Manifold, x: Tree, args: Sequence[Any]
 ) -> tuple[Functions, Sequence[Any]]:
-    """For a caller that evaluates the functions many times in eager torch."""
+    """The functions and `args`, converted if they fail as they are. The checks call this."""
     if ForeignData(functions, args) and not trial(functions, M, x, args):
         wrapped = with_stand_ins(functions)
         for conversion in Conversion:

@@ -24,14 +24,14 @@ def central_difference(function: Callable[[Step], Tensor], step: Step) -> Tensor
 
 
 def best_step(size: Tensor) -> Tensor:
-    """Where the errors of truncation and of roundoff are equal, for a variable of this size."""
+    """The step at which truncation and roundoff err equally, for a variable of this size."""
     return torch.finfo(size.dtype).eps ** (1 / 3) * size
 
 
 def jacobian(
     function: Callable[[Tree], Tensor], point: Tree, least_size: float, limits: EntryLimits = None
 ) -> Tensor:
-    """With a last axis over the entries of `point`, at two evaluations for each."""
+    """The Jacobian, with a last axis over the entries of `point`. Each takes two evaluations."""
     x = to_vector(point)
     sizes, positions = x.abs(), torch.arange(len(x), device=x.device)
     steps = (sizes + best_step(sizes.clamp(min=least_size))) - sizes  # which x ± step holds exactly

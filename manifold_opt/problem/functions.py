@@ -178,7 +178,10 @@ class Arguments:
         return leaf
 
     def require_same_shapes(self, compiled: "Arguments") -> None:
-        """Of the user's own tensors. An array of a new shape is simply recorded anew."""
+        """Raise unless the user's tensors have the shapes, dtypes and devices of those compiled.
+
+        A NumPy array of a new shape is no error, since it is simply recorded anew.
+        """
         if self.hidden or compiled.hidden:
             return self.as_given.require_same_shapes(compiled.as_given)
         if len(self.values) != len(compiled.values):
@@ -203,7 +206,7 @@ class Arguments:
                     )
 
     def differs_only_in_tensors_from(self, other: "Arguments") -> bool:
-        """An object that may have changed inside counts as different."""
+        """Whether all but the tensors is equal. A mutable object always counts as different."""
         return (
             self._outline == other._outline
             and all(isinstance(leaf, _IMMUTABLE) for leaf in self._others)
@@ -225,7 +228,7 @@ def describe(tensor: Tensor) -> str:
 
 
 class Riemannian(NamedTuple):
-    """In the place of a Euclidean gradient."""
+    """Marks a Riemannian gradient that an oracle returns in place of a Euclidean one."""
 
     gradient: Tree
 
@@ -243,7 +246,7 @@ class Oracle(Protocol):
 
 
 def as_solvers_call(functions: Functions, manifold: Manifold, takes_numpy: bool) -> Functions:
-    """Solvers have real tensors, where a user's functions may take complex ones or NumPy arrays.
+    """Wrap the functions for a solver, which has real tensors where they may want complex or NumPy.
 
     Their results need no wrapper, since any function may return arrays or complex tensors.
     """

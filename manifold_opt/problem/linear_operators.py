@@ -18,7 +18,7 @@ _serial_numbers = itertools.count()
 
 
 def handle_of(operator: Any, device: torch.device) -> Tensor:
-    """It is valid while the caller keeps the operator alive.
+    """A tensor that names `operator`. It is valid while the caller keeps the operator alive.
 
     No two are equal, since the operator may have changed inside since a recording read it.
     """
@@ -72,7 +72,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _on_stack(_: Any, axes: tuple[Any, ...], columns: Tensor, *others: Any) -> tuple[Tensor, int]:
-    """Under `vmap`, the matrices side by side."""
+    """The rule for `vmap`: one product with all the matrices side by side."""
     (handle, rows, adjoint), stack = others, columns.movedim(axes[0], 1)
     found = operator_product(handle, stack.flatten(1), rows, adjoint=adjoint)
     return found.unflatten(1, stack.shape[1:]), 1
@@ -80,7 +80,7 @@ def _on_stack(_: Any, axes: tuple[Any, ...], columns: Tensor, *others: Any) -> t
 
 @functools.cache
 def _library() -> torch.library.Library:
-    """`torch.library.custom_op` would import Dynamo, which takes over a second."""
+    """Register the op. `torch.library.custom_op` would import Dynamo, which takes over a second."""
     library, name = torch.library.Library("manifold_opt", "FRAGMENT"), "linear_operator"
     library.define(f"{name}(Tensor columns, Tensor handle, int rows, bool adjoint) -> Tensor")
     library.impl(name, _product, "CompositeExplicitAutograd")

@@ -37,7 +37,7 @@ _BLOCK_SHIFT = 1e-3  # as a share of the diagonal: a singular block must still b
 
 
 class Basis:
-    """That of `to_coordinates`, block by block."""
+    """The basis of `to_coordinates` at one point, block by block."""
 
     def __init__(self, M: Manifold, x: Tree, blocks: Blocks | None = None) -> None:
         self._M, self._x, self.blocks = M, x, blocks or blocks_of(M, x)
@@ -48,7 +48,7 @@ class Basis:
         return self.blocks.coordinates(self._bases, vector)
 
     def vector(self, coordinates: Tensor) -> Tree:
-        """With 0 in the fixed parts."""
+        """The tangent vector with these coordinates, and with 0 in the fixed parts."""
         vector = self.blocks.vector(self._bases, coordinates.to(self._like), self._zero)
         is_restricted = isinstance(self._M, Restricted)
         return self._M.to_tangent_space(self._x, vector) if is_restricted else vector
@@ -57,12 +57,12 @@ class Basis:
         return lambda vector: self.vector(function(self.coordinates(vector)))
 
     def means(self, values: Tensor) -> Tree:
-        """In the shapes of `squared_component_norms`. `repeated` leads back from those."""
+        """Each block's mean, shaped as `squared_component_norms` is. `repeated` leads back."""
         like = self._M.squared_component_norms(self._x, self._zero)
         return self.blocks.means(values.to(self._like), like)
 
     def shortened(self, step: Tensor, x: Tree) -> Tensor:
-        """With no Euclidean block moving by over half of its own length, or of a typical one."""
+        """`step`, cut so that no Euclidean block moves by over half its own or a typical length."""
         blocks, parts = self.blocks, []
         position = self.coordinates(self._M.point_as_tangent(x))
         for is_flat, v, own in zip(
@@ -88,7 +88,7 @@ class LinearSolver(Protocol):
 
 
 class SparseCholesky(LinearSolver):
-    """To prepare it again for the same point costs next to nothing. It works in float64."""
+    """Forms and factorises JᵀJ in float64, in C. To prepare one point again is nearly free."""
 
     def __init__(self, problem: Problem, x: Tree, blocks: Blocks | None = None) -> None:
         M, self._dtype = problem.manifold, leaves(x)[0].dtype
@@ -107,14 +107,17 @@ class SparseCholesky(LinearSolver):
         (self.diagonal,) = self.call(Routines.ASSEMBLE, [colours[0].double()], stored)
 
     def call(self, number: Routines, like: list[Tensor], *arguments: Tensor) -> list[Tensor]:
-        """A routine gets a result of the one before it, so that no pass puts it first."""
+        """Call a C routine. Pass it a result of the one before, so that no pass reorders them."""
         routine = Routine(number, tuple((tuple(x.shape), x.dtype) for x in like))
         return _called(PythonCode(routine, SPARSE_SOLVER), like, self.handle, *arguments)
 
     def factorised(
         self, damping: Tensor | None = None, shift: float | None = None
     ) -> "SparseFactor":
-        """The diagonal also grows by the share `shift`, or by more if that is needed and not 0."""
+        """Factorise JᵀJ + diag(damping), with its diagonal raised by the share `shift`.
+
+        If the factorisation fails, the shift grows, unless it is 0.
+        """
         share = self.diagonal.new_full((), _SHIFT[self._dtype] if shift is None else shift)
         added = torch.zeros_like(self.diagonal) if damping is None else damping.double()
         found = self.call(Routines.FACTORISE, [share, share], self.diagonal, share, added)
@@ -126,7 +129,7 @@ class SparseCholesky(LinearSolver):
         return self.call(Routines.SQUARES, like, self.diagonal, v.double())[0].to(v.dtype)
 
     def refuse(self, condition: Tensor, why: str) -> Tensor:
-        """Raises `NotSparse` if `condition` holds. Or else gives it back, to be used."""
+        """Raise `NotSparse` if `condition` holds. Use the result, or the test is optimised away."""
 
         def raising(holds: Tensor) -> list[Tensor]:
             raise NotSparse(why)
@@ -145,7 +148,7 @@ class SparseFactor(NamedTuple):
         return self.matrix.call(Routines.SOLVE, like, self.least_pivot, b.double())[0].to(b.dtype)
 
     def solve_without_gauge(self, b: Tensor, noise: Tensor) -> Tensor:
-        """Less the part along the null space of J, where roundoff is divided by the shift.
+        """Solve, and drop the part along J's null space, where roundoff is divided by the shift.
 
         A direction that is merely weak adds more than `noise` to ⟨b, solution⟩, and is kept.
         """

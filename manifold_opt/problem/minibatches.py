@@ -1,4 +1,8 @@
-"""Minibatches, shuffled on the device."""
+"""The minibatches of `batch_size=`, shuffled on the device.
+
+A stochastic solver gets the indices of its next `Batch` from `Minibatches`, through the problem.
+The oracle passes them to `take_samples`, which slices `args`.
+"""
 
 from typing import Any, NamedTuple
 

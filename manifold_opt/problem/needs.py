@@ -1,4 +1,4 @@
-"""What a method declares of itself. That decides what is recorded, checked and tested."""
+"""`Needs`: what a method declares that it uses. That decides what is recorded and tested."""
 
 import enum
 

@@ -52,7 +52,7 @@ class Operand:
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        """Without this, torch would refuse an operand before any mode has seen it."""
+        """Take part in torch's functions. Else torch would refuse an operand before any mode."""
         return in_torch(func, args, kwargs or {})
 
 
@@ -73,7 +73,7 @@ class Converting(TorchFunctionMode):
 
 
 converting: ContextVar[Converting | None] = ContextVar("converting", default=None)
-"""Where it is unset, as on another thread, an operand acts only as what it stands for."""
+"""The mode in force. Where there is none, as on another thread, an operand acts as its original."""
 
 
 def current_mode() -> Converting:
@@ -83,7 +83,7 @@ def current_mode() -> Converting:
 
 
 def originals(tree: Tree) -> Tree:
-    """With what its operands stand for. A tree that has none is not copied."""
+    """`tree` with each operand replaced by what it stands for. A tree with none is not copied."""
     if not any(isinstance(leaf, Operand) for leaf in leaves(tree)):
         return tree
     return map_leaves(lambda leaf: leaf.read() if isinstance(leaf, Operand) else leaf, tree)
@@ -114,7 +114,7 @@ def copied(leaf: Any) -> Any:
 
 
 def _with_tensors(func: Any, name: str, arguments: Tree, least: torch.dtype) -> Any:
-    """The data never have less precision than `least`, even beside torch's default of float32."""
+    """Call `func` on the operands' tensors, in a precision of at least `least`."""
     floats = [x.dtype.to_real() for x in leaves(arguments) if is_inexact(x)]
     real = functools.reduce(torch.promote_types, floats, least)
 

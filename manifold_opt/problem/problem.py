@@ -1,4 +1,8 @@
-"""What a solver may ask of a problem."""
+"""`Problem`: all that a solver may ask of the cost, in Riemannian form.
+
+Staging and the checks build one from a manifold and an oracle. The oracle gives Euclidean values
+and derivatives, and this converts them. Solvers evaluate only through it, and so know no back end.
+"""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
@@ -108,7 +112,7 @@ class Problem:
 
     @property
     def box(self) -> Box | None:
-        """The bounds. With them, the gradient of an iterate is the projected one."""
+        """The bounds, if there are any. An iterate's gradient is then the projected one."""
         return self.manifold.box if type(self.manifold) is Restricted else None
 
     @property
@@ -117,7 +121,7 @@ class Problem:
         return self.manifold.free_dim if type(self.manifold) is Restricted else self.manifold.dim
 
     def active(self, at: Iterate) -> Tree:
-        """With bounds: masks of what is fixed, or on a bound that the gradient does not leave."""
+        """With bounds: masks of the entries that are fixed, or pressed against a bound."""
         M: Any = self.manifold
         return M.box.with_blocked(M.is_fixed, at.point, scale(-1, at.gradient))
 
@@ -142,7 +146,7 @@ class Problem:
         return self.iterate(point, *self.oracle.call(EVALUATE, point))
 
     def evaluate_start(self, start: Tree) -> Iterate:
-        """A start on a bound moves a little inward if a root or a logarithm is singular there."""
+        """Evaluate the start. If the cost is singular there on a bound, move a little inward."""
         first, M, box = self.evaluate(start), self.manifold, self.box
         if box is None:
             return first
@@ -154,7 +158,7 @@ class Problem:
         return branch(first.is_finite, lambda: map_leaves(torch.clone, first), further_in)
 
     def iterate(self, point: Tree, cost: Tensor, euclidean: Tree) -> Iterate:
-        """From a cost and its Euclidean gradient."""
+        """The iterate at `point`, from its cost and its Euclidean gradient."""
         M = self.manifold
         if not leaves(euclidean):
             return Iterate.without_gradient(point, cost)
@@ -173,7 +177,7 @@ class Problem:
         return Iterate(point, cost, gradient, M.norm(point, gradient), euclidean)
 
     def sample(self, point: Tree, last_batch: Tree = None) -> tuple[Iterate, Tree]:
-        """Evaluate on the next minibatch, if the data come in such, and give that too."""
+        """Evaluate on the next minibatch, or on all the data. Also gives that minibatch."""
         if self.sampler:
             return self.sampler(point, last_batch)
         if not (batch := self.next_batch(last_batch)):
@@ -187,7 +191,7 @@ class Problem:
 
     @property
     def sparse_factors(self) -> list[int]:
-        """Those of a product that are sparse embeddings."""
+        """The positions of the product's factors that are sparse embeddings."""
         return [table.factor for table in self.training.tables] if self.training else []
 
     def schedule(self, step: Tensor) -> Tensor | float:

@@ -1,4 +1,8 @@
-"""A cost that is the sum of the costs of all ranks of a process group."""
+"""`SharedOracle`: a cost that is the sum of the costs of all ranks of a process group.
+
+It wraps one rank's own oracle, and all-reduces each result. driver/groups.py names the group by
+`summing_over`.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -26,7 +30,7 @@ _group: ContextVar[distributed.ProcessGroup | None] = ContextVar("group", defaul
 
 @contextlib.contextmanager
 def summing_over(group: distributed.ProcessGroup) -> Iterator[None]:
-    """Outside this a program sees only its own share, so each rank can check it alone."""
+    """Sum over `group`. Outside this a program sees only its own share, for its rank's checks."""
     token = _group.set(group)
     try:
         yield
@@ -65,7 +69,7 @@ class SharedOracle:
         return lambda vector: _total(product(vector))
 
     def _of_residuals(self, name: str, point: Tree, *vector: Tree) -> Tree:
-        """Those of all ranks stand end to end."""
+        """`call` for residuals, where the vectors of all ranks stand end to end."""
         assert self._share.residuals is not None
         before, own, after = self._share.residuals
         if name == PULL:
@@ -79,7 +83,7 @@ class SharedOracle:
 
 
 def _total(tree: Tree) -> Tree:
-    """All its leaves travel as one message."""
+    """The sum of `tree` over the ranks. All its leaves travel as one message."""
     vector = to_vector(tree)
     if control.recording.get():
         (total,) = RecordedFunction(PythonCode(_all_reduce, COLLECTIVE), [vector])(vector)

@@ -42,7 +42,7 @@ _WORTH_FACTORISING = 10**5
 
 
 class Analysis:
-    """Of one pattern. Threads and solves share it."""
+    """The colours and the elimination order of one pattern. Threads and solves share it."""
 
     def __init__(self, pattern: Pattern, sizes: Any, copies: int) -> None:
         self.graph = Graph(
@@ -55,7 +55,7 @@ class Analysis:
         return Elimination(self.graph)
 
     def require_little_fill(self, *, takes_any: bool) -> None:
-        """With `takes_any`, the factor need only fit in memory."""
+        """Raise if factorising costs too much. With `takes_any`, the factor need only fit."""
         is_costly = self.elimination.operations > _WORTH_FACTORISING * self.graph.jacobian_entries
         if is_costly and not takes_any:
             raise TooMuchFill("the factor of JᵀJ would cost more than it saves")
@@ -65,7 +65,7 @@ class Analysis:
 
 
 analyses: Recent[Analysis] = Recent(2**20, lambda a: max(2**18, len(a.graph.cliques.items)))
-"""So that a solve on the same indices, or its backward pass, need not repeat one."""
+"""The latest analyses, so that a solve on the same indices, or its backward pass, reuses one."""
 
 
 _new_factors: ContextVar[list[list[Tensor]] | None] = ContextVar("new factors", default=None)
@@ -100,7 +100,7 @@ def blocks_of(M: Manifold, x: Tree) -> Blocks:
 
 
 class Sparsity(NamedTuple):
-    """Of residuals that have a tape."""
+    """Which blocks of x the residuals depend on, as their tape shows it."""
 
     dependence: Dependence
     blocks: Blocks
@@ -115,7 +115,7 @@ class Sparsity(NamedTuple):
 
     @classmethod
     def of_push(cls, push: RecordedFunction, recorder: Recorder, blocks: Blocks) -> "Sparsity":
-        """With a copy of the vector for each set of indices, which takes far fewer colours."""
+        """From the tape of Jv, with a copy of v for each set of indices, to save colours."""
         tape, numbers = push.tape, [each.numpy() for each in blocks.numbers()]
         assert isinstance(tape, Tape)
         vector = tape.inputs[len(numbers) : 2 * len(numbers)]
@@ -147,7 +147,7 @@ class Sparsity(NamedTuple):
 
 
 def pattern_at(residuals: VectorFunction, x: Tree, blocks: Blocks) -> Pattern:
-    """Where there is no tape yet: from a hand-written sparse Jacobian, or by recording them."""
+    """J's pattern where there is no tape yet: from the user's sparse Jacobian, or by recording."""
     if (matrix := residuals.sparse_jacobian(x)) is not None:
         owners = [n.expand(part.shape) for n, part in zip(blocks.numbers(), leaves(x), strict=True)]
         rows, columns = matrix.indices().cpu()
@@ -165,7 +165,7 @@ def pattern_at(residuals: VectorFunction, x: Tree, blocks: Blocks) -> Pattern:
 
 
 class LiveSparsity:
-    """The same two functions, for the oracle that runs in Python."""
+    """`COLOURS` and `FACTOR`, for the oracle that runs in Python."""
 
     def __init__(self, M: Manifold, residuals: VectorFunction) -> None:
         self._M, self._residuals = M, residuals

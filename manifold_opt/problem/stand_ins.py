@@ -3,6 +3,9 @@
 conversion.py makes them. Beside a tensor, a stand-in is a tensor (operands.py). Anywhere else it is
 what it stands for, so `A.std()` and `A * x` keep the meaning that their library gives them. To
 leave torch it reads its own tensor, and so a recording knows what it has assumed.
+
+`Array` stands for a dense array, `Matrix` for a sparse matrix or an operator, and `Library` for a
+module or function of NumPy's or SciPy's. `ArrayView` is the fallback where only a true array works.
 """
 
 import functools
@@ -41,7 +44,7 @@ _UFUNCS: dict[Any, Callable[..., Tensor]] = {
 
 
 def stand_in(value: Any, tensor: Tensor | None = None) -> Any:
-    """Without a `tensor` for it, the value is converted each time that it meets torch."""
+    """The stand-in for `value`. With no `tensor`, it is converted whenever it meets torch."""
     if isinstance(value, StandIn):
         return value
     if is_array(value):
@@ -112,7 +115,7 @@ class _Dense(StandIn):
 
 
 class ArrayView(_Dense, numpy.ndarray):  # type: ignore[misc]
-    """A true array, as `torch.from_numpy` needs. Nothing can tell when its entries are read."""
+    """A true array, as `torch.from_numpy` needs. A recording cannot tell when it is read."""
 
     _copy: Any = None
 
@@ -120,7 +123,7 @@ class ArrayView(_Dense, numpy.ndarray):  # type: ignore[misc]
         return self.view(numpy.ndarray)
 
     def as_tensor(self) -> Tensor:
-        """Of a copy, since autograd would not notice if the function went on to overwrite it."""
+        """A copy as a tensor, since autograd would not notice a later write to the array."""
         if self._copy is None or not numpy.array_equal(self._copy, self.read()):
             self._copy = self.read().copy()
         return array_as_tensor(self._copy).to(current_mode().device)
@@ -147,7 +150,7 @@ class MatrixView(ArrayView, numpy.matrix):  # type: ignore[misc]
 
 
 class _Opaque(StandIn):
-    """Its entries can be had only through `read`, though `isinstance` takes it for its original."""
+    """A stand-in whose entries only `read` gives, though `isinstance` takes it for its original."""
 
     shape: tuple[int, ...]
     __array_priority__ = 100.0  # above that of SciPy's matrices
@@ -189,13 +192,13 @@ for _name in "getitem", "abs", "pos", "invert", "contains", "repr", "str", "form
 
 
 class Array(_Dense, _Opaque):
-    """A dense array. What is common to do with data stays in torch, and so suits new data too."""
+    """A dense array held in a tensor. Common operations stay in torch, and so suit new data too."""
 
     _tensor: Tensor
     dtype: Any
 
     def __init__(self, tensor: Tensor, dtype: Any = None) -> None:
-        """The `dtype` may be one that the tensor holds in wider integers."""
+        """`dtype` is the array's own, which the tensor may hold in wider integers."""
         dtype = numpy.dtype(dtype or str(tensor.dtype).removeprefix("torch."))
         vars(self).update(_tensor=tensor, shape=tuple(tensor.shape), dtype=dtype)
 
@@ -279,7 +282,7 @@ class Array(_Dense, _Opaque):
         return numpy.array(self.read(), dtype) if copy else numpy.asarray(self.read(), dtype)
 
     def _in_place(self, other: Any) -> Any:
-        """With a tensor, or on a scalar, Python then makes a new value."""
+        """`+=` and its kin. With a tensor, or on a scalar, Python then makes a new value."""
         return NotImplemented if isinstance(other, Tensor) or not self.shape else self._to_change()
 
 
@@ -312,7 +315,7 @@ class Matrix(_Opaque):
 
     @staticmethod
     def of_sparse(value: Any, tensor: Tensor | None) -> "Matrix":
-        """A tensor in COO form holds only some rows of the value, which are a minibatch's."""
+        """For a SciPy matrix. A `tensor` in COO form holds only the rows of a minibatch."""
         if tensor is None:
             return Matrix(type(value), value.dtype, None, lambda: value)
 

@@ -25,7 +25,7 @@ class Table(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """In the place of a minibatch's indices, among the arguments of an evaluation."""
+    """What an evaluation of a model with buffers or tables gets in place of batch indices."""
 
     indices: Tree  # or (), for all the data
     buffers: list[Tensor]
@@ -57,12 +57,12 @@ class Training(NamedTuple):
         return [point[table.factor] for table in self.tables]
 
     def replaced(self, point: Tree, parts: Sequence[Tree]) -> Tree:
-        """With one of `parts` as the factor of each table."""
+        """`point`, with one of `parts` as the factor of each table."""
         new = {table.factor: part for table, part in zip(self.tables, parts, strict=True)}
         return [new.get(factor, old) for factor, old in enumerate(point)]
 
     def with_offsets(self, point: Tree) -> Tree:
-        """As `forward` takes it, which is also the shape of its gradient."""
+        """`point` with zeros for each table, as `forward` takes it. Its gradient has this shape."""
         pairs = zip(self.tables, self.tables_in(point), strict=True)
         return self.replaced(point, [x.new_zeros(table.slots, *x.shape[1:]) for table, x in pairs])
 

@@ -1,4 +1,8 @@
-"""Functions with many values, such as residuals and constraints, and their derivatives."""
+"""Functions with many values, such as residuals and constraints, and their derivatives.
+
+The live oracle wraps the user's functions in a `VectorFunction`, and asks it for their values and
+for products with their Jacobian.
+"""
 
 import math
 from collections.abc import Callable
@@ -28,14 +32,14 @@ class VectorFunction:
     def __init__(self, functions: dict[str, Callable[[Tree], Any] | None]) -> None:
         self._functions = functions
         self.shapes: list[tuple[int, ...]] = []
-        """Of the tensors that it last got, each after a first axis for real and imaginary parts."""
+        """The shapes of the latest results, after a first axis for real and imaginary parts."""
 
     @property
     def follows_autograd(self) -> bool:
         return True
 
     def sparse_jacobian(self, point: Tree) -> Tensor | None:
-        """In COO form, if the user has written a sparse one."""
+        """The user's own Jacobian in COO form, if that is sparse."""
         return None
 
     def half_squares(self, point: Tree) -> Tensor:

@@ -1,4 +1,8 @@
-"""The options that pymanopt's optimizers share, and one run."""
+"""`Optimizer`: the options that pymanopt's optimizers share, and the run of one solve.
+
+The classes of optimizers.py pass it a solver and a `Translated` problem, and get an
+`OptimizerResult`.
+"""
 
 import collections
 import math
@@ -108,12 +112,12 @@ class Optimizer:
 
 
 def as_count(limit: float) -> int:
-    """Scripts write limits as 1e5 and numpy.inf too."""
+    """A limit as an integer. Scripts also write 1e5 and numpy.inf."""
     return math.ceil(min(limit, MAX_COUNT))
 
 
 def _entries(result: Result, visits: dict[int, tuple[float, Tree]]) -> dict[str, list[Any]]:
-    """As in pymanopt, each iteration has one entry, which holds the point that it began at."""
+    """The log. As in pymanopt, each iteration has one entry, with the point that it began at."""
     history, steps = result.history, range(max(len(result.history) - 1, 1))
     entries: dict[str, list[Any]] = {
         "time": [visits[step][0] for step in steps],

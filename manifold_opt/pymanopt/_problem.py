@@ -39,7 +39,7 @@ class Translated:
             self.functions["preconditioner"] = self._preconditioner(problem.preconditioner)
 
     def our_point(self, point: Tree, name: str = "initial_point") -> Tree:
-        """A start of arrays tells a solver that the functions take arrays."""
+        """The start for our solver: NumPy arrays if the functions take arrays, and else tensors."""
         tensors = conform_point(self.manifold, point, name)
         wide = map_leaves(lambda x: x.to(torch.promote_types(x.dtype, torch.float64)), tensors)
         is_single = leaves(tensors)[0].dtype in (torch.float32, torch.complex64)
@@ -55,7 +55,7 @@ class Translated:
         return _in_form(self._forms.point, point)
 
     def _decorated(self, order: int) -> dict[str, Function]:
-        """Not by way of the problem's properties, since those apply pymanopt's own geometry."""
+        """The user's own functions. The problem's properties would apply pymanopt's geometry."""
         cost = self.problem._original_cost
         names = (_GRADIENTS if order >= 1 else {}) | (_HESSIANS if order >= 2 else {})
         # A problem keeps what it has derived in the same place as what it was given.
@@ -126,7 +126,7 @@ class Translated:
 
 
 def _completed(given: dict[str, Function], cost: Any, order: int) -> dict[str, Function]:
-    """With what the cost's own back end can derive."""
+    """`given`, with the derivatives that the cost's own back end can supply."""
     if order == 0:
         return {"grad": _never_called}
     # A Euclidean Hessian needs the normal part of the gradient, which a Riemannian one lacks.
@@ -146,7 +146,7 @@ def _completed(given: dict[str, Function], cost: Any, order: int) -> dict[str, F
 
 
 def _never_called(*_: Any) -> None:
-    """Only with a gradient does a solver hand arrays to the cost."""
+    """A gradient for solvers that use none, since only with one does a cost get arrays."""
     raise AssertionError("A solver without derivatives has asked for one.")
 
 

@@ -1,4 +1,4 @@
-"""What a run returns."""
+"""`OptimizerResult`, which `run` returns, and pymanopt's wording of why a solve ended."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +35,7 @@ class OptimizerResult:
 
 
 def stopping_criterion(result: Result, is_out_of_evaluations: bool, seconds: float) -> str:
-    """With the phrases that scripts for pymanopt look for."""
+    """Why the solve ended, in the phrases that scripts for pymanopt look for."""
     limit = {
         Status.CONVERGED: None if result.gradient_norm.isnan() else "min grad norm",
         Status.STOPPED: "min step_size",
