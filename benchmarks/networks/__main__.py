@@ -117,15 +117,15 @@ def measure_jax(name: str, options: argparse.Namespace) -> Figures:
 
 
 def compile_table(ours: dict[str, Figures], jax: dict[str, Figures]) -> str:
-    bar = min((row["gradient_compile"] for row in jax.values()), default=None)
-    headers = ["network", "back end", "s", "s, no checks", "× JAX, no checks", "MB"]
+    bar = jax["jax"]["gradient_compile"] if "jax" in jax else None
+    headers = ["network", "back end", "s", "× JAX", "s, no checks", "MB"]
     lines = [
         [
             name,
             row["checked"]["backend"],
             _digits(row["checked"]["seconds"]),
+            bar and _digits(row["checked"]["seconds"] / bar),
             _digits(row["unchecked"]["seconds"]),
-            bar and _digits(row["unchecked"]["seconds"] / bar),
             _megabytes(row["checked"]["peak_bytes"]),
             _megabytes(row["unchecked"]["peak_bytes"]),
         ]
@@ -133,7 +133,7 @@ def compile_table(ours: dict[str, Figures], jax: dict[str, Figures]) -> str:
     ]
     title = (
         "Compiling with an empty cache. Memory is the peak, with the C compiler's. The ratio is to "
-        "JAX's quickest compilation of the leapfrog gradient."
+        "the time that JAX takes by default to compile leapfrog's gradient."
     )
     return titled_table(title, [*headers, "MB, no checks"], lines)
 
