@@ -4,6 +4,7 @@ The tape is cut where a hash of a few neighbouring ops is least. That depends on
 every trip of a loop is cut in the same place, and nothing has to search for the period.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -67,7 +68,7 @@ class Outliner:
         return outlined
 
     def _items(self, entries: Sequence[Entry]) -> Iterator[_Item]:
-        padded: set[int] = set()
+        pieced, forms = _pieced_slots(entries), self._forms
         made_at: dict[int, int] = {}
         for position, entry in enumerate(entries):
             if not isinstance(entry, Operation):
@@ -75,26 +76,28 @@ class Outliner:
                 continue
             reads: list[TensorPlace] = []
             numbers: list[int] = []
-            name, writes = entry.operator.name, entry.written
-            form = entry.operator, _skeleton((entry.args, entry.kwargs), reads, numbers)
-            fresh = [place for place in entry.outputs if place]
-            for place in fresh:
-                made_at[place.slot] = position
+            operator, args, kwargs, outputs, _, _ = entry
+            form = [operator, _skeleton(args, reads, numbers)]
+            form.append(kwargs and _skeleton(kwargs, reads, numbers))
+            writes = entry.written if operator.written else []
             # The caller merges the pieces of one large tensor, which here would each copy it.
-            is_piece = name in _PADDING and fresh[0].window.size > 8 * reads[0].window.size
-            if is_piece:
-                padded.add(fresh[0].slot)
-            stays = (
-                is_piece
-                or (name == "add" and any(place.slot in padded for place in reads))
-                or any(made_at.get(p.slot, -_SHORTEST) + _SHORTEST <= position for p in writes)
-                or len(reads) > _MANY_PARTS
-                or not _has_rule(name)
-                or any(place.layout is not torch.strided for place in reads + fresh)
-            )
-            number = self._forms.setdefault(
-                (form, *(place[1:] for place in fresh)), len(self._forms)
-            )
+            stays = len(reads) > _MANY_PARTS or not _has_rule(operator.name)
+            for place in outputs:
+                if place:
+                    made_at[place.slot] = position
+                    form.append(place[1:])
+                    stays |= place.slot in pieced or place.layout is not torch.strided
+            for place in reads:
+                stays |= place.layout is not torch.strided
+                stays |= (
+                    place.slot in pieced
+                    and operator.name == "add"
+                    and place.window.size == pieced[place.slot]
+                )
+            for place in writes:
+                stays |= made_at.get(place.slot, -_SHORTEST) + _SHORTEST <= position
+                stays |= place.slot in pieced
+            number = forms.setdefault(tuple(form), len(forms))
             yield _Item(entry, reads, writes, numbers, None if stays else number)
 
     def _segment(self, items: list[_Item], end: int, last_read: dict[int, int]) -> Segment | None:
@@ -130,6 +133,28 @@ class Outliner:
         return Segment(pattern, [item.entry for item in items], list(inputs), outputs, numbers)
 
 
+def _pieced_slots(entries: Sequence[Entry]) -> dict[int, int]:
+    """The sizes of the tensors that a far smaller piece is put into."""
+    made: dict[int, TensorPlace] = {}
+    pieced = {}
+    for entry in entries:
+        if not isinstance(entry, Operation):
+            continue
+        if first := entry.outputs and entry.outputs[0]:
+            made[first.slot] = first
+        if first and entry.operator.name in _PADDING:
+            pieces = [(first, entry.args[0])]
+        elif entry.operator.written:
+            pieces = [(made[place.slot], place) for place in entry.written if place.slot in made]
+        else:
+            continue
+        for whole, piece in pieces:
+            if (size := whole.window.size) > 8 * piece.window.size:
+                pieced[whole.slot] = size
+    return pieced
+
+
+@functools.cache
 def _has_rule(name: str) -> bool:
     return name.removesuffix("_") in RULES or name in COMPLEX_RULES
 
