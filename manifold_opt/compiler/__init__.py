@@ -35,6 +35,7 @@ from .torch_private import (
     tensor_tables,
     uncoalesced,
 )
+from .trace.backward import differentiate
 from .trace.conditions import Condition, Conditions
 from .trace.dependence import Dependence, NotSparse, Pattern
 from .trace.draws import SameDraws, default_generators, drawing_row_by_row
@@ -109,6 +110,7 @@ __all__ = [
     "count_of_writes",
     "counters",
     "default_generators",
+    "differentiate",
     "drawing_row_by_row",
     "fingerprint",
     "graph_leaves",

@@ -5,9 +5,11 @@ ATen operators, private ones included, but call no private function.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import heapq
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -167,8 +169,7 @@ def unwrap(tensor: Tensor) -> Tensor:
 
 def without_sign_flags(tensor: Tensor) -> Tensor:
     """The numbers in the tensor's memory, before any lazy conjugation or negation."""
-    tensor = tensor.conj() if tensor.is_conj() else tensor
-    return torch._neg_view(tensor) if tensor.is_neg() else tensor
+    return with_sign_flags(tensor, tensor.is_conj(), tensor.is_neg())
 
 
 def abandon_pool(device: torch.device, pool: Any) -> None:
@@ -255,6 +256,11 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def without_dispatch_modes() -> contextlib.AbstractContextManager[None]:
+    """Far quicker than `unobserved`, but only for plain tensors, and it leaves function modes."""
+    return torch._C._DisableTorchDispatch()
+
+
 def without_function_modes() -> contextlib.AbstractContextManager[None]:
     return torch._C.DisableTorchFunction()
 
@@ -288,6 +294,79 @@ def newest_autograd_node() -> int:
 def running_autograd_node() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def number_and_op_of(node: Any) -> tuple[int, str]:
+    """As `newest_autograd_node` was when the op ran, and `plain_name` of that op."""
+    return node._sequence_nr(), type(node).__name__.rpartition("Backward")[0].lower()
+
+
+def plain_name(operator: Operator) -> str:
+    return operator.name.replace("_", "")
+
+
+def has_hooks_on_saved_tensors() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+Edge: TypeAlias = tuple[Any, int]
+"""A node of autograd, and which result of its op is meant."""
+
+
+def edge_of(tensor: Tensor) -> Edge | None:
+    """Where the cotangent of `tensor` goes."""
+    if not tensor.requires_grad:
+        return None
+    with without_dispatch_modes(), torch.enable_grad():
+        if tensor.grad_fn is not None:
+            return tensor.grad_fn, tensor.output_nr
+        node: Any = tensor.view_as(tensor).grad_fn
+        edge: Edge = node.next_functions[0]
+        return edge
+
+
+def results_of(node: Any) -> Sequence[Any]:
+    """The shape, dtype and device of each result of its op."""
+    return node._input_metadata
+
+
+def nodes_in_order(roots: Sequence[Edge], ends: Container[Any] = ()) -> list[Any]:
+    """Those from `roots` up to `ends`, in the engine's order: the newest that is ready."""
+    parents: dict[Any, list[Any]] = {}
+    pending = [node for node, _ in roots]
+    while pending:
+        if (node := pending.pop()) not in parents:
+            parents[node] = [p for p, _ in node.next_functions if p is not None and p not in ends]
+            pending += parents[node]
+    waiting = Counter(parent for each in parents.values() for parent in each)
+    # Leaves have equal numbers, and nodes cannot be compared.
+    ready = sorted((-node._sequence_nr(), id(node), node) for node in parents if not waiting[node])
+    order = []
+    while ready:
+        order.append(node := heapq.heappop(ready)[2])
+        for parent in parents[node]:
+            waiting[parent] -= 1
+            if not waiting[parent]:
+                heapq.heappush(ready, (-parent._sequence_nr(), id(parent), parent))
+    return order
+
+
+def run_node(
+    node: Any, cotangents: Sequence[Tensor | None], results_of: Callable[[Any], Sequence[Any]]
+) -> Iterator[tuple[Edge, Tensor]]:
+    """What it sends along its edges. As in the engine, that undoes broadcasting and promotion."""
+    results = node(*cotangents)
+    results = results if isinstance(results, tuple) else [results]
+    for (parent, position), result in zip(node.next_functions, results, strict=True):
+        if parent is not None and result is not None:
+            wanted = results_of(parent)[position]
+            summed = result.sum_to_size(wanted.shape)
+            yield (parent, position), summed.to(wanted.device, wanted.dtype)
+
+
+def with_sign_flags(tensor: Tensor, conjugated: bool, negated: bool) -> Tensor:
+    tensor = tensor.conj() if conjugated else tensor
+    return torch._neg_view(tensor) if negated else tensor
 
 
 def pull_back(

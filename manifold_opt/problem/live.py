@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compiler import PlainRecurrences, has_custom_backward, pull_back
+from ..compiler import PlainRecurrences, differentiate, has_custom_backward, pull_back
 from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree, as_tensor, from_vector, leaves, map_leaves, unflatten, variable
 from ..manifolds import Manifold
@@ -157,7 +157,7 @@ class LiveOracle:
         if self.differences_gradient:
             return self.cost(point), from_vector(point, jacobian(self.cost, point, 1, self.limits))
         if self.uses_autodiff:
-            return self._differentiate(variable(point), twice=False)
+            return self._differentiate(variable(point), twice=False)[:2]
         cost, gradient = self.cost(point), self._call(self._gradient_name, point)
         return cost, Riemannian(gradient) if self._is_intrinsic else gradient
 
@@ -191,9 +191,8 @@ class LiveOracle:
     def linearize(self, point: Tree) -> tuple[Tensor, Tree, Operator]:
         """The cost, its gradient and its Hessian, all by autodiff."""
         with torch.enable_grad():
-            x = variable(point)
-            cost, gradient = self._differentiate(x, twice=True)
-        return cost.detach(), _detach(gradient), _derivative(gradient, x)
+            cost, gradient, hessian = self._differentiate(variable(point), twice=True)
+        return cost.detach(), _detach(gradient), hessian
 
     def hessian_at(self, point: Tree) -> Operator:
         source = self._functions.hessian
@@ -221,10 +220,10 @@ class LiveOracle:
         convert = self._manifold.euclidean_to_riemannian_hessian
         return lambda vector: convert(point, missing, hessian(vector), vector)
 
-    def _differentiate(self, x: Tree, *, twice: bool) -> tuple[Tensor, Tree]:
+    def _differentiate(self, x: Tree, *, twice: bool) -> tuple[Tensor, Tree, Operator]:
         cost = self.cost(x)
-        seed = [torch.ones_like(cost)]
-        return cost, unflatten(x, pull_back([cost], seed, leaves(x), twice, keep_graph=twice))
+        gradient, product = differentiate(cost, leaves(x), twice=twice)
+        return cost, unflatten(x, gradient), lambda v: unflatten(v, product(leaves(v)))
 
     def _call(self, name: str, point: Tree, *vectors: Tree) -> Tree:
         with torch.enable_grad():

@@ -1,7 +1,9 @@
 """Which slot of memory each tensor of a recording lives in."""
 
+import contextlib
 import functools
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +29,7 @@ class SlotTable:
         self.captured: list[Tensor] = []
         self.captured_places: list[TensorPlace] = []
         self.consulted = 0  # the sources whose values the tapes assume
-        self._count = 0
+        self._count, self._count_apart = 0, 2**40
         self._forgotten: dict[int, tuple[weakref.ref[torch.UntypedStorage], Slot]] = {}
         # Weak, so that a recording needs no more memory than the code that it records.
         self._by_storage: dict[int, tuple[weakref.ref[torch.UntypedStorage], Slot]] = {}
@@ -67,6 +69,28 @@ class SlotTable:
         else:
             self.alias(tensor, slot)
         return place_in(slot, tensor)
+
+    def reserve(self, count: int) -> range:
+        """The numbers of new slots that no tensor lives in."""
+        self._count += count
+        return range(self._count - count, self._count)
+
+    def settle(self, tensor: Tensor, place: TensorPlace) -> None:
+        """Puts a new tensor in a place that it has not been computed in."""
+        storage, slot = (
+            tensor.untyped_storage(),
+            Slot(place.slot, -place.offset * tensor.itemsize, VARYING),
+        )
+        self._by_storage[id(storage)] = weakref.ref(storage), slot
+
+    @contextlib.contextmanager
+    def counting_apart(self) -> Iterator[None]:
+        """The slots that are made inside have no effect on the numbers of later ones."""
+        self._count, self._count_apart = self._count_apart, self._count
+        try:
+            yield
+        finally:
+            self._count, self._count_apart = self._count_apart, self._count
 
     def alias(self, tensor: Tensor, slot: Slot) -> None:
         self._by_identity[id(tensor)] = tensor, slot

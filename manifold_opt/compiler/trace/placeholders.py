@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from ...helpers.trees import map_leaves
-from ..torch_private import Operator
+from ..torch_private import Operator, with_sign_flags, without_dispatch_modes
+from .tape import TensorPlace
 
 _LARGE = 2**18  # entries
 
@@ -72,3 +73,19 @@ def untouched_zeros(like: Tensor, shape: Sequence[int], order: Sequence[int]) ->
     memory = torch.from_numpy(numpy.zeros(math.prod(shape) * like.itemsize, numpy.uint8))
     empty = torch.empty(0, dtype=like.dtype, device=like.device)
     return empty.set_(memory.untyped_storage(), 0, shape, strides)
+
+
+class SharedZeros:
+    """Gives tensors that nothing will write to. Each has its own storage, but all share memory."""
+
+    def __init__(self) -> None:
+        self._bytes = numpy.zeros(0, numpy.uint8)
+
+    def like(self, place: TensorPlace) -> Tensor:
+        size = max(place.window.span, 1) * place.dtype.itemsize
+        if size > len(self._bytes):
+            self._bytes = numpy.zeros(2 * size, numpy.uint8)
+        with without_dispatch_modes():
+            memory = torch.from_numpy(self._bytes[:size]).view(place.dtype).to(place.device)
+            tensor = memory.as_strided(place.shape, place.strides)
+            return with_sign_flags(tensor, place.conjugated, place.negated).detach()

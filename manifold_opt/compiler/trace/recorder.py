@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
@@ -95,6 +95,9 @@ class Recorder:
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         self._spares_work = self._may_give_up = spares_work
         self._line_of_autograd_node: dict[int, Line | None] = {}
+        self._origins: dict[tuple[int, str], Hashable] = {}  # of autograd's nodes
+        self._may_have_hooks = False
+        self.reads = 0  # how often a value has gone to Python, or has decided a shape
 
     @contextlib.contextmanager
     def recording(
@@ -106,7 +109,7 @@ class Recorder:
         """
         self._inputs = inputs
         self.entries, self._first_slot = [], self.memory.next_slot
-        self._assumptions = []
+        self._assumptions, self._origins = [], {}
         self._ops_left = math.inf if flow else MAX_OPS  # the limit is for the user's code
         self._outermost, _ = user_frame()
         self.draws.begin()
@@ -151,6 +154,31 @@ class Recorder:
             self._ended.update(range(self._writable_from, self.memory.next_slot))
             self.entries, self._writable_from, self._spares_work = outer, floor, spared
             del self._assumptions[assumed:]  # their tensors end with the body
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """Record onto new `entries` and `numbers`. What a tape cannot hold raises `NeedsValues`."""
+        outer = self.entries, self.numbers, self.lines, self._ops_left, self._takes_conditions
+        self.entries, self.numbers, self.lines = [], [], []
+        self._ops_left, self._takes_conditions = math.inf, False
+        self._spares_work = self._may_give_up = True
+        try:
+            with self.memory.counting_apart():
+                yield
+        finally:
+            self.entries, self.numbers, self.lines, self._ops_left, self._takes_conditions = outer
+            self._spares_work = self._may_give_up = False
+
+    @property
+    def has_plain_graph(self) -> bool:
+        """Whether a backward pass now would run nothing but autograd's nodes."""
+        is_inner = self._writable_from or control.recording.get()
+        return not (is_inner or self._may_have_hooks or self.diagnostic)
+
+    def origin_of(self, node: Any) -> tuple[Hashable, Line | None]:
+        """The entry whose op made a node of autograd, or all that decides a view. Else None."""
+        key = torch_private.number_and_op_of(node)
+        return self._origins.get(key), self._line_of_autograd_node.get(key[0])
 
     def watching_for_cuts(self) -> ReadWatcher:
         """Sets `cut`, and records nothing."""
@@ -238,6 +266,10 @@ class Recorder:
             if not isinstance(args[0], Tensor):  # autograd conjugates numbers
                 return operator.function(*args, **kwargs)
             if args[0].layout is torch.strided:
+                if args[0].requires_grad:
+                    self._note_origin(
+                        operator, (operator, args[0].shape, args[0].dtype, repr((args[1:], kwargs)))
+                    )
                 return self._view(operator.function, args, kwargs)
         if operator.name in INDEXING:
             args = [args[0], self._positions_of_constant_masks(args[0], args[1]), *args[2:]]
@@ -265,6 +297,12 @@ class Recorder:
         if operator.name not in torch_private.METADATA_QUERIES:
             self._note(operator, args, kwargs, written, result)
         return result
+
+    def _note_origin(self, operator: Operator, origin: Hashable) -> None:
+        self._may_have_hooks |= torch_private.has_hooks_on_saved_tensors()
+        if not operator.name.startswith("as_strided"):  # whose derivative depends on offsets
+            key = torch_private.newest_autograd_node(), torch_private.plain_name(operator)
+            self._origins.setdefault(key, origin)
 
     def _positions_of_constant_masks(self, indexed: Tensor, indices: Sequence[Any]) -> list[Any]:
         """torch counts a mask on each use, which syncs a GPU. Its positions can be hoisted."""
@@ -349,6 +387,7 @@ class Recorder:
         site, hint = len(self.lines), current_hint.get()
         self.entries.append(Operation(operator, coded_args, coded_kwargs, outputs, site, hint))
         self.lines.append(self._line())
+        self._note_origin(operator, self.entries[-1])
         if len(self.lines) % OPS_PER_UPDATE == 0:
             self._progress.update(self.lines)
         self._ops_left -= torch_private.running_autograd_node() is None
@@ -462,6 +501,7 @@ class Recorder:
         """Makes one call of torch. Integers that it gives to no op, nor returns, it read in C++."""
         if not self._active:
             return call()
+        self._may_have_hooks |= name in ("register_hook", "grad_fn")
         tensors = [t for t in map(torch_private.unwrap, tensors) if torch_private.is_plain(t)]
         integers = [tensor for tensor in tensors if is_integer(tensor) and tensor.numel()]
         self._used, self._copied = set(), {}
@@ -517,6 +557,7 @@ class Recorder:
 
     def _consult(self, sources: int, code: Code, reason: str) -> None:
         self.memory.consulted |= sources
+        self.reads += 1
         if sources & VARYING and current_hint.get() is Hint.LOOP_CONDITION:
             self._reject(
                 "manifold_loop",
