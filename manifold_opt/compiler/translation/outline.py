@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..trace.tape import Entry, Number, Operation, Scan, Tape, TensorPlace, places_in
+from ..windows import Shape
 from .rules import COMPLEX_RULES, RULES
 
 LONG_TAPE = 1500
@@ -76,28 +77,22 @@ class Outliner:
                 continue
             reads: list[TensorPlace] = []
             numbers: list[int] = []
-            operator, args, kwargs, outputs, _, _ = entry
-            form = [operator, _skeleton(args, reads, numbers)]
-            form.append(kwargs and _skeleton(kwargs, reads, numbers))
-            writes = entry.written if operator.written else []
-            # The caller merges the pieces of one large tensor, which here would each copy it.
-            stays = len(reads) > _MANY_PARTS or not _has_rule(operator.name)
-            for place in outputs:
-                if place:
-                    made_at[place.slot] = position
-                    form.append(place[1:])
-                    stays |= place.slot in pieced or place.layout is not torch.strided
-            for place in reads:
-                stays |= place.layout is not torch.strided
-                stays |= (
-                    place.slot in pieced
-                    and operator.name == "add"
-                    and place.window.size == pieced[place.slot]
-                )
-            for place in writes:
-                stays |= made_at.get(place.slot, -_SHORTEST) + _SHORTEST <= position
-                stays |= place.slot in pieced
-            number = forms.setdefault(tuple(form), len(forms))
+            args, kwargs = (_skeleton(part, reads, numbers) for part in (entry.args, entry.kwargs))
+            name, writes = entry.operator.name, entry.written if entry.operator.written else []
+            fresh = [place for place in entry.outputs if place]
+            for place in fresh:
+                made_at[place.slot] = position
+            stays = (
+                # The caller merges the pieces of one large tensor, which here would each copy it.
+                (pieced and any(place.slot in pieced for place in fresh + writes))
+                or (name == "add" and any(pieced.get(p.slot) == p.shape for p in reads))
+                or any(made_at.get(p.slot, -_SHORTEST) + _SHORTEST <= position for p in writes)
+                or len(reads) > _MANY_PARTS
+                or not _has_rule(name)
+                or any(place.layout is not torch.strided for place in reads + fresh)
+            )
+            form = entry.operator, args, kwargs, *[place[1:] for place in fresh]
+            number = forms.setdefault(form, len(forms))
             yield _Item(entry, reads, writes, numbers, None if stays else number)
 
     def _segment(self, items: list[_Item], end: int, last_read: dict[int, int]) -> Segment | None:
@@ -133,8 +128,8 @@ class Outliner:
         return Segment(pattern, [item.entry for item in items], list(inputs), outputs, numbers)
 
 
-def _pieced_slots(entries: Sequence[Entry]) -> dict[int, int]:
-    """The sizes of the tensors that a far smaller piece is put into."""
+def _pieced_slots(entries: Sequence[Entry]) -> dict[int, Shape]:
+    """The shapes of the tensors that a far smaller piece is put into."""
     made: dict[int, TensorPlace] = {}
     pieced = {}
     for entry in entries:
@@ -149,8 +144,8 @@ def _pieced_slots(entries: Sequence[Entry]) -> dict[int, int]:
         else:
             continue
         for whole, piece in pieces:
-            if (size := whole.window.size) > 8 * piece.window.size:
-                pieced[whole.slot] = size
+            if whole.window.size > 8 * piece.window.size:
+                pieced[whole.slot] = whole.shape
     return pieced
 
 
