@@ -40,6 +40,12 @@ class RecordedIteration(NamedTuple):
     outputs: Tree  # of such positions
     state: Tree  # all of them
 
+    @property
+    def device(self) -> torch.device:
+        main_loop = self.tape.entries[-1]
+        assert isinstance(main_loop, Loop)
+        return main_loop.outputs[self.log_row].device
+
 
 def record_iteration(iteration: Iteration, example_inputs: Tree) -> RecordedIteration:
     if any(is_large(leaf) and leaf.is_cpu for leaf in leaves(example_inputs)):

@@ -71,7 +71,7 @@ class Outliner:
         made_at: dict[int, int] = {}
         for position, entry in enumerate(entries):
             if not isinstance(entry, Operation):
-                yield _Item(entry, _all_reads(entry), [], [], None)
+                yield _Item(entry, all_reads(entry), [], [], None)
                 continue
             reads: list[TensorPlace] = []
             numbers: list[int] = []
@@ -152,11 +152,11 @@ def _skeleton(
     return tuple(skeleton)
 
 
-def _all_reads(entry: Entry) -> list[TensorPlace]:
+def all_reads(entry: Entry) -> list[TensorPlace]:
     if isinstance(entry, Operation):
         return places_in((entry.args, entry.kwargs))
     assert isinstance(entry, Scan), "only a solver has other loops"
-    inner = [place for inner in entry.body.entries for place in _all_reads(inner)]
+    inner = [place for inner in entry.body.entries for place in all_reads(inner)]
     return [*entry.inputs, *inner, *entry.body.outputs]
 
 
