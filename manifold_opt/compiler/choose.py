@@ -11,6 +11,7 @@ from .ir.copying import copy_program
 from .ir.guards import drop_repeated_checks, guard_indices
 from .ir.passes import optimize
 from .ir.program import Program
+from .ir.subroutines import inlined
 from .ir.vectorize import vectorize, why_not_vectorized
 from .runtime.fallback import Alternative, FallbackChain
 from .runtime.inductor import Inductor
@@ -48,7 +49,8 @@ def back_end(name: str, program: Program, inputs: Sequence[Tensor], *, fuse: boo
         )
     except ToolchainError as error:
         cause = str(error)
-    return Replay(program, [Diagnostic("backend_unavailable", cause, consequence=_ON_REPLAY)])
+    unavailable = Diagnostic("backend_unavailable", cause, consequence=_ON_REPLAY)
+    return Replay(inlined(program), [unavailable])
 
 
 def batch_back_end(
@@ -63,6 +65,7 @@ def batch_back_end(
     """`single` runs `program`, on native or on replay. Gives the reason if it has no batch."""
     if isinstance(single, Native):
         return NativeBatch(single, instances)
+    program = inlined(program)
     if reason := why_not_vectorized(program, instances):
         return Diagnostic(
             "batch_in_sequence",
@@ -85,6 +88,7 @@ def plan_for_cuda(
     """
     from .cuda.choice import choose  # here, so that a solve on the CPU never waits for it
 
+    program = inlined(program)
     if is_batch and (instances is None or why_not_vectorized(program, instances)):
         return Replay.name, Summary(reason="Its instances must be solved one after another.")
     choice = choose("auto", program, instances)

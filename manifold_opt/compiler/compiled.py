@@ -18,6 +18,7 @@ from .cpu.workspace import LARGE_WORKSPACE
 from .ir.forgiving import forgive_failures
 from .ir.passes import optimize
 from .ir.program import Program
+from .ir.subroutines import separate_products
 from .runtime.interface import Executable, Instances
 from .runtime.replay import Replay
 from .trace.fingerprint import layout_of
@@ -55,7 +56,8 @@ class Compiled:
     def has_float32(self) -> bool:
         """Only then can torch's precision for float32 products matter."""
         # A choice between two Python numbers is float32 too, but is no product.
-        nodes = (n for n in self.program.body.walk() if n.op not in ("constant", "where", "view"))
+        others = "constant", "where", "view", "apply"
+        nodes = (node for node in self.program.body.walk() if node.op not in others)
         values = (value for node in nodes for value in node.outputs)
         return any(value.dtype in (torch.float32, torch.complex64) for value in values)
 
@@ -102,11 +104,12 @@ def compile_iteration(
     recorded = record_iteration(iteration, inputs)
     if recorded.recorder.diagnostic:
         return recorded.recorder.diagnostic
-    name, program = backend, translate(recorded, functions)
+    is_native = runs_natively(backend, recorded.device)
+    name, program = backend, translate(recorded, functions, with_subroutine=is_native)
     if is_batch:
         forgive_failures(program.body)
-        if not runs_natively(name, program.device):
+        if not is_native:
             name = "replay"  # only the program of the whole batch is worth compiling
-    program = optimize(program)
+    separate_products(optimize(program))
     executable = back_end(name, program, [*leaves(inputs), *data], fuse=fuse)
     return Compiled(program, executable, backend, fuse)

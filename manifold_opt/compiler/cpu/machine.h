@@ -36,6 +36,10 @@ static i64 run(struct machine *m, i64 steps) {
       if (!*(u8 *)p[0]) next = program + now->argument;
     } else if (now->code == JUMP) {
       next = program + now->argument;
+    } else if (now->code == ENTER) {
+      *(i64 *)p[0] = next - program, next = program + now->argument;
+    } else if (now->code == RETURN) {
+      next = program + *(i64 *)p[0];
     } else if (now->code == LOG) {
       __builtin_memcpy((char *)p[1] + m->rows_logged++ * now->argument, p[0], now->argument);
     } else if (now->code == CALL) {

@@ -4,16 +4,16 @@ import enum
 import itertools
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..ir.lookups import rewrite_lookups
 from ..ir.program import Program
-from ..loops.allocation import ALIGNMENT, allocate
+from ..loops.allocation import ALIGNMENT, Callee, allocate
 from ..loops.arrays import Array, Buffer, round_up, row_major_array
 from ..loops.fuse import Fused, Group, fuse, loads
 from ..loops.lower import lower
-from ..loops.steps import Bundle, Callback, If, Kernel, Step, While, sequences
+from ..loops.steps import Bundle, Callback, Enter, If, Kernel, Step, While, sequences
 from ..loops.target import Target
 from ..runtime.interface import MAX_STEPS, CallSite
 from .layout import image_shapes, thin_parameters
@@ -27,6 +27,8 @@ class Opcode(enum.IntEnum):
     CALL = enum.auto()
     JUMP = enum.auto()
     JUMP_UNLESS = enum.auto()
+    ENTER = enum.auto()  # a subroutine
+    RETURN = enum.auto()
     LOG = enum.auto()
     STEP = enum.auto()  # the head of the main loop
 
@@ -60,14 +62,17 @@ class NativePlan:
         self._state_buffers = {array.buffer for array in self.state}
         # Results that go into parameters take no room here: the log's row fills their places.
         self.state[: len(program.overwritten)] = self.state[-1:] * len(program.overwritten)
+        entries = {s: None for part in sequences(steps) for s in part if isinstance(s, Enter)}
         self._fused = {
             id(part): join_strips(
                 target, fuse(part, self._state_buffers), with_sums=not target.fixes_rounding
             )
-            for part in sequences(steps)
+            for body in (steps, *(entry.body for entry in entries))
+            for part in sequences(body)
         }
         self._first_update = sys.maxsize
-        self._remembered: list[Buffer] = []
+        self._halves: tuple[range, range] = range(0), range(0)
+        self._sites: dict[Enter, dict[int, int]] = {entry: {} for entry in entries}  # their depths
         self._needed, self._users = set(self._state_buffers), Counter(self._state_buffers)
         for item in itertools.chain(*self._fused.values()):
             loaded = {array.buffer for array in _loads(item)}
@@ -83,9 +88,11 @@ class NativePlan:
         self._add_steps(main.body, 1)
         self._loops.append((head, self._add(Opcode.JUMP, head)))
         self._keep_state_whole(head)
+        stepping = range(head, len(self.instructions))
+        callees = [self._add_subroutine(entry) for entry in entries]
         self.has_parts = any(step.parts != 1 for step in self.instructions)
-        self.cold = set() if program.is_function else self._only_before(head)
-        self.offsets, self.workspace_bytes = self._allocate()
+        self.cold = set() if program.is_function else self._only_before(stepping, callees)
+        self.offsets, self.workspace_bytes = self._allocate(callees)
         last = self.state[-1].buffer
         self.state_bytes = round_up(self.offsets[last] + last.size * last.dtype.itemsize, 8)
 
@@ -108,10 +115,13 @@ class NativePlan:
                     self._add_work(kernel, depth)
                     self.strips.add(self.instructions[-1].argument)
                 continue
+            if isinstance(item, Enter):
+                self._sites[item][self._add(Opcode.ENTER, 0, [item.return_address])] = depth
+                continue
             test = self._add(Opcode.JUMP_UNLESS, 0, [item.flag])
             self._add_steps(item.body, depth + (isinstance(item, While) and item.is_inner))
             if isinstance(item, While) and not item.is_inner:
-                self._remembered = self._shared_by_the_halves(test + 1)
+                self._halves = self._proposal_and_evaluation(test + 1)
             jump = self._add(Opcode.JUMP, test)
             self.instructions[test].argument = jump + 1
             if isinstance(item, If):
@@ -135,32 +145,60 @@ class NativePlan:
             self.callbacks.append(step)
             self.torch_calls += [CallSite(step.node, depth)] if step.node else []
 
-    def _shared_by_the_halves(self, choice: int) -> list[Buffer]:
-        """What both the proposal and the evaluation touch may pass from one step to the next."""
-        restart = self.instructions[choice].argument
-        halves = (
-            self.instructions[choice:restart],
-            self.instructions[self.instructions[restart - 1].argument :],
-        )
-        first, second = ({a.buffer: None for step in half for a in step.arrays} for half in halves)
-        return [buffer for buffer in first if buffer in second and buffer.parameter is None]
+    def _add_subroutine(self, entry: Enter) -> Callee:
+        sites, first, known = self._sites[entry], len(self.instructions), len(self.torch_calls)
+        self._add_steps(entry.body, 0)
+        self._add(Opcode.RETURN, 0, [entry.return_address])
+        self.torch_calls[known:] = [
+            CallSite(node, outer + depth)
+            for outer in sites.values()
+            for node, depth in self.torch_calls[known:]
+        ]
+        may_pause = all(self.instructions[site].may_pause for site in sites)
+        for instruction in self.instructions[first:]:
+            instruction.may_pause = may_pause
+        for site in sites:
+            self.instructions[site].argument = first
+        return Callee(range(first, len(self.instructions)), list(sites))
 
-    def _only_before(self, head: int) -> set[int]:
+    def _proposal_and_evaluation(self, choice: int) -> tuple[range, range]:
+        restart = self.instructions[choice].argument
+        evaluation = self.instructions[restart - 1].argument
+        return range(choice, restart), range(evaluation, len(self.instructions))
+
+    def _only_before(self, stepping: range, callees: list[Callee]) -> set[int]:
         """The numbers of the kernels that no step runs."""
-        later = (step.argument for step in self.instructions[head:] if step.code is Opcode.KERNEL)
-        return set(self.kernels.values()).difference(later)
+        bodies = (body for body, sites in callees if any(site in stepping for site in sites))
+        later = (self.instructions[at] for at in itertools.chain(stepping, *bodies))
+        return set(self.kernels.values()) - {s.argument for s in later if s.code is Opcode.KERNEL}
 
     def _keep_state_whole(self, head: int) -> None:
         """So that Ctrl-C finds the last iterate, with its own cost and its row in the log."""
         for instruction in (self.instructions[head], *self.instructions[self._first_update + 1 :]):
             instruction.may_pause = False
 
-    def _allocate(self) -> tuple[dict[Buffer, int], int]:
+    def _allocate(self, callees: list[Callee]) -> tuple[dict[Buffer, int], int]:
         uses = [[array.buffer for array in step.arrays] for step in self.instructions]
+        for body, sites in callees:
+            others = itertools.chain(range(body.start), range(body.stop, len(uses)))
+            shared = _used_by_both(uses, body, others)
+            for site in sites:
+                uses[site] = shared
+        # What both the proposal and the evaluation touch may pass from one step to the next.
+        remembered = _used_by_both(uses, *self._halves)
         # The flag and the state come first, so that they are one stretch of the workspace.
-        lasting = [*(a.buffer for a in (self.flag, *self.state, self.log)), *self._remembered]
-        offsets, size = allocate(uses, self._loops, lasting)
+        lasting = [*(a.buffer for a in (self.flag, *self.state, self.log)), *remembered]
+        offsets, size = allocate(uses, self._loops, lasting, callees)
         return offsets, size + ALIGNMENT  # room to read one vector too many
+
+
+def _used_by_both(
+    uses: list[list[Buffer]], these: Iterable[int], those: Iterable[int]
+) -> list[Buffer]:
+    first, second = (
+        {b: None for at in positions for b in uses[at]} for positions in (these, those)
+    )
+    return [buffer for buffer in first if buffer in second and buffer.parameter is None]
 
 
 def _groups(item: Fused | Strip) -> list[Group]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..windows import compose
 from .program import Block, Node, Program, Value
 
 
@@ -11,7 +12,10 @@ def copy_program(program: Program, *, inline_routines: bool = False) -> Program:
 
 
 class Copier:
-    """A value that it has not been told of, and has not copied, stands for itself."""
+    """A value that it has not been told of, and has not copied, stands for itself.
+
+    It always inlines a subroutine.
+    """
 
     def __init__(self, *, inline_routines: bool = False) -> None:
         self._new: dict[Value, Value] = {}
@@ -28,18 +32,27 @@ class Copier:
         self._new.update(zip(block.parameters, arguments, strict=True))
         for node in block.nodes:
             inputs = [self._new.get(value, value) for value in node.inputs]
-            if node.op == "invoke" and self._inlines:
-                results = self.inline(node.attribute, inputs, into)
-                self._new.update(zip(node.outputs, results, strict=True))
-                continue
-            copy = replace(node, inputs=inputs, blocks=tuple(map(self.block, node.blocks)))
-            if node.op == "invoke":
-                if node.attribute not in self._routines:
-                    self._routines[node.attribute] = self.block(node.attribute)
-                copy.attribute = self._routines[node.attribute]
-            copy.outputs = self._declare(node.outputs, copy)
-            into.append(copy)
+            if node.op == "apply" or (node.op == "invoke" and self._inlines):
+                callee = node.attribute.block if node.op == "apply" else node.attribute
+                self._new.update(zip(node.outputs, self.inline(callee, inputs, into), strict=True))
+            elif node.op != "define":
+                into.append(self._node(node, inputs))
         return [self._new.get(value, value) for value in block.results]
+
+    def _node(self, node: Node, inputs: list[Value]) -> Node:
+        op, attribute = node.op, node.attribute
+        if op == "invoke":
+            if attribute not in self._routines:
+                self._routines[attribute] = self.block(attribute)
+            attribute = self._routines[attribute]
+        # An argument may be a view, and the passes expect a view of a view to be merged.
+        earlier = inputs[0].made_by("view") if op == "view" else None
+        if earlier and (window := compose(attribute, earlier.attribute)):
+            inputs, attribute = [*earlier.inputs], window
+        blocks = tuple(map(self.block, node.blocks))
+        copy = Node(op, inputs, [], attribute, blocks, node.effect, node.site, node.is_linear)
+        copy.outputs = self._declare(node.outputs, copy)
+        return copy
 
     def _declare(self, values: Sequence[Value], node: Node | None) -> list[Value]:
         for value in values:

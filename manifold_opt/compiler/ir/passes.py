@@ -19,11 +19,15 @@ def optimize(program: Program) -> Program:
     merge_assemblies(program.body)
     remove_dead_code(program.body)
     rewrite(program.body, join_rows)
-    hoist_invariants(program.body)
-    merge_common_subexpressions(program.body)
-    fold_coefficients(program.body)
-    remove_dead_code(program.body)
+    optimize_loops(program.body)
     return program
+
+
+def optimize_loops(body: Block) -> None:
+    hoist_invariants(body)
+    merge_common_subexpressions(body)
+    fold_coefficients(body)
+    remove_dead_code(body)
 
 
 def optimize_routine(routine: Block) -> None:
@@ -118,7 +122,7 @@ def hoist_invariants(body: Block) -> None:
     """Move each node out of the loops that do not change its inputs.
 
     This is what computes the part of a Hessian product that depends only on the point once per
-    outer step, and what depends only on the data once per solve.
+    outer step, and what depends only on the data once per solve. A subroutine counts as a loop.
     """
     depth: dict[Value, int] = {}
 
@@ -128,7 +132,7 @@ def hoist_invariants(body: Block) -> None:
         nodes, block.nodes = block.nodes, []
         for node in nodes:
             for inner in node.blocks:
-                loops = [*loop_depths, *[here + 1] * (node.op == "loop")]
+                loops = [*loop_depths, *[here + 1] * (node.op in ("loop", "define"))]
                 visit([*open_blocks, inner], [] if node.attribute is COSTLY else loops)
             target = here
             if not node.effect:

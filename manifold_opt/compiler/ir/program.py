@@ -18,6 +18,9 @@
 | call | its tensors | an `ExternalCall` of any torch function |
 | check | whether it failed, then its tensors | the `ExternalCall` that then raises |
 | invoke | a routine's arguments | the routine: a pure `Block` that uses nothing from outside |
+| define | | the `Subroutine`; one block, its body, which runs only when it is applied |
+| apply | its arguments | the `Subroutine`, whose results it gives |
+| product | its arguments, a vector | the `Subroutine`; `separate_products` replaces this node |
 | loop | the flag to go on, the state | what it `Evaluates`; one block gives a new flag and state |
 | branch | the condition | `COSTLY`, if no work may leave its arms; two blocks |
 
@@ -185,6 +188,14 @@ class Block:
                 yield from block.walk()
 
 
+class Subroutine(NamedTuple):
+    """A long evaluation, as subroutines.py describes it. Its block may have more of both counts."""
+
+    block: Block
+    arity: int
+    result_count: int  # the cost is the first
+
+
 @dataclass(eq=False)
 class Program:
     """An iteration. The last node of `body` is its main loop, which a back end can pause."""
@@ -211,6 +222,10 @@ class Program:
     @property
     def has_ranks(self) -> bool:
         return any(node.name == COLLECTIVE for node in self.body.walk())
+
+    @property
+    def subroutine(self) -> Subroutine | None:
+        return next((node.attribute for node in self.body.nodes if node.op == "define"), None)
 
     @property
     def main_loop(self) -> Node:

@@ -37,6 +37,10 @@ class Reuse(NamedTuple):
     is_accepted: Value
     twins: dict[Value, Value]  # what the proposal no longer computes, and what it reads instead
 
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.proposal, *self.evaluation, *self.verdict]
+
 
 def find_reuse(step: Block) -> Reuse | None:
     choices = list(_choices(step))

@@ -65,6 +65,8 @@ def share_products(program: Program) -> None:
     # The test of symmetry pays only for a matrix that all steps use.
     constant = {*body.parameters, *(value for node in body.nodes for value in node.outputs)}
     stepping = set(program.main_loop.blocks[0].walk())
+    for subroutine in {node.attribute for node in stepping if node.op == "apply"}:
+        stepping.update(subroutine.block.walk())
     data = {p.square.base for ps in found.values() for p in ps if p.node in stepping} & constant
     changes = [_share(b, [p for p in ps if p.square.base in data]) for b, ps in found.items()]
     if any(changes):

@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 from typing import TypeAlias
 
 from .arrays import Array, Buffer
-from .steps import If, Statement, Step, While, Work, may_raise
+from .steps import Enter, If, Statement, Step, While, Work, may_raise
 
 _MAX_STATEMENTS = 64  # the C compiler's time grows faster than the size of a function
 _MAX_DISTANCE = 24  # how far back to look for a group to join, which keeps fusion linear
@@ -60,7 +60,7 @@ class Group:
                 mine.setdefault(buffer, set()).update(arrays)
 
 
-Fused: TypeAlias = Group | While | If
+Fused: TypeAlias = Group | While | If | Enter
 
 
 def fuse(steps: Sequence[Step], state: Set[Buffer] = frozenset()) -> list[Fused]:

@@ -11,10 +11,11 @@ from ..ir.evaluate import evaluator
 from ..ir.indexing import read_only_where_written, scattered_again
 from ..ir.program import POINTWISE, PRIMITIVE_DTYPES, REDUCTIONS, Block, Node, Program, Value
 from ..ir.reuse import Reuse, find_reuse
+from ..ir.subroutines import overwritten_sites
 from ..windows import Window, compose, whole
 from .arrays import Array, Buffer, Literal
 from .schedule import Schedule, Scope
-from .steps import Callback, If, Step, While
+from .steps import Callback, Enter, If, Step, While
 from .templates import Template, layout_of
 
 
@@ -22,6 +23,16 @@ class Lowered(NamedTuple):
     steps: list[Step]  # the last is the main loop
     state: list[Array]
     is_remembered: Array | None  # to be cleared if the state is changed from outside
+
+
+class _Instance(NamedTuple):
+    """A subroutine with memory of its own."""
+
+    entry: Enter
+    parameters: list[Array]
+    results: list[Array | Literal]
+    own: list[Array]  # those of the results that each run overwrites
+    scope: Scope
 
 
 def lower(program: Program, schedule: Schedule) -> Lowered:
@@ -33,10 +44,12 @@ def lower(program: Program, schedule: Schedule) -> Lowered:
     lowering = _Lowering(schedule, parameters)
     schedule.expendable = scattered_again(program.body)
     schedule.unfilled = read_only_where_written(program.body)
+    reuse = find_reuse(program.main_loop.blocks[0])
+    lowering.overwritten_sites = overwritten_sites(program, reuse)
     lowering.nodes(program.body.nodes[:-1])
     if program.overwritten:
         return Lowered(schedule.top.steps, lowering.overwrite(program), None)
-    state, is_remembered = lowering.main_loop(program.main_loop)
+    state, is_remembered = lowering.main_loop(program.main_loop, reuse)
     return Lowered(schedule.top.steps, state, is_remembered)
 
 
@@ -52,6 +65,8 @@ class _Lowering:
     def __init__(self, schedule: Schedule, where: dict[Value, Array | Literal]) -> None:
         self.schedule, self._where = schedule, where
         self._templates: dict[Hashable, Template] = {}
+        self._instances: dict[Hashable, _Instance] = {}
+        self.overwritten_sites: dict[Node, bool] = {}
 
     def array(self, value: Value) -> Array:
         return self.schedule.in_memory(self._where[value], value.shape)
@@ -72,6 +87,10 @@ class _Lowering:
             return [self._view(self._where[node.inputs[0]], node.attribute)]
         if node.op == "invoke":
             return self._invoke(node.attribute, [self._where[value] for value in node.inputs])
+        if node.op == "define":
+            return []
+        if node.op == "apply":
+            return self._apply(node)
         if node.op == "loop":
             return self._loop(node)
         if node.op == "branch":
@@ -100,6 +119,41 @@ class _Lowering:
         if key not in self._templates:
             self._templates[key] = Template(self.schedule, routine, inputs, _lower_routine)
         return self._templates[key].invoke(self.schedule, inputs)
+
+    def _apply(self, node: Node) -> list[Array | Literal]:
+        """The results stay where the subroutine leaves them, unless another site would follow.
+
+        Then the cost and the gradient are copied. Residuals are too many for that, so a site that
+        needs them gets an instance of its own.
+        """
+        schedule, (block, _, count) = self.schedule, node.attribute
+        is_apart = self.overwritten_sites.get(node, False)
+        if (key := node if is_apart else block) not in self._instances:
+            self._instances[key] = self._instance(block)
+        entry, parameters, results, own, scope = self._instances[key]
+        self._assign(parameters, node.inputs)
+        schedule.add(entry)
+        if is_apart or node not in self.overwritten_sites:
+            schedule.adopt(own, scope)
+            return results
+        copies = self._new_arrays(node.outputs[:count])
+        # In a scope of its own, so that the next site finds no stale copy in another layout.
+        with schedule.inside(Scope(schedule.scope.loop_depth, schedule.scope.steps)):
+            schedule.adopt(own, scope)
+            for result, copy in zip(results, copies, strict=False):
+                schedule.copy(result, copy)
+        return [*copies, *results[count:]]
+
+    def _instance(self, block: Block) -> _Instance:
+        schedule, scope = self.schedule, Scope(1)  # as in a loop, so that data are copied outside
+        with schedule.inside(scope):
+            entry = Enter(schedule.allocate((), torch.int64), scope.steps)
+            parameters = self._new_arrays(block.parameters)
+            self._where.update(zip(block.parameters, parameters, strict=True))
+            self.nodes(block.nodes)
+        results = [self._where[value] for value in block.results]
+        own = [r for r in results if isinstance(r, Array) and schedule.home.get(r.buffer) is scope]
+        return _Instance(entry, parameters, results, own, scope)
 
     def _operands(self, node: Node) -> list[Array | Value]:
         return [self.array(v) if self._is_array(v) else v for v in node.inputs]
@@ -163,8 +217,8 @@ class _Lowering:
         self.schedule.add(While(flag, []))
         return state
 
-    def main_loop(self, node: Node) -> tuple[list[Array], Array | None]:
-        if (reuse := find_reuse(node.blocks[0])) is None:
+    def main_loop(self, node: Node, reuse: Reuse | None) -> tuple[list[Array], Array | None]:
+        if reuse is None:
             return self._loop(node), None
         is_remembered = self.schedule.allocate((), torch.bool)
         self.schedule.copy(Literal(False, torch.bool), is_remembered)

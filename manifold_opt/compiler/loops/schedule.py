@@ -15,7 +15,7 @@ from ..ir.program import PRIMITIVE_DTYPES, Block, Node, Value
 from ..windows import Shape, Window, compose
 from .arrays import Array, Buffer, Literal, row_major_array
 from .fuse import Group
-from .steps import Callback, If, Step, While, Work
+from .steps import Callback, Enter, If, Step, While, Work
 from .target import Target
 
 
@@ -102,9 +102,16 @@ class Schedule(abc.ABC):
         yield scope.steps
         self.scope = outer
 
+    def adopt(self, arrays: Sequence[Array], made_in: Scope) -> None:
+        """From here on these count as this scope's, and so do the copies that `made_in` has."""
+        self.home.update((array.buffer, self.scope) for array in arrays)
+        for source, layout, copy in made_in.copies:
+            self.scope.derived[source, layout] = copy
+            self.home[copy.buffer] = self.scope
+
     def add(self, step: Step) -> None:
         self.scope.steps.append(step)
-        if isinstance(step, (While, If, Callback)):
+        if isinstance(step, (While, If, Enter, Callback)):
             self.scope.stretch = object()
 
     def allocate_row_major(self, shape: Shape, dtype: torch.dtype) -> Array:

@@ -145,8 +145,16 @@ class If:
     otherwise: list["Step"]
 
 
+@dataclass(eq=False, slots=True)
+class Enter:
+    """Runs a subroutine, and returns. All its sites have this one step."""
+
+    return_address: Array
+    body: list["Step"]
+
+
 Work: TypeAlias = Statement | Transposition | Kernel | Callback | Bundle
-Step: TypeAlias = Work | While | If
+Step: TypeAlias = Work | While | If | Enter
 
 
 def may_raise(step: Work | None) -> bool:
@@ -154,7 +162,7 @@ def may_raise(step: Work | None) -> bool:
 
 
 def sequences(steps: list[Step]) -> Iterator[list[Step]]:
-    """`steps`, and every list of steps inside it."""
+    """`steps`, and every list of steps inside it, but for the bodies of subroutines."""
     yield steps
     for step in steps:
         if isinstance(step, (While, If)):

@@ -9,6 +9,7 @@ from ...helpers.diagnostics import Diagnostic
 from ..ir import draws
 from ..ir.factorizations import is_for_jacobi
 from ..ir.program import Node, Operand, Program
+from ..ir.subroutines import inlined
 from ..trace.reads import INDEXING
 from ..trace.tape import COLLECTIVE
 
@@ -55,7 +56,7 @@ def audit(program: Program, *, has_kernels: bool = True) -> dict[Node, Diagnosti
 
     Without `has_kernels` every op is torch's own, and none is generated.
     """
-    inside = list(program.main_loop.blocks[0].walk())
+    inside = list(inlined(program).main_loop.blocks[0].walk())
     made_inside = {value for node in inside for value in node.outputs}
     found = {}
     for node in inside:

@@ -1,5 +1,6 @@
 """From tapes to a program."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +10,17 @@ from ..ir.builder import Builder
 from ..ir.chunks import map_in_chunks
 from ..ir.copying import Copier
 from ..ir.passes import optimize_routine
-from ..ir.program import COSTLY, Block, Evaluates, ExternalCall, Node, Operand, Program, Value
+from ..ir.program import (
+    COSTLY,
+    Block,
+    Evaluates,
+    ExternalCall,
+    Node,
+    Operand,
+    Program,
+    Subroutine,
+    Value,
+)
 from ..ir.samples import stack_by_samples
 from ..ir.term import Term
 from ..trace.iteration import RecordedIteration
@@ -28,29 +39,36 @@ from ..trace.tape import (
 )
 from .frame import Frame, memory_type, value_type
 from .operations import Numbers, Operations
-from .outline import Outliner, Segment
+from .outline import Outliner, Segment, all_reads
 from .routines import Routines
+from .sites import Sites, shared_sites
+
+_NOTHING = Tape((), (), ())
 
 
-def translate(iteration: RecordedIteration, functions: Recorder) -> Program:
+def translate(
+    iteration: RecordedIteration, functions: Recorder, *, with_subroutine: bool = False
+) -> Program:
     """`functions` recorded the tapes that the iteration calls.
 
     The program's parameters are the iteration's inputs, those functions' numbers as one vector,
     their captured tensors, and the iteration's own. A tensor enters as the memory that it spans.
-    What repeats in a long tape becomes a routine.
+    What repeats in a long tape becomes a routine. `with_subroutine` lets all sites of a long
+    evaluation share it, and the program then needs `separate_products`.
     """
-    return _Translation(iteration, functions).program
+    sites = shared_sites(iteration.tape) if with_subroutine else None
+    return _Translation(iteration, functions, sites).program
 
 
 class _Translation:
-    def __init__(self, iteration: RecordedIteration, functions: Recorder) -> None:
+    def __init__(
+        self, iteration: RecordedIteration, functions: Recorder, sites: Sites | None
+    ) -> None:
         self._in_function = False
         self._evaluates: Evaluates | None = None  # of the loop that is being translated
         self._outliner = Outliner()
         inputs = {place.slot: memory_type(place) for place in iteration.tape.inputs}
-        main_loop = iteration.tape.entries[-1]
-        assert isinstance(main_loop, Loop)
-        home = numbers_device(main_loop.outputs[iteration.log_row].device)
+        home = numbers_device(iteration.device)
         numbers = Value((len(functions.numbers),), torch.float64, home)
         self._captured, constants = (
             {place.slot: memory_type(place) for place in recorder.memory.captured_places}
@@ -62,6 +80,7 @@ class _Translation:
         self._solvers = Operations(self._builder, Numbers(iteration.recorder.numbers))
         self._users = Operations(self._builder, Numbers(functions.numbers, numbers))
         self._routines = Routines(self._users)
+        self._sites = self._define(sites) if sites else {}
         self._play(iteration.tape, Frame(self._builder, inputs | constants))
         self.program = Program(
             body,
@@ -71,6 +90,30 @@ class _Translation:
             iteration.recorder.memory.captured,
             self._users.numbers.baked,
         )
+
+    def _define(self, sites: Sites) -> dict[int, Subroutine]:
+        """The evaluation and then the product, in one block. Gives that for the id of each site."""
+        builder, evaluation, product = self._builder, sites.evaluation, sites.product or _NOTHING
+        inputs, arity = (*evaluation.inputs, *product.inputs), len(evaluation.inputs)
+        block, frame = Block(list(map(value_type, inputs))), Frame(builder, dict(self._captured))
+        later = self._outliner(product)
+        reads = (e.inputs if isinstance(e, Segment) else all_reads(e) for e in later)
+        kept = itertools.chain(evaluation.outputs, product.outputs, *reads)
+        self._in_function = True
+        with builder.inside(block):
+            for place, value in zip(inputs, block.parameters, strict=True):
+                frame.define(place, value)
+            self._entries(self._outliner(evaluation._replace(outputs=tuple(kept))), frame)
+            block.results, first = list(map(frame.read, evaluation.outputs)), len(block.nodes)
+            self._entries(later, frame)
+            block.results += map(frame.read, product.outputs)
+        self._in_function, builder.site = False, None
+        _mark_linear(block.nodes, block.parameters[arity:])
+        for node in block.nodes[first:]:
+            node.is_linear |= node.effect  # so that an evaluation never runs the product's checks
+        subroutine = Subroutine(block, arity, len(evaluation.outputs))
+        builder.add(Node("define", [], [], subroutine, (block,), effect=True))
+        return dict.fromkeys(sites.ids, subroutine)
 
     def _play(self, tape: Tape, frame: Frame, arguments: Sequence[Value] = ()) -> list[Value]:
         for place, value in zip(tape.inputs, arguments, strict=False):
@@ -168,12 +211,21 @@ class _Translation:
             self._builder.site = None
             node = Node("call", arguments, outputs, call, effect=name == COLLECTIVE)
             return self._builder.add(node)
+        if subroutine := self._sites.get(id(entry)):
+            op = "product" if entry.linear_inputs else "apply"
+            outputs, effect = list(map(value_type, entry.outputs)), _draws(subroutine.block)
+            return self._builder.add(Node(op, arguments, outputs, subroutine, effect=effect))
         self._in_function, first = True, len(self._builder.block.nodes)
         results = self._play(function, Frame(self._builder, dict(self._captured)), arguments)
         self._in_function = False
         if entry.linear_inputs:
             _mark_linear(self._builder.block.nodes[first:], arguments[-entry.linear_inputs :])
         return results
+
+
+def _draws(block: Block) -> bool:
+    """Any other effect is a check, which need not be repeated at the same point."""
+    return any(node.effect and node.outputs and not node.blocks for node in block.walk())
 
 
 def _greater(a: Evaluates | None, b: Evaluates | None) -> Evaluates | None:
