@@ -249,10 +249,13 @@ class RandomCost:
         base = self.draw.uniform(-1, 1, *allocated(tuple(shape)))
         return self.capture(view(base, tuple(shape)))
 
+    def value(self, x):
+        return self._run([*self._lines, self._ending], x)["cost"]
+
     def derivatives(self, x, v):
         """The value, the gradient and the Hessian's product with `v`."""
         x = x.detach().requires_grad_()
-        value = self._run([*self._lines, self._ending], x)["cost"]
+        value = self.value(x)
         gradient = pull_back([value], [torch.ones_like(value)], [x], True)
         return value.detach(), gradient[0].detach(), pull_back(gradient, [v], [x], False)[0]
 

@@ -22,13 +22,18 @@ class _LinearTerm(NamedTuple):
 
 def fold_coefficients(body: Block) -> None:
     """Invariants must have been hoisted. What this leaves unused is dead code."""
-    uses = body.uses()
-    for block in body.blocks():
+    blocks = [block for block in body.blocks() if any(map(_is_linear_loop, block.nodes))]
+    uses = body.uses() if blocks else Counter()
+    for block in blocks:
         builder, nodes, block.nodes = Builder(block), block.nodes, []
         for node in nodes:
-            if node.op == "loop" and any(inner.is_linear for inner in node.blocks[0].nodes):
+            if _is_linear_loop(node):
                 _Folding(builder, node.blocks[0], uses).run()
             block.nodes.append(node)
+
+
+def _is_linear_loop(node: Node) -> bool:
+    return node.op == "loop" and any(inner.is_linear for inner in node.blocks[0].nodes)
 
 
 class _Folding:

@@ -1,6 +1,5 @@
 """Optimisations of a program. Each changes it in place."""
 
-from collections import ChainMap
 from collections.abc import Callable, Hashable, Sequence
 
 from .builder import Builder, constant_of
@@ -45,7 +44,8 @@ def rewrite(body: Block, rule: Callable[[Builder, Node], Sequence[Value] | None]
     def visit(block: Block) -> None:
         builder, nodes, block.nodes = Builder(block), block.nodes, []
         for node in nodes:
-            node.inputs = [replaced.get(value, value) for value in node.inputs]
+            if not replaced.keys().isdisjoint(node.inputs):
+                node.inputs = [replaced.get(value, value) for value in node.inputs]
             for inner in node.blocks:
                 visit(inner)
             builder.site = node.site
@@ -53,7 +53,8 @@ def rewrite(body: Block, rule: Callable[[Builder, Node], Sequence[Value] | None]
                 block.nodes.append(node)
             else:
                 replaced.update(zip(node.outputs, results, strict=True))
-            node.effect |= any(inner.effect for b in node.blocks for inner in b.nodes)
+            if node.blocks:
+                node.effect |= any(inner.effect for b in node.blocks for inner in b.nodes)
         block.results = [replaced.get(value, value) for value in block.results]
 
     visit(body)
@@ -82,7 +83,7 @@ def _remove_dead_state(loop: Node, live: set[Value]) -> None:
         needed = {body.results[0], *(body.results[1 + position] for position in kept)}
         for node in reversed(body.nodes):
             if node.effect or not needed.isdisjoint(node.outputs):
-                needed |= node.uses()
+                needed.update(node.reads)
         read = {position for position, value in enumerate(body.parameters) if value in needed}
         if read <= kept:
             break
@@ -98,14 +99,20 @@ def _remove_dead_state(loop: Node, live: set[Value]) -> None:
 
 def merge_common_subexpressions(body: Block) -> None:
     replacement: dict[Value, Value] = {}
+    seen: dict[Hashable, Node] = {}  # the nodes of all open blocks
 
-    def visit(block: Block, seen: ChainMap[Hashable, Node]) -> None:
-        kept = []
+    def visit(block: Block, costly: Block | None) -> None:
+        kept, known = [], len(seen)
         for node in block.nodes:
-            node.inputs = [replacement.get(value, value) for value in node.inputs]
+            if not replacement.keys().isdisjoint(node.inputs):
+                node.inputs = [replacement.get(value, value) for value in node.inputs]
             for inner in node.blocks:
-                visit(inner, seen.new_child())
-            twin = node if node.effect else seen.setdefault(node.identity(), node)
+                visit(inner, inner if node.attribute is COSTLY else costly)
+            twin = node
+            if not node.effect:
+                # A rare branch repeats a subroutine, so that no residuals must be kept for it.
+                key = (node.identity(), costly) if node.op == "apply" else node.identity()
+                twin = seen.setdefault(key, node)
             if twin is node:
                 kept.append(node)
             else:
@@ -114,8 +121,10 @@ def merge_common_subexpressions(body: Block) -> None:
                     twin.site = None
         block.nodes = kept
         block.results = [replacement.get(value, value) for value in block.results]
+        while len(seen) > known:
+            seen.popitem()
 
-    visit(body, ChainMap())
+    visit(body, None)
 
 
 def hoist_invariants(body: Block) -> None:
@@ -135,13 +144,15 @@ def hoist_invariants(body: Block) -> None:
                 loops = [*loop_depths, *[here + 1] * (node.op in ("loop", "define"))]
                 visit([*open_blocks, inner], [] if node.attribute is COSTLY else loops)
             target = here
-            if not node.effect:
-                used = node.uses() if node.blocks else node.inputs
-                needed = max((depth[value] for value in used if depth[value] <= here), default=0)
-                # To just outside a loop, and so never out of a branch for no gain.
-                target = next((loop - 1 for loop in loop_depths if loop > needed), here)
+            if loop_depths and not node.effect:
+                depths = set(map(depth.__getitem__, node.reads))
+                if here not in depths:
+                    # To just outside a loop, and so never out of a branch for no gain.
+                    needed = max((each for each in depths if each < here), default=0)
+                    target = next((loop - 1 for loop in loop_depths if loop > needed), here)
             open_blocks[target].nodes.append(node)
-            depth.update(dict.fromkeys(node.outputs, target))
+            for value in node.outputs:
+                depth[value] = target
 
     visit([body], [])
 

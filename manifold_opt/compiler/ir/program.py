@@ -31,7 +31,7 @@ import enum
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -137,8 +137,13 @@ class Node:
         """Every value that it reads, those that its blocks read included."""
         used = set(self.inputs)
         for block in self.blocks:
-            used.update(block.results, *(node.uses() for node in block.nodes))
+            used.update(block.results, *(node.reads for node in block.nodes))
         return used
+
+    @property
+    def reads(self) -> Collection[Value]:
+        """As `uses`, but most nodes need no new set."""
+        return self.uses() if self.blocks else self.inputs
 
     def identity(self, renamed: dict[Value, Value] | None = None) -> Hashable:
         """Equal for pure nodes that compute the same."""
@@ -173,11 +178,13 @@ class Block:
 
     def blocks(self) -> list["Block"]:
         """Itself, and every block inside it."""
-        return [self, *(inner for node in self.walk() for inner in node.blocks)]
+        inner = [block for node in self.nodes if node.blocks for block in node.blocks]
+        return [self, *(each for block in inner for each in block.blocks())]
 
     def uses(self) -> Counter[Value]:
-        uses = Counter(value for node in self.walk() for value in node.inputs)
-        uses.update(value for block in self.blocks() for value in block.results)
+        uses = Counter[Value]()
+        for block in self.blocks():
+            uses.update(itertools.chain(block.results, *[node.inputs for node in block.nodes]))
         return uses
 
     def walk(self) -> Iterator[Node]:

@@ -102,7 +102,7 @@ def _base(value: Value) -> Value:
 def _dependants(nodes: list[Node], sources: set[Value]) -> set[Value]:
     found: set[Value] = set()
     for node in nodes:
-        if any(value in sources or value in found for value in node.uses()):
+        if not (sources.isdisjoint(reads := node.reads) and found.isdisjoint(reads)):
             found.update(node.outputs)
     return found
 

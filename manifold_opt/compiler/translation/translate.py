@@ -236,6 +236,6 @@ def _mark_linear(nodes: Sequence[Node], sources: Sequence[Value]) -> None:
     # The builder sees through views, and so may use what a source is a view of.
     reached = {*sources, *(view.inputs[0] for v in sources if (view := v.made_by("view")))}
     for node in nodes:
-        if not reached.isdisjoint(node.uses() if node.blocks else node.inputs):
+        if not reached.isdisjoint(node.reads):
             node.is_linear = True
             reached.update(node.outputs)
