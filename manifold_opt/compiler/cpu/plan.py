@@ -5,7 +5,7 @@ import itertools
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..ir.lookups import rewrite_lookups
 from ..ir.program import Program
@@ -90,6 +90,9 @@ class NativePlan:
         self._keep_state_whole(head)
         stepping = range(head, len(self.instructions))
         callees = [self._add_subroutine(entry) for entry in entries]
+        callees += [copy for each in callees if (copy := self._copy_for_start(each, stepping))]
+        for callee in callees:
+            self._link(callee)
         self.has_parts = any(step.parts != 1 for step in self.instructions)
         self.cold = set() if program.is_function else self._only_before(stepping, callees)
         self.offsets, self.workspace_bytes = self._allocate(callees)
@@ -154,12 +157,47 @@ class NativePlan:
             for outer in sites.values()
             for node, depth in self.torch_calls[known:]
         ]
-        may_pause = all(self.instructions[site].may_pause for site in sites)
-        for instruction in self.instructions[first:]:
-            instruction.may_pause = may_pause
-        for site in sites:
-            self.instructions[site].argument = first
         return Callee(range(first, len(self.instructions)), list(sites))
+
+    def _copy_for_start(self, callee: Callee, stepping: range) -> Callee | None:
+        """Takes over the sites before the main loop, if only the steps read the residuals.
+
+        It runs the same kernels on buffers of its own, which are soon free and so stay in cache.
+        """
+        (body, sites), first = callee, len(self.instructions)
+        early = [site for site in sites if site not in stepping]
+        own = self._buffers(body) - self._buffers(range(stepping.start))
+        if not early or early == sites or own.isdisjoint(self._buffers(stepping)):
+            return None
+        fresh = {buffer: Buffer(buffer.size, buffer.dtype) for buffer in own}
+
+        def move(array: Array) -> Array:
+            return Array(fresh[array.buffer], array.window) if array.buffer in fresh else array
+
+        shift = first - body.start
+        for step in self.instructions[body.start : body.stop]:
+            argument = step.argument + shift * (step.code in (Opcode.JUMP, Opcode.JUMP_UNLESS))
+            if step.code is Opcode.CALL:
+                argument = len(self.callbacks)
+                self.callbacks.append(self.callbacks[step.argument].moved(move))
+            arrays = list(map(move, step.arrays))
+            self.instructions.append(replace(step, argument=argument, arrays=arrays))
+        self._loops += [(head + shift, end + shift) for head, end in self._loops if head in body]
+        del sites[: len(early)]
+        return Callee(range(first, len(self.instructions)), early)
+
+    def _buffers(self, positions: range) -> set[Buffer]:
+        """Those in the workspace."""
+        buffers = {array.buffer for at in positions for array in self.instructions[at].arrays}
+        return {buffer for buffer in buffers if buffer.parameter is None}
+
+    def _link(self, callee: Callee) -> None:
+        sites = [self.instructions[site] for site in callee.sites]
+        for site in sites:
+            site.argument = callee.body.start
+        if not all(site.may_pause for site in sites):
+            for position in callee.body:
+                self.instructions[position].may_pause = False
 
     def _proposal_and_evaluation(self, choice: int) -> tuple[range, range]:
         restart = self.instructions[choice].argument

@@ -117,8 +117,11 @@ class Callback:
                 objects[output] = result
 
     def moved(self, move: Callable[[Array], Array]) -> "Callback":
-        inputs, outputs = ([*map(move, arrays)] for arrays in (self.reads, self.writes))
-        return Callback(self.node, self.function, [*inputs], [*outputs], self.takes_outputs)
+        inputs, outputs = (
+            [move(each) if isinstance(each, Array) else each for each in side]
+            for side in (self.inputs, self.outputs)
+        )
+        return Callback(self.node, self.function, inputs, outputs, self.takes_outputs)
 
 
 @dataclass(eq=False, slots=True)
