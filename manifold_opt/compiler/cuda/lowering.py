@@ -182,7 +182,7 @@ def printed(
         if isinstance(item, Group):
             needed.update(array.buffer for array in loads(item))
             needed.update(buffer for buffer in item.writes if buffer.parameter is not None)
-        else:
+        elif isinstance(item, (While, If)):
             needed.add(item.flag.buffer)
 
     def print_item(item: Fused) -> Sequence[Step]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..loops.arrays import Array, Buffer
-from ..loops.steps import Bundle, If, Kernel, Statement, Step, While
+from ..loops.steps import Bundle, Enter, If, Kernel, Statement, Step, While
 from ..loops.target import Target
 
 VISIBLE = -1
@@ -44,7 +44,7 @@ def accesses(step: Step) -> Iterator[Access]:
         marked = [(a, False) for a in step.reads] + [(a, True) for a in step.writes]
         yield from (Access(*pair, owners) for pair, owners in zip(marked, step.owners, strict=True))
     else:
-        assert not isinstance(step, Statement)
+        assert not isinstance(step, (Statement, Enter))
         yield from (Access(array, False) for array in step.reads)
         yield from (Access(array, True) for array in step.writes)
     for inner in steps_inside(step):
