@@ -172,8 +172,10 @@ class _Translation:
 
     def _block(self, tape: Tape, frame: Frame) -> Block:
         block = Block(list(map(value_type, tape.inputs)))
+        sites, self._sites = self._sites, {}  # since its user must see every op
         with self._builder.inside(block):
             block.results = self._play(tape, frame, block.parameters)
+        self._sites = sites
         optimize_routine(block)
         return block
 
