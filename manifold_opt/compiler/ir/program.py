@@ -18,6 +18,9 @@
 | call | its tensors | an `ExternalCall` of any torch function |
 | check | whether it failed, then its tensors | the `ExternalCall` that then raises |
 | invoke | a routine's arguments | the routine: a pure `Block` that uses nothing from outside |
+| define | | the `Subroutine`; one block, its body, which runs only when it is applied |
+| apply | its arguments | the `Subroutine`, whose results it gives |
+| product | its arguments, a vector | the `Subroutine`; `separate_products` replaces this node |
 | loop | the flag to go on, the state | what it `Evaluates`; one block gives a new flag and state |
 | branch | the condition | `COSTLY`, if no work may leave its arms; two blocks |
 
@@ -28,7 +31,7 @@ import enum
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -134,8 +137,13 @@ class Node:
         """Every value that it reads, those that its blocks read included."""
         used = set(self.inputs)
         for block in self.blocks:
-            used.update(block.results, *(node.uses() for node in block.nodes))
+            used.update(block.results, *(node.reads for node in block.nodes))
         return used
+
+    @property
+    def reads(self) -> Collection[Value]:
+        """As `uses`, but most nodes need no new set."""
+        return self.uses() if self.blocks else self.inputs
 
     def identity(self, renamed: dict[Value, Value] | None = None) -> Hashable:
         """Equal for pure nodes that compute the same."""
@@ -170,11 +178,13 @@ class Block:
 
     def blocks(self) -> list["Block"]:
         """Itself, and every block inside it."""
-        return [self, *(inner for node in self.walk() for inner in node.blocks)]
+        inner = [block for node in self.nodes if node.blocks for block in node.blocks]
+        return [self, *(each for block in inner for each in block.blocks())]
 
     def uses(self) -> Counter[Value]:
-        uses = Counter(value for node in self.walk() for value in node.inputs)
-        uses.update(value for block in self.blocks() for value in block.results)
+        uses = Counter[Value]()
+        for block in self.blocks():
+            uses.update(itertools.chain(block.results, *[node.inputs for node in block.nodes]))
         return uses
 
     def walk(self) -> Iterator[Node]:
@@ -183,6 +193,14 @@ class Block:
             yield node
             for block in node.blocks:
                 yield from block.walk()
+
+
+class Subroutine(NamedTuple):
+    """A long evaluation, as subroutines.py describes it. Its block may have more of both counts."""
+
+    block: Block
+    arity: int
+    result_count: int  # the cost is the first
 
 
 @dataclass(eq=False)
@@ -211,6 +229,10 @@ class Program:
     @property
     def has_ranks(self) -> bool:
         return any(node.name == COLLECTIVE for node in self.body.walk())
+
+    @property
+    def subroutine(self) -> Subroutine | None:
+        return next((node.attribute for node in self.body.nodes if node.op == "define"), None)
 
     @property
     def main_loop(self) -> Node:

@@ -37,6 +37,10 @@ class Reuse(NamedTuple):
     is_accepted: Value
     twins: dict[Value, Value]  # what the proposal no longer computes, and what it reads instead
 
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.proposal, *self.evaluation, *self.verdict]
+
 
 def find_reuse(step: Block) -> Reuse | None:
     choices = list(_choices(step))
@@ -98,7 +102,7 @@ def _base(value: Value) -> Value:
 def _dependants(nodes: list[Node], sources: set[Value]) -> set[Value]:
     found: set[Value] = set()
     for node in nodes:
-        if any(value in sources or value in found for value in node.uses()):
+        if not (sources.isdisjoint(reads := node.reads) and found.isdisjoint(reads)):
             found.update(node.outputs)
     return found
 

@@ -117,8 +117,11 @@ class Callback:
                 objects[output] = result
 
     def moved(self, move: Callable[[Array], Array]) -> "Callback":
-        inputs, outputs = ([*map(move, arrays)] for arrays in (self.reads, self.writes))
-        return Callback(self.node, self.function, [*inputs], [*outputs], self.takes_outputs)
+        inputs, outputs = (
+            [move(each) if isinstance(each, Array) else each for each in side]
+            for side in (self.inputs, self.outputs)
+        )
+        return Callback(self.node, self.function, inputs, outputs, self.takes_outputs)
 
 
 @dataclass(eq=False, slots=True)
@@ -145,8 +148,16 @@ class If:
     otherwise: list["Step"]
 
 
+@dataclass(eq=False, slots=True)
+class Enter:
+    """Runs a subroutine, and returns. All its sites have this one step."""
+
+    return_address: Array
+    body: list["Step"]
+
+
 Work: TypeAlias = Statement | Transposition | Kernel | Callback | Bundle
-Step: TypeAlias = Work | While | If
+Step: TypeAlias = Work | While | If | Enter
 
 
 def may_raise(step: Work | None) -> bool:
@@ -154,7 +165,7 @@ def may_raise(step: Work | None) -> bool:
 
 
 def sequences(steps: list[Step]) -> Iterator[list[Step]]:
-    """`steps`, and every list of steps inside it."""
+    """`steps`, and every list of steps inside it, but for the bodies of subroutines."""
     yield steps
     for step in steps:
         if isinstance(step, (While, If)):
