@@ -26,6 +26,7 @@ from .torch_private import (
     graph_leaves,
     has_custom_backward,
     has_reentrant_checkpoint,
+    has_saved_tensor_hooks,
     hooks_of,
     inside_a_transform,
     leaves_used_before,
@@ -40,9 +41,10 @@ from .trace.dependence import Dependence, NotSparse, Pattern
 from .trace.draws import SameDraws, default_generators, drawing_row_by_row
 from .trace.enclosing import outside_any_recording
 from .trace.fingerprint import Captures, Fingerprint, fingerprint, layout_of
+from .trace.formulas import derives_as_eager
 from .trace.inference import CopyingInference, is_about_inference
 from .trace.iteration import RecordedFunction
-from .trace.reads import HeldReads, ReadWatcher
+from .trace.reads import LEAVING_TORCH, HeldReads, ReadWatcher, tensors_that_decide_shapes
 from .trace.recorder import Recorder, RecordingTooLong, active_recorder, as_when_recorded
 from .trace.recurrences import PlainRecurrences
 from .trace.scan import ABRIDGED_LENGTH, abridged_scans, scan
@@ -54,6 +56,7 @@ __all__ = [
     "ABRIDGED_LENGTH",
     "BACKENDS",
     "COLLECTIVE",
+    "LEAVING_TORCH",
     "MAX_STEPS",
     "PYTHON",
     "SPARSE_ANALYSIS",
@@ -109,11 +112,13 @@ __all__ = [
     "count_of_writes",
     "counters",
     "default_generators",
+    "derives_as_eager",
     "drawing_row_by_row",
     "fingerprint",
     "graph_leaves",
     "has_custom_backward",
     "has_reentrant_checkpoint",
+    "has_saved_tensor_hooks",
     "hooks_of",
     "inside_a_transform",
     "is_about_inference",
@@ -129,6 +134,7 @@ __all__ = [
     "scan",
     "split_at_gathers",
     "tensor_tables",
+    "tensors_that_decide_shapes",
     "this_cpu",
     "uncoalesced",
 ]

@@ -211,6 +211,12 @@ def has_reentrant_checkpoint(output: Tensor) -> bool:
     return any("Checkpoint" in node.name() for node in _autograd_nodes(output))
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether hooks would pack what an op now saves for its derivative, as in checkpointing."""
+    autograd: Any = torch._C._autograd
+    return autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def graph_leaves(output: Tensor) -> list[Tensor]:
     """The leaves that `output.backward()` would give a gradient."""
     return [node.variable for node in _autograd_nodes(output) if hasattr(node, "variable")]

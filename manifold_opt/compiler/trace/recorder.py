@@ -83,6 +83,8 @@ class Recorder:
         self._ops_left: float = 0
         self.random_draw: Diagnostic | None = None
         self.draws = Draws()
+        self.operators: set[Operator] = set()  # all that are on its tapes
+        self.function_names: set[str] = set()  # of all functions of torch that the code has called
         self.entries: list[Entry] = []
         self._progress = RecordingProgress()
         self._active = False
@@ -349,6 +351,7 @@ class Recorder:
         site, hint = len(self.lines), current_hint.get()
         self.entries.append(Operation(operator, coded_args, coded_kwargs, outputs, site, hint))
         self.lines.append(self._line())
+        self.operators.add(operator)
         if len(self.lines) % OPS_PER_UPDATE == 0:
             self._progress.update(self.lines)
         self._ops_left -= torch_private.running_autograd_node() is None
@@ -462,6 +465,7 @@ class Recorder:
         """Makes one call of torch. Integers that it gives to no op, nor returns, it read in C++."""
         if not self._active:
             return call()
+        self.function_names.add(name)
         tensors = [t for t in map(torch_private.unwrap, tensors) if torch_private.is_plain(t)]
         integers = [tensor for tensor in tensors if is_integer(tensor) and tensor.numel()]
         self._used, self._copied = set(), {}
