@@ -140,7 +140,7 @@ class _Saved:
         self._entries = entries_of(model.module)
         tensors = {*model.trained.tensors, *model.module.buffers(), *model.written}
         writable = [x for x in tensors if x.layout is torch.strided and not x.is_inference()]
-        self._values = [(x, x.data, x.detach().clone()) for x in writable if not _is_expanded(x)]
+        self._values = [(x, x.data, x.data.clone()) for x in writable if not _is_expanded(x)]
 
     def restore(self) -> None:
         put_back(self._entries)
@@ -240,7 +240,7 @@ def weights_for(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def tensors_in(result: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(result) if _is_tensor(leaf)]
+    return [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
 
 
 def is_same(a: Tensor, b: Tensor) -> bool:
@@ -251,7 +251,8 @@ def is_same(a: Tensor, b: Tensor) -> bool:
 
 
 def _is_expanded(tensor: Tensor) -> bool:
-    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    steps = tensor.stride()
+    return 0 in steps and any(n > 1 and not s for n, s in zip(tensor.shape, steps, strict=True))
 
 
 def _is_loss(outputs: list[Tensor]) -> bool:

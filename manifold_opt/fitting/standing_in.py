@@ -13,9 +13,11 @@ from torch.overrides import TorchFunctionMode
 
 from ..compiler import graph_leaves, leaves_used_before, newest_autograd_node, tensor_tables
 from ..helpers.diagnostics import Diagnostic
-from ..helpers.trees import leaves, map_leaves, variable
+from ..helpers.trees import Tree, leaves, map_leaves, variable
 
 _GRAD: Any = Tensor.grad
+_OF_GRAD = _GRAD.__get__, _GRAD.__set__
+_CONTAINERS = list, tuple, dict
 
 Entry: TypeAlias = tuple[dict[str, Any], str, Any]
 """A module's table of parameters or buffers, a name in it, and the tensor by that name."""
@@ -39,17 +41,15 @@ class _StandIns(TorchFunctionMode):
     ) -> Any:
         if func is Tensor.backward:
             raise ValueError("The loss of fit must not call backward. Just return the loss.")
-        is_of_grad = func in (_GRAD.__get__, _GRAD.__set__)
-        if is_of_grad and (id(args[0]) in self._values or not args[0].is_leaf):
+        if func in _OF_GRAD and (id(args[0]) in self._values or not args[0].is_leaf):
             return None  # closures for torch.optim begin with zero_grad
-        args = [*map(self._replaced, args)]
-        return func(*args, **map_leaves(self._replaced, kwargs)) if kwargs else func(*args)
+        # This runs for each argument of each call of torch, and few of them are containers.
+        get = self._values.get
+        args = [self._replaced(x) if isinstance(x, _CONTAINERS) else get(id(x), x) for x in args]
+        return func(*args, **self._replaced(kwargs)) if kwargs else func(*args)
 
-    def _replaced(self, arg: Any) -> Any:
-        """This runs for each argument of each call of torch, and few of them are containers."""
-        if isinstance(arg, (list, tuple, dict)):
-            return map_leaves(self._replaced, arg)
-        return self._values.get(id(arg), arg)
+    def _replaced(self, tree: Tree) -> Tree:
+        return map_leaves(lambda leaf: self._values.get(id(leaf), leaf), tree)
 
 
 def modules_run_by(closure: Callable[[], Any], parameters: Sequence[Tensor]) -> nn.Module:

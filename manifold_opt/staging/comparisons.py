@@ -4,6 +4,7 @@ Each takes an iterate, and says whether something is wrong there. verify.py deci
 and what follows from the answers.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -20,7 +21,7 @@ from ..manifolds import Manifold
 from ..manifolds.nearby import point_near
 from ..method.convergence import underflows
 from ..problem import Iterate, Problem
-from ..problem.derivative_tests import gradient_is_wrong, hessian_is_wrong
+from ..problem.derivative_tests import Ray, gradient_is_wrong, hessian_is_wrong
 from ..problem.functions import Functions, Hessian, Riemannian
 from ..problem.live import LiveOracle
 
@@ -31,12 +32,20 @@ _SHARES = 0.5, 0.05, 1e-3  # of the manifold's size, by which a probe leaves the
 
 class Comparisons:
     def __init__(
-        self, manifold: Manifold, live: LiveOracle, hessian: Hessian, draws: SameDraws | None = None
+        self,
+        manifold: Manifold,
+        live: LiveOracle,
+        hessian: Hessian,
+        draws: SameDraws | None = None,
+        derives_as_eager: bool = False,
     ) -> None:
-        """Each `evaluate` runs under `draws`."""
+        """Each `evaluate` runs under `draws`. `derives_as_eager` is known of the recording."""
         self.draws = draws or SameDraws()
         self._M, self.live, self.hessian = manifold, live, hessian
-        self._problem = Problem(manifold, live, hessian)
+        self._problem, self._derives_as_eager = Problem(manifold, live, hessian), derives_as_eager
+        # The comparisons at one iterate share a ray, and the Hessian's product along it.
+        self._last_ray: Ray | None = None
+        self._product: Tree | None = None
 
     @functools.cached_property
     def _generator(self) -> torch.Generator:
@@ -50,7 +59,8 @@ class Comparisons:
             return values @ normal_like(values.new_ones((), dtype=torch.int64), values)[1]
 
         hessian = Hessian.OF_COST if self.hessian.is_exact else self.hessian
-        return Comparisons(self._M, LiveOracle(self._M, Functions(combination), ()), hessian)
+        live = LiveOracle(self._M, Functions(combination), ())
+        return Comparisons(self._M, live, hessian, derives_as_eager=self._derives_as_eager)
 
     def evaluate(self, point: Tree) -> Iterate:
         with self.draws:
@@ -67,11 +77,23 @@ class Comparisons:
         return None
 
     def is_random(self, at: Iterate) -> bool:
-        again = self.evaluate(at.point)
-        return not (
-            same_value(at.cost, again.cost, 0)
-            and same_value(at.gradient_norm, again.gradient_norm, at.cost.abs().item())
-        )
+        if self.hessian is Hessian.OF_COST:
+            with contextlib.suppress(RuntimeError):  # which `hessian_fault` reports
+                if self._repeats_under_hessian(at):
+                    return False
+        return not _is_repeated(at, self.evaluate(at.point))
+
+    def _repeats_under_hessian(self, at: Iterate) -> bool:
+        """A product by autodiff evaluates the cost and gradient again. Its result is kept."""
+        M, x, v = self._M, at.point, self._ray(at).v
+        with self._as_when_recorded():
+            cost, gradient, hessian = self.live.linearize(x)
+            product = hessian(M.point_velocity(x, v))
+        del hessian  # which holds the graph
+        self._product = M.euclidean_to_riemannian_hessian(x, at.euclidean_gradient, product, v)
+        old, new = leaves((at.cost, at.euclidean_gradient)), leaves((cost, gradient))
+        is_equal = all(map(torch.equal, old, new))
+        return is_equal or _is_repeated(at, self._problem.iterate(x, cost, gradient))
 
     def agrees(
         self, at: Iterate, magnitude: float, cost: Tensor, gradient_norm: Tensor | None = None
@@ -135,30 +157,32 @@ class Comparisons:
         return fault
 
     def _gradient_is_wrong(self, at: Iterate, tolerance: float) -> bool:
-        def cost(point: Tree) -> Tensor:
-            return self.live.cost(point).detach()
-
         is_euclidean = type(self.live.examples(at.point)[0]) is not Riemannian
         return bool(at.is_finite and leaves(at.gradient)) and gradient_is_wrong(
-            self._problem, cost, at, self._direction(at), tolerance, is_euclidean=is_euclidean
+            self._ray(at), tolerance, is_euclidean=is_euclidean
         )
 
     def _hessian_fault(self, at: Iterate, compare: bool) -> str | None:
         if not (self.hessian.is_exact and at.is_finite):
             return None
-        direction = self._direction(at)
+        ray, product = self._ray(at), self._product
         try:
-            with as_when_recorded():
+            with self._as_when_recorded():
                 if self.hessian is Hessian.GAUSS_NEWTON:
-                    return self._jacobian_fault(at, direction)
-                product = self._problem.hessian(at)(direction)
+                    return self._jacobian_fault(at, ray.v)
+                product = self._problem.hessian(at)(ray.v) if product is None else product
         except RuntimeError as error:
             return missing_hessian(error)
         if not all(leaf.isfinite().all() for leaf in leaves(product)):
             return "is not finite where the gradient is, as that of a norm or a root at 0"
-        if compare and hessian_is_wrong(self._problem, product, at, direction):
+        if compare and hessian_is_wrong(ray, product):
             return "disagrees with differences of the gradient"
-        return None if compare else self._differs_from_eager(product, at, direction)
+        if compare or self._derives_as_eager:
+            return None
+        return self._differs_from_eager(product, at, ray.v)
+
+    def _as_when_recorded(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._derives_as_eager else as_when_recorded()
 
     def _jacobian_fault(self, at: Iterate, direction: Tree) -> str | None:
         """Jv is a second derivative to autograd, and must agree with the gradient Jᵀr."""
@@ -179,8 +203,15 @@ class Comparisons:
             "is not the same when recorded" if error > 0.01 * size + cost_noise(at.cost) else None
         )
 
-    def _direction(self, at: Iterate) -> Tree:
-        return self._M.random_tangent_vector(at.point, generator=self._generator)
+    def _ray(self, at: Iterate) -> Ray:
+        if self._last_ray is None or self._last_ray.at is not at:
+            live, v = self.live, self._M.random_tangent_vector(at.point, generator=self._generator)
+            tests_hessian = self.hessian.is_exact and self.hessian is not Hessian.GAUSS_NEWTON
+            self._product = None
+            self._last_ray = Ray(
+                self._problem, lambda x: live.cost(x).detach(), at, v, tests_hessian=tests_hessian
+            )
+        return self._last_ray
 
     def _points_around(self, start: Tree, shares: Sequence[float]) -> Iterator[Tree]:
         M = self._M
@@ -194,6 +225,12 @@ class Comparisons:
                 point = M.retraction(point, M.inverse_retraction(point, inside))
             yield point
         yield start
+
+
+def _is_repeated(at: Iterate, again: Iterate) -> bool:
+    return same_value(at.cost, again.cost, 0) and same_value(
+        at.gradient_norm, again.gradient_norm, at.cost.abs().item()
+    )
 
 
 def missing_hessian(error: RuntimeError) -> str:

@@ -18,6 +18,7 @@ from ..compiler import (
     SameDraws,
     abridged_scans,
     default_generators,
+    derives_as_eager,
     drawing_row_by_row,
 )
 from ..helpers.diagnostics import Diagnostic, at
@@ -121,13 +122,14 @@ def _drawing_as_a_program(
 
 
 def _comparisons(
-    task: Task, instance: Instance, generators: Iterable[torch.Generator]
+    task: Task, instance: Instance, generators: Iterable[torch.Generator], as_eager: bool = False
 ) -> Comparisons:
     """For a solver that takes noise, every evaluation draws the same numbers from torch."""
     draws = None
     if Needs.NOISE in task.needs:
         draws = SameDraws([*default_generators(instance.like.device), *generators])
-    return Comparisons(task.manifold_of(instance), task.first_oracle(instance), task.hessian, draws)
+    live = task.first_oracle(instance)
+    return Comparisons(task.manifold_of(instance), live, task.hessian, draws, as_eager)
 
 
 class _Examination:
@@ -135,11 +137,13 @@ class _Examination:
         self, task: Task, instance: Instance, recording: Recording, faults: Faults
     ) -> None:
         self._task, self._start, self._recording = task, instance.inputs.start, recording
-        self._cost = _comparisons(task, instance, recording.recorder.draws.generators)
+        recorder, is_whole = recording.recorder, bool(recording.tapes) and not recording.in_python
+        as_eager = is_whole and derives_as_eager(recorder)
+        self._cost = _comparisons(task, instance, recorder.draws.generators, as_eager)
         self._whole = task.oracle(instance)
         self.faults = faults
         self.doubts: list[Diagnostic] = []
-        self.is_random = recording.recorder.random_draw is not None
+        self.is_random = recorder.random_draw is not None
 
     def look_at(self, state: PythonState) -> None:
         if change := state.lasting_change(self._run_each_function):
