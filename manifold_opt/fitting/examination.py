@@ -1,31 +1,32 @@
 """Decides whether stand-ins give the loss and the gradient that a training loop would get.
 
-fit.py calls `examine` before a closure is recorded. It watches one pass with stand-ins for signs
-that the model itself is read, and compares with plain `backward` at two points away from the start.
-It returns if all is well, and otherwise raises `NeedsPlainBackward`, or a refusal.
+Before a closure is recorded, `examine` watches one pass with stand-ins for signs that the model
+itself is read, and compares that pass with plain `backward`, near the start. Afterwards
+`compare_far_off` compares at a second point. Each returns if all is well, and otherwise raises
+`NeedsPlainBackward`, or a refusal.
 
-That takes four passes, since the one that is watched also serves the first comparison. They run
-only the first steps of a long scan, which show what it touches. Any doubt is settled at full length.
+Both run only the first steps of a long scan, which show what it touches. Any doubt is settled at
+full length.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..compiler import PlainRecurrences, abridged_scans, hooks_of, memory_of, pull_back
-from ..helpers.trees import Tree, leaves, variable
+from ..helpers.trees import Tree, add_scaled, dot, leaves, variable
 from ..manifolds.nearby import point_near
-from ..problem import Needs
+from ..problem import Iterate, Needs
 from .in_place import Generators, InPlace, tensors_in, weights_for
 from .parameters import Parameters
 from .standing_in import NeedsPlainBackward, call_with
 from .watcher import Watcher
 
-_SHARES = 0.3, 0.03  # of a parameter's size, by which the points of comparison leave the start
+_NEAR, _FAR = 0.03, 0.3  # of a parameter's size, by which the points of comparison leave the start
 _TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4}  # both sides run the same eager ops
 
 
@@ -33,34 +34,54 @@ def examine(
     model: InPlace, closure: Callable[[], Any], start: Tree, *, needs: Needs, compare: bool
 ) -> bool:
     """Whether the closure depends on a buffer that it also changes."""
-    points = [*points_around(model.trained, start)] if compare else []
     watch = functools.partial(_watch_briefly, model, closure, needs=needs)
-    with PlainRecurrences() if model.trained.tensors[0].is_cuda else contextlib.nullcontext():
-        away = None
-        if points:
+    near, away = point_around(model.trained, start, _NEAR) if compare else None, None
+    with _as_when_live(model):
+        if near is not None:
             with contextlib.suppress(Exception):  # the solver may never go there
-                away = watch(points[0])
+                away = watch(near)
         watched = watch(start) if away is None or away.reads_values else away
         if Needs.GRADIENT in needs:
             _require_no_hooks(model.trained)
-        for point in points:
-            comparison = _Comparison(model, closure, point, Needs.GRADIENT in needs)
-            known = away.outcome if away and point is points[0] else None
-            if not comparison.agrees_briefly(known) and comparison.differs():
-                raise NeedsPlainBackward(
-                    "gives another value or gradient on the model's own parameters than on copies",
-                    "Look for a hook, or for code that tells the parameters by their type, their "
-                    "identity or their attributes.",
-                )
+        if near is not None:
+            _Comparison(model, closure, near, needs).require(away.outcome if away else None)
     return watched.reads_buffers
 
 
-def points_around(trained: Parameters, start: Tree) -> Iterator[Tree]:
+def compare_far_off(
+    model: InPlace, closure: Callable[[], Any], start: Tree, needs: Needs, probe: Iterate | None
+) -> bool:
+    """Whether the model gives the cost and gradient of `probe`, which then serves as the point.
+
+    `probe` is what the closure has given with stand-ins.
+    """
+    trained = model.trained
+    with _as_when_live(model):
+        if probe and _distance(probe.point, start) >= _FAR * _size(trained, start):
+            gradients = trained.values(probe.euclidean_gradient) if Needs.GRADIENT in needs else []
+            if _Comparison(model, closure, probe.point, needs).agrees([probe.cost, *gradients]):
+                return True
+        _Comparison(model, closure, point_around(trained, start), needs).require()
+    return False
+
+
+def point_around(trained: Parameters, start: Tree, share: float = _FAR) -> Tree:
     """At the start, the model itself has the values of the stand-ins, and hides all faults."""
-    M, generator = trained.manifold, torch.Generator().manual_seed(0)
-    size = max(M.point_magnitude(start).item(), 0.1)
-    for share in _SHARES:
-        yield point_near(M, start, share * size, generator)
+    generator = torch.Generator().manual_seed(int(share == _NEAR))  # each has its own direction
+    return point_near(trained.manifold, start, share * _size(trained, start), generator)
+
+
+def _size(trained: Parameters, point: Tree) -> float:
+    return max(trained.manifold.point_magnitude(point).item(), 0.1)
+
+
+def _distance(a: Tree, b: Tree) -> float:
+    difference = add_scaled(a, -1, b)
+    return dot(difference, difference).sqrt().item()
+
+
+def _as_when_live(model: InPlace) -> contextlib.AbstractContextManager[object]:
+    return PlainRecurrences() if model.trained.tensors[0].is_cuda else contextlib.nullcontext()
 
 
 def _require_no_hooks(trained: Parameters) -> None:
@@ -167,28 +188,38 @@ class _Comparison:
     """Of the outputs and gradients at one point: with stand-ins, and on the model's own."""
 
     def __init__(
-        self, model: InPlace, closure: Callable[[], Any], point: Tree, with_backward: bool
+        self, model: InPlace, closure: Callable[[], Any], point: Tree, needs: Needs
     ) -> None:
         self._model, self._closure, self._point = model, closure, point
-        self._values, self._with_backward = model.trained.values(point), with_backward
+        self._values, self._with_backward = model.trained.values(point), Needs.GRADIENT in needs
         self._eps = torch.finfo(self._values[0].dtype).eps
 
-    def agrees_briefly(self, ours: list[Tensor] | None) -> bool:
-        """With scans cut short. `ours` is the outcome with stand-ins, if that is known."""
-        with abridged_scans() as abridged:
-            if not (own := self._own(self._values)):
-                return False
-            ours = ours or self._with_stand_ins()
-        # A few steps say nothing if the loss then ignores the parameters, or overflows.
-        if abridged and not (_is_finite(own) and any(x.any() for x in own[-len(self._values) :])):
-            return False
-        if ours and len(ours) == len(own) and all(map(torch.equal, ours, own)):
-            return True
-        return _is_finite(own) and bool((_distances(ours, own) <= self._allowed(own)).all())
+    def require(self, ours: list[Tensor] | None = None) -> None:
+        """`ours` is the outcome with stand-ins and with scans cut short, if that is known."""
+        with abridged_scans():
+            if self.agrees(ours or self._with_stand_ins()):
+                return
+        if self._differs():
+            raise NeedsPlainBackward(
+                "gives another value or gradient on the model's own parameters than on copies",
+                "Look for a hook, or for code that tells the parameters by their type, their "
+                "identity or their attributes.",
+            )
 
-    def differs(self) -> bool:
+    def agrees(self, ours: list[Tensor] | None) -> bool:
+        """Beyond doubt. Where the loss is flat or overflows, it could hide a difference."""
+        if not (ours and ours[0].isfinite().all() and (own := self._own(self._values))):
+            return False
+        if not any(x.any() for x in own[-len(self._values) :]):
+            return False
+        if len(ours) == len(own) and all(map(torch.equal, ours, own)):
+            return True
+        allowed = self._allowed(own)
+        return bool((allowed.isfinite() & (_distances(ours, own) <= allowed)).all())
+
+    def _differs(self) -> bool:
         own = self._own(self._values)
-        if not (own and _is_finite(own)):
+        if not (own and _largest_entries(own).isfinite().all()):
             return False
         errors, allowed = _distances(self._with_stand_ins(), own), self._allowed(own)
         if (errors <= allowed).all():
@@ -221,10 +252,6 @@ class _Comparison:
             gradients = _pulled_back(outputs, stand_ins) if self._with_backward else []
             return [y.detach() for y in outputs] + gradients
         return None
-
-
-def _is_finite(tensors: list[Tensor]) -> bool:
-    return bool(_largest_entries(tensors).isfinite().all())
 
 
 def _distances(these: list[Tensor] | None, those: list[Tensor]) -> Tensor:

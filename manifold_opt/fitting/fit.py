@@ -23,10 +23,10 @@ from ..helpers.diagnostics import Diagnostic, warn_user
 from ..helpers.matmul_precision import in_users_modes
 from ..helpers.trees import Tree, leaves
 from ..manifolds import Manifold
-from ..problem import Needs
+from ..problem import Iterate, Needs
 from ..problem.functions import Function
 from ..solvers import trust_regions
-from .examination import examine, points_around
+from .examination import compare_far_off, examine, point_around
 from .in_place import Generators, InPlace, is_same, tensors_in, weights_for
 from .lookups import TooFewSlots, with_dense_lookups
 from .parameters import Model, Name, Parameters
@@ -111,7 +111,7 @@ class _Fit:
         self._example: tuple[Any, ...] | None = None
         self._edit: Edit | None = None
         self._in_python: Diagnostic | None = None
-        self._is_examined = self._reads_buffers = self._is_in_callback = False
+        self._is_examined = self._is_compared = self._reads_buffers = self._is_in_callback = False
         self._trainer = Trainer(self._request)
         if not isinstance(parameters, nn.Module):
             with self._generators():
@@ -204,7 +204,7 @@ class _Fit:
         values = dict(zip(old.tensors, old.values(self._start), strict=True))
         self._start = self._trained.point_of([values[x] for x in self._trained.tensors])
         self._model = InPlace(self._trained, self._model.module)
-        self._request, self._is_examined = self._new_request(), False
+        self._request, self._is_examined, self._is_compared = self._new_request(), False, False
 
     def _resume_from(self, result: Result) -> None:
         options = dataclasses.replace(self._request.options, resume=result)
@@ -217,12 +217,26 @@ class _Fit:
         if self._is_examined:
             return
         needs, check = self._request.method.needs, self._request.options.check
-        for closure in (self._loss, *self._constraints.values()):
-            bound = functools.partial(in_users_modes, closure, *args)
+        for closure in self._closures(args):
             self._reads_buffers |= examine(
-                self._model, bound, self._start, needs=needs, compare=check
+                self._model, closure, self._start, needs=needs, compare=check
             )
         self._is_examined = True
+
+    def repeats(self, args: tuple[Any, ...], probe: Iterate | None) -> bool:
+        if self._is_compared:
+            return False
+        needs, (loss, *constraints) = self._request.method.needs, self._closures(args)
+        probe = None if Needs.RESIDUALS in needs else probe  # its cost is not what the loss gives
+        is_repeated = compare_far_off(self._model, loss, self._start, needs, probe)
+        for closure in constraints:
+            compare_far_off(self._model, closure, self._start, needs, None)
+        self._is_compared = True
+        return is_repeated
+
+    def _closures(self, args: tuple[Any, ...]) -> list[Callable[[], Any]]:
+        closures = self._loss, *self._constraints.values()
+        return [functools.partial(in_users_modes, closure, *args) for closure in closures]
 
     def _of_point(self, closure: Function) -> Function:
         def function(point: Tree, *args: Any) -> Any:
@@ -254,7 +268,7 @@ class _Fit:
     def _changes_buffers(self) -> bool:
         points = [self._start]
         if self._in_python:  # an average of the weights may be at rest at the start
-            points.append(next(points_around(self._trained, self._start)))
+            points.append(point_around(self._trained, self._start))
         with self._generators():
             after = functools.partial(self._model.buffers_after, self._example_loss())
             return any(after(x, with_backward=bool(self._in_python)) is not None for x in points)

@@ -66,34 +66,45 @@ class Comparisons:
         with self.draws:
             return self._problem.evaluate(point)
 
+    def probe(self, point: Tree) -> Iterate:
+        """As `evaluate`. If it can, it takes the product for `hessian_fault` in the same pass."""
+        if self.hessian is Hessian.OF_COST and self._derives_as_eager:
+            # `evaluate` or `hessian_fault` meets the error again.
+            with self.draws, contextlib.suppress(Exception):
+                return self._evaluate_with_product(point)
+        return self.evaluate(point)
+
+    def _evaluate_with_product(self, x: Tree) -> Iterate:
+        cost, gradient, hessian = self.live.linearize(x)
+        if (at := self._problem.iterate(x, cost, gradient)).is_finite:
+            M, v = self._M, self._ray(at).v
+            product = hessian(M.point_velocity(x, v))
+            del hessian  # which holds the graph
+            self._product = M.euclidean_to_riemannian_hessian(x, at.euclidean_gradient, product, v)
+        return at
+
     def away_from(self, start: Tree, *, nearby: bool = False) -> Iterate | None:
-        """A point as far off as the cost allows: at the start, branches and kinks tell nothing."""
-        for point in self._points_around(start, _SHARES[-1:] if nearby else _SHARES):
+        """A point as far off as the cost allows: at the start, branches and kinks tell nothing.
+
+        `nearby` is for a long scan, whose Hessian is seldom tested at full length.
+        """
+        shares, evaluate = (_SHARES[-1:], self.evaluate) if nearby else (_SHARES, self.probe)
+        for point in self._points_around(start, shares):
             try:
-                if (iterate := self.evaluate(point)).is_finite:
+                if (iterate := evaluate(point)).is_finite:
                     return iterate
             except Exception:  # the solver may never go there
                 continue
         return None
 
     def is_random(self, at: Iterate) -> bool:
-        if self.hessian is Hessian.OF_COST:
-            with contextlib.suppress(RuntimeError):  # which `hessian_fault` reports
-                if self._repeats_under_hessian(at):
-                    return False
-        return not _is_repeated(at, self.evaluate(at.point))
-
-    def _repeats_under_hessian(self, at: Iterate) -> bool:
-        """A product by autodiff evaluates the cost and gradient again. Its result is kept."""
-        M, x, v = self._M, at.point, self._ray(at).v
-        with self._as_when_recorded():
-            cost, gradient, hessian = self.live.linearize(x)
-            product = hessian(M.point_velocity(x, v))
-        del hessian  # which holds the graph
-        self._product = M.euclidean_to_riemannian_hessian(x, at.euclidean_gradient, product, v)
-        old, new = leaves((at.cost, at.euclidean_gradient)), leaves((cost, gradient))
-        is_equal = all(map(torch.equal, old, new))
-        return is_equal or _is_repeated(at, self._problem.iterate(x, cost, gradient))
+        again = self.evaluate(at.point)
+        if not same_value(at.cost, again.cost, 0):
+            return True
+        if self._product is not None and not _has_same_slope(at, again):
+            # `probe` has taken a gradient that can be derived again, which torch rounds otherwise.
+            at = self.evaluate(at.point)
+        return not _has_same_slope(at, again)
 
     def agrees(
         self, at: Iterate, magnitude: float, cost: Tensor, gradient_norm: Tensor | None = None
@@ -167,7 +178,7 @@ class Comparisons:
             return None
         ray, product = self._ray(at), self._product
         try:
-            with self._as_when_recorded():
+            with contextlib.nullcontext() if self._derives_as_eager else as_when_recorded():
                 if self.hessian is Hessian.GAUSS_NEWTON:
                     return self._jacobian_fault(at, ray.v)
                 product = self._problem.hessian(at)(ray.v) if product is None else product
@@ -180,9 +191,6 @@ class Comparisons:
         if compare or self._derives_as_eager:
             return None
         return self._differs_from_eager(product, at, ray.v)
-
-    def _as_when_recorded(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._derives_as_eager else as_when_recorded()
 
     def _jacobian_fault(self, at: Iterate, direction: Tree) -> str | None:
         """Jv is a second derivative to autograd, and must agree with the gradient Jᵀr."""
@@ -227,10 +235,8 @@ class Comparisons:
         yield start
 
 
-def _is_repeated(at: Iterate, again: Iterate) -> bool:
-    return same_value(at.cost, again.cost, 0) and same_value(
-        at.gradient_norm, again.gradient_norm, at.cost.abs().item()
-    )
+def _has_same_slope(at: Iterate, again: Iterate) -> bool:
+    return same_value(at.gradient_norm, again.gradient_norm, at.cost.abs().item())
 
 
 def missing_hessian(error: RuntimeError) -> str:

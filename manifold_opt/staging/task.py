@@ -22,7 +22,7 @@ from ..method import Method
 from ..method.outer_loop import ON_RANDOM_COST, Inputs, Limits
 from ..method.settings import pack, structure
 from ..method.stop import Criterion
-from ..problem import Needs
+from ..problem import Iterate, Needs
 from ..problem import functions as names
 from ..problem.functions import Arguments, Functions, Hessian
 from ..problem.live import LiveOracle
@@ -41,6 +41,9 @@ class Examiner(Protocol):
 
     def examine(self, args: tuple[Any, ...]) -> None:
         """Before they are recorded on these. It raises if they must not be."""
+
+    def repeats(self, args: tuple[Any, ...], probe: Iterate | None) -> bool:
+        """Ends the check, and may raise too. True if it has itself got the values of `probe`."""
 
     def may_capture(self, tensors: Sequence[Tensor]) -> bool:
         """Whether an earlier recording may be used with these, and no new examination."""

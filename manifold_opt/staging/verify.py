@@ -140,7 +140,7 @@ class _Examination:
         recorder, is_whole = recording.recorder, bool(recording.tapes) and not recording.in_python
         as_eager = is_whole and derives_as_eager(recorder)
         self._cost = _comparisons(task, instance, recorder.draws.generators, as_eager)
-        self._whole = task.oracle(instance)
+        self._whole, self._instance = task.oracle(instance), instance
         self.faults = faults
         self.doubts: list[Diagnostic] = []
         self.is_random = recorder.random_draw is not None
@@ -199,18 +199,22 @@ class _Examination:
             if not all(all(map(torch.equal, draws[0], other)) for other in draws[1:]):
                 raise _random_cost(recorder.random_draw.line)
             self._add(UNFAITHFUL)
-        if "gradient_by_differences" in self.faults or not task.check:
+        if not task.check:
             return None
         # Far from its start a long recurrence is often chaotic, and then costly to compare.
         has_long_scan = recorder.longest_scan > 2 * ABRIDGED_LENGTH
-        if (probe := cost.away_from(self._start, nearby=has_long_scan)) is None:
+        probe = None
+        if "gradient_by_differences" not in self.faults:
+            probe = cost.away_from(self._start, nearby=has_long_scan)
+        is_repeated = self._examiner_repeats(None if has_long_scan else probe)
+        if probe is None:
             return None
         self.is_random |= cost.draws.has_drawn
         is_noisy = cost.draws.has_drawn or bool(recorder.random_draw and Needs.NOISE in task.needs)
         if is_noisy and EVALUATE in self._recording.in_python:
             return probe  # it has no tape to be unfaithful, and differences would be mere noise
         if is_noisy or not (has_long_scan and self._is_sound_when_abridged(probe)):
-            if cost.is_random(probe):
+            if not is_repeated and cost.is_random(probe):
                 if Needs.NOISE not in task.needs:
                     raise _random_cost(task.cost_line)
                 self.is_random = True
@@ -225,10 +229,17 @@ class _Examination:
                 return probe
         if task.functions.has_constraints and not task.takes_numpy:
             constraints = cost.of_constraints()
-            if constraints.is_random(there := constraints.evaluate(probe.point)):
+            if constraints.is_random(there := constraints.probe(probe.point)):
                 raise _random_cost(None, "A constraint")
             self._derivatives_hold(constraints, there)
         return probe
+
+    def _examiner_repeats(self, probe: Iterate | None) -> bool:
+        """Its last comparison can serve as the second evaluation, which tells a random cost."""
+        if (examiner := self._task.examiner) is None:
+            return False
+        with self._cost.draws:
+            return examiner.repeats(self._task.first_args(self._instance), probe)
 
     def _add(self, fault: Diagnostic) -> None:
         if fault.code not in self.faults:  # the first names the cause best
@@ -271,7 +282,7 @@ class _Examination:
             return False
         is_trusted = self._can_trust_differences(is_hand_written=False)
         with abridged_scans(), contextlib.suppress(Exception):
-            short = cost.evaluate(probe.point)
+            short = cost.probe(probe.point)
             return bool(short.is_finite) and not (
                 cost.is_random(short)
                 or (is_trusted and cost.gradient_is_wrong(short))

@@ -15,10 +15,11 @@ _SUBSTITUTED = {function.__name__ for function in SUBSTITUTES}
 _ONE_FORMULA = (
     {"mm", "bmm", "mv", "dot", "vdot", "addmm", "addmv", "baddbmm", "convolution"}
     | {"sum", "mean", "var", "cumsum", "amax", "amin", "logsumexp", "linalg_vector_norm"}
-    | {"any", "all", "argmax", "argmin", "linalg_cross", "masked_fill", "where"}
+    | {"any", "all", "argmax", "argmin", "sort", "topk", "linalg_cross", "masked_fill", "where"}
+    | {"linalg_cholesky_ex", "linalg_solve_triangular", "linalg_inv_ex", "_linalg_check_errors"}
     | {"cat", "stack", "flip", "roll", "repeat", "tril", "triu", "diag_embed", "constant_pad_nd"}
     | {"index", "index_put", "_index_put_impl", "index_select", "index_add", "embedding"}
-    | {"gather", "scatter_add", "nonzero", "copy", "_to_copy", "complex", "_conj_physical"}
+    | {"gather", "scatter", "scatter_add", "nonzero", "copy", "_to_copy", "complex"}
     | {"zeros", "ones", "full", "empty", "empty_strided", "eye", "arange", "linspace"}
     | {"zeros_like", "ones_like", "full_like", "empty_like", "scalar_tensor", "zero", "fill"}
     | {"new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"}
