@@ -36,7 +36,7 @@ def examine(
     """Whether the closure depends on a buffer that it also changes."""
     watch = functools.partial(_watch_briefly, model, closure, needs=needs)
     near, away = point_around(model.trained, start, _NEAR) if compare else None, None
-    with _as_when_live(model):
+    with _with_plain_recurrences(model):
         if near is not None:
             with contextlib.suppress(Exception):  # the solver may never go there
                 away = watch(near)
@@ -56,7 +56,7 @@ def compare_far_off(
     `probe` is what the closure has given with stand-ins.
     """
     trained = model.trained
-    with _as_when_live(model):
+    with _with_plain_recurrences(model):
         if probe and _distance(probe.point, start) >= _FAR * _size(trained, start):
             gradients = trained.values(probe.euclidean_gradient) if Needs.GRADIENT in needs else []
             if _Comparison(model, closure, probe.point, needs).agrees([probe.cost, *gradients]):
@@ -80,7 +80,7 @@ def _distance(a: Tree, b: Tree) -> float:
     return dot(difference, difference).sqrt().item()
 
 
-def _as_when_live(model: InPlace) -> contextlib.AbstractContextManager[object]:
+def _with_plain_recurrences(model: InPlace) -> contextlib.AbstractContextManager[object]:
     return PlainRecurrences() if model.trained.tensors[0].is_cuda else contextlib.nullcontext()
 
 
@@ -212,6 +212,7 @@ class _Comparison:
             return False
         if not any(x.any() for x in own[-len(self._values) :]):
             return False
+        ours = [ours[0].to(own[0].device), *ours[1:]]  # a probe's cost is where its point is
         if len(ours) == len(own) and all(map(torch.equal, ours, own)):
             return True
         allowed = self._allowed(own)
