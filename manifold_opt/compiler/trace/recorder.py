@@ -83,6 +83,8 @@ class Recorder:
         self._ops_left: float = 0
         self.random_draw: Diagnostic | None = None
         self.draws = Draws()
+        self.operators: set[Operator] = set()  # all that are on its tapes
+        self.function_names: set[str] = set()  # of all functions of torch that the code has called
         self.entries: list[Entry] = []
         self._progress = RecordingProgress()
         self._active = False
@@ -388,6 +390,7 @@ class Recorder:
         self.entries.append(Operation(operator, coded_args, coded_kwargs, outputs, site, hint))
         self.lines.append(self._line())
         self._note_origin(operator, self.entries[-1])
+        self.operators.add(operator)
         if len(self.lines) % OPS_PER_UPDATE == 0:
             self._progress.update(self.lines)
         self._ops_left -= torch_private.running_autograd_node() is None
@@ -502,6 +505,7 @@ class Recorder:
         if not self._active:
             return call()
         self._may_have_hooks |= name in ("register_hook", "grad_fn")
+        self.function_names.add(name)
         tensors = [t for t in map(torch_private.unwrap, tensors) if torch_private.is_plain(t)]
         integers = [tensor for tensor in tensors if is_integer(tensor) and tensor.numel()]
         self._used, self._copied = set(), {}
