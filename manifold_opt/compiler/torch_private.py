@@ -311,10 +311,6 @@ def plain_name(operator: Operator) -> str:
     return operator.name.replace("_", "")
 
 
-def has_hooks_on_saved_tensors() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
 Edge: TypeAlias = tuple[Any, int]
 """A node of autograd, and which result of its op is meant."""
 

@@ -301,7 +301,7 @@ class Recorder:
         return result
 
     def _note_origin(self, operator: Operator, origin: Hashable) -> None:
-        self._may_have_hooks |= torch_private.has_hooks_on_saved_tensors()
+        self._may_have_hooks |= torch_private.has_saved_tensor_hooks()
         if not operator.name.startswith("as_strided"):  # whose derivative depends on offsets
             key = torch_private.newest_autograd_node(), torch_private.plain_name(operator)
             self._origins.setdefault(key, origin)
