@@ -296,13 +296,14 @@ def running_autograd_node() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
-def number_and_op_of(node: Any) -> tuple[int, str]:
-    """As `newest_autograd_node` was when the op ran, and `plain_name` of that op."""
-    return node._sequence_nr(), type(node).__name__.rpartition("Backward")[0].lower()
+def number_of(node: Any) -> int:
+    """As `newest_autograd_node` was just after the node was made."""
+    return int(node._sequence_nr())
 
 
-def plain_name(operator: Operator) -> str:
-    return operator.name.replace("_", "")
+def is_derivative_of(node: Any, operator: Operator) -> bool:
+    """By their names, as `LogSoftmaxBackward0` is that of `_log_softmax`."""
+    return type(node).__name__.rpartition("Backward")[0].lower() == operator.name.replace("_", "")
 
 
 def has_hooks_on_saved_tensors() -> bool:

@@ -254,7 +254,7 @@ class _Backward:
         if not all(node.next_functions for node in nodes):  # a leaf that the step does not lead to
             raise _NeedsEngine
         # An older node comes in where an op has written to a view, and has saved its result.
-        is_particular = any(torch_private.number_and_op_of(node)[0] <= newest for node in nodes)
+        is_particular = any(torch_private.number_of(node) <= newest for node in nodes)
         is_particular |= stencil.reads_others or recorder.reads > reads
         if is_particular and not step.has_own_graph:
             raise _NeedsEngine

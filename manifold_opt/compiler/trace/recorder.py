@@ -95,7 +95,7 @@ class Recorder:
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         self._spares_work = self._may_give_up = spares_work
         self._line_of_autograd_node: dict[int, Line | None] = {}
-        self._origins: dict[tuple[int, str], Hashable] = {}  # of autograd's nodes
+        self._origins: dict[int, tuple[Operator, Hashable]] = {}  # by the number of autograd's node
         self._may_have_hooks = False
         self.reads = 0  # how often a value has gone to Python, or has decided a shape
 
@@ -177,8 +177,10 @@ class Recorder:
 
     def origin_of(self, node: Any) -> tuple[Hashable, Line | None]:
         """The entry whose op made a node of autograd, or all that decides a view. Else None."""
-        key = torch_private.number_and_op_of(node)
-        return self._origins.get(key), self._line_of_autograd_node.get(key[0])
+        number = torch_private.number_of(node)
+        operator, origin = self._origins.get(number, (None, None))
+        is_own = operator and torch_private.is_derivative_of(node, operator)
+        return origin if is_own else None, self._line_of_autograd_node.get(number)
 
     def watching_for_cuts(self) -> ReadWatcher:
         """Sets `cut`, and records nothing."""
@@ -299,10 +301,14 @@ class Recorder:
         return result
 
     def _note_origin(self, operator: Operator, origin: Hashable) -> None:
+        """Only the first op after a node counts. A later one may be given copies of what it saved.
+
+        So it is with lazily conjugated operands, which torch clones below autograd.
+        """
         self._may_have_hooks |= torch_private.has_hooks_on_saved_tensors()
-        if not operator.name.startswith("as_strided"):  # whose derivative depends on offsets
-            key = torch_private.newest_autograd_node(), torch_private.plain_name(operator)
-            self._origins.setdefault(key, origin)
+        if operator.name.startswith("as_strided"):  # whose derivative depends on offsets
+            origin = None
+        self._origins.setdefault(torch_private.newest_autograd_node(), (operator, origin))
 
     def _positions_of_constant_masks(self, indexed: Tensor, indices: Sequence[Any]) -> list[Any]:
         """torch counts a mask on each use, which syncs a GPU. Its positions can be hoisted."""

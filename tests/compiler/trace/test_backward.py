@@ -105,6 +105,16 @@ def complex_and_mixed_dtypes(h, w, i):
     return (z.conj() * z.sin()).imag.tanh() * DATA[i, 0].float() + torch.view_as_real(z)[..., i % 2]
 
 
+def lazy_signs(h, w, i):
+    z = torch.complex(h, w)
+    return h.sin() + (z[i % 3].conj() * z[1]).imag.sin() + (z.conj().imag[i % 3] * z.real[1]).sin()
+
+
+def foreach_then_constants(h, w, i):
+    torch._foreach_mul_([y := h * w], 0.1 * (i + 1))
+    return (y + DATA[i] * 2).sin()
+
+
 def other_leaves(h, w, i):
     return (h * FROZEN + FROZEN.sin() * w).tanh()
 
@@ -124,7 +134,7 @@ def several_results(h, w, i):
     [
         *(same_or_other_operand, numbers_that_change, windows_of_one_tensor, written_views),
         *(written_after_use, constant_masks, complex_and_mixed_dtypes, other_leaves),
-        *(inner_derivative, several_results),
+        *(inner_derivative, several_results, lazy_signs, foreach_then_constants),
     ],
 )
 def test_steps_that_are_nearly_alike_keep_their_own_derivatives(step, calls):
