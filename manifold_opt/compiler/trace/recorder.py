@@ -373,7 +373,8 @@ class Recorder:
             self._consult(sources, "reads_value", "reads a value that depends")
             if not any(isinstance(item, Tensor) for item in items):
                 return
-        for tensor in tensors_that_decide_shapes(operator, args):
+        deciding = tensors_that_decide_shapes(operator, args)
+        for tensor in deciding:
             self._consult(
                 self._slot(tensor).sources, "dynamic_shape", "makes a tensor whose shape depends"
             )
@@ -393,7 +394,8 @@ class Recorder:
         site, hint = len(self.lines), current_hint.get()
         self.entries.append(Operation(operator, coded_args, coded_kwargs, outputs, site, hint))
         self.lines.append(self._line())
-        self._note_origin(operator, self.entries[-1])
+        # A derivative may read those tensors again in C++, as that of packing a sequence does.
+        self._note_origin(operator, None if deciding else self.entries[-1])
         if len(self.lines) % OPS_PER_UPDATE == 0:
             self._progress.update(self.lines)
         self._ops_left -= torch_private.running_autograd_node() is None

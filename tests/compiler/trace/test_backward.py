@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import manifold_opt as mo
@@ -115,6 +116,11 @@ def foreach_then_constants(h, w, i):
     return (y + DATA[i] * 2).sin()
 
 
+def packed_sequences(h, w, i):
+    packed = pack_padded_sequence((h * w)[:, :3], [3, 3, 1] if i % 2 else [3, 2, 2]).data
+    return h.sin() + packed.sin() @ DATA.flatten()[:7]
+
+
 def other_leaves(h, w, i):
     return (h * FROZEN + FROZEN.sin() * w).tanh()
 
@@ -134,7 +140,7 @@ def several_results(h, w, i):
     [
         *(same_or_other_operand, numbers_that_change, windows_of_one_tensor, written_views),
         *(written_after_use, constant_masks, complex_and_mixed_dtypes, other_leaves),
-        *(inner_derivative, several_results, lazy_signs, foreach_then_constants),
+        *(inner_derivative, several_results, lazy_signs, foreach_then_constants, packed_sequences),
     ],
 )
 def test_steps_that_are_nearly_alike_keep_their_own_derivatives(step, calls):
