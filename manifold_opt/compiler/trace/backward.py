@@ -219,6 +219,10 @@ class _Backward:
         known = self._derivatives.get(key)
         if known is None or (known.only_for and known.only_for is not step):
             known = self._derivatives[key] = self._record(step, given, twice)
+        # Only the engine can tell a convolution to skip the gradient of weights that stay fixed.
+        joint = known.targets if known.stencil.has_joint_results else ()
+        if any(step.targets[target] not in self._needed for target in joint):
+            raise _NeedsEngine
         anchors = [*step.anchors, *[anchor_of(each[0]) for each in given if each]]
         places = known.stencil.write(self.recorder, anchors, step.line)
         if not twice:

@@ -43,6 +43,8 @@ class Stencil:
         self._made = len(self.anchors) - len(anchors)
         self.reads_others = False
         """Whether it reads a tensor that has no anchor, and so suits no other tensors."""
+        self.has_joint_results = any(sum(map(bool, entry.outputs)) > 1 for entry in entries)
+        """Whether one op gives several tensors, so that none can be left out later."""
         self._position = {slot: i for i, (slot, _) in reversed([*enumerate(self.anchors)])}
         self._values = list(numbers)
         self._places: dict[TensorPlace, _Blank] = {}

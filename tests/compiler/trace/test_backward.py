@@ -175,6 +175,11 @@ def test_hooks_and_custom_functions_go_to_the_engine(step, calls):
     assert compare_loop(step, calls) == 2
 
 
+def test_no_op_is_asked_for_the_gradient_of_fixed_weights(calls):
+    kernel = normal(3, 3, 1, seed=7).requires_grad_()
+    assert compare_loop(lambda h, w, i: F.conv1d(h * w, kernel).sin(), calls) == 2
+
+
 def test_a_saved_tensor_that_only_a_later_step_overwrites_is_refused():
     def cost(x):
         for i in range(4):
