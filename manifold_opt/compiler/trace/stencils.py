@@ -93,7 +93,10 @@ class Stencil:
                 table.append(head)
             else:
                 slot, byte = anchors[position]
-                table.append(_new(TensorPlace, (slot, *head, (byte + shift) // size, *tail)))
+                offset, rest = divmod(byte + shift, size)
+                if rest:
+                    raise RuntimeError("A complex view starts between two numbers.")
+                table.append(_new(TensorPlace, (slot, *head, offset, *tail)))
         if self._numbers:
             first = len(recorder.numbers)
             recorder.numbers += self._values

@@ -190,6 +190,15 @@ def test_a_saved_tensor_that_only_a_later_step_overwrites_is_refused():
         mo.compile(mo.trust_regions, mo.Euclidean(3), cost, check=False)
 
 
+def test_a_cotangent_that_has_no_complex_view_is_refused():
+    def cost(x):
+        pairs = torch.view_as_real(torch.complex(x, x.sin())).flatten()
+        return torch.cat([x[:1], pairs]).square().sum()
+
+    with pytest.raises(RuntimeError, match="divisible by 2"):
+        Compiled(derivatives_of(cost), [W[0], W[1]])
+
+
 def test_a_missing_second_derivative_is_reported():
     def cost(x):
         return sum(F.multi_margin_loss(x[None] * i, torch.tensor([0])) for i in (1, 2))
