@@ -66,7 +66,7 @@ def differentiate(
 
 @contextlib.contextmanager
 def _attempt(recorder: Recorder) -> Iterator[None]:
-    """The engine will raise any error again that is not due to the attempt."""
+    """Swallows a failure, so that the code after it runs. The engine raises a true error again."""
     length = len(recorder.entries)
     try:
         with torch_private.without_function_modes():
@@ -150,25 +150,28 @@ class _Backward:
         if not callable(node):  # an autograd.Function
             raise _NeedsEngine
         origin, line = self.recorder.origin_of(node)
-        anchors: dict[int, tuple[int, int]] = {}
+        anchors: list[Anchor] = []
         if isinstance(origin, Operation):
-            places: list[TensorPlace] = []
-            form = [
-                origin.operator,
-                self._form((origin.args, origin.kwargs, origin.outputs), places),
-            ]
-            for slot, byte in map(anchor_of, places):
-                position, first = anchors.setdefault(slot, (len(anchors), byte))
-                # If it needs a tensor that has since been changed, the node must run and say so.
-                form += position, byte - first, self._last_write.get(slot, -1) > origin.site
-            origin = tuple(form)
-        kind = node
+            origin, anchors = self._form_and_anchors(origin)
+        kind = node  # of unknown origin, and so like no other
         if origin is not None:
             position_of = _positions(targets)
             wiring = [target[0] and position_of[target] for target in targets]
             kind = self._kinds.setdefault((type(node), origin, *wiring), len(self._kinds))
-        sources, own = self._edges_into(node), [(slot, at[1]) for slot, at in anchors.items()]
-        return _Step(kind, _Subgraph([node], sources, targets, own), sources, targets, own, line)
+        sources = self._edges_into(node)
+        graph = _Subgraph([node], sources, targets, anchors)
+        return _Step(kind, graph, sources, targets, anchors, line)
+
+    def _form_and_anchors(self, op: Operation) -> tuple[Hashable, list[Anchor]]:
+        """Ops of one form differ only in their anchors: the first place in each of their slots."""
+        places: list[TensorPlace] = []
+        form = [op.operator, self._form((op.args, op.kwargs, op.outputs), places)]
+        firsts: dict[int, tuple[int, int]] = {}
+        for slot, byte in map(anchor_of, places):
+            position, first = firsts.setdefault(slot, (len(firsts), byte))
+            # If it needs a tensor that has since been changed, the node must run and say so.
+            form += position, byte - first, self._last_write.get(slot, -1) > op.site
+        return tuple(form), [(slot, first) for slot, (_, first) in firsts.items()]
 
     def _edges_into(self, node: Any) -> list[Edge]:
         return [(node, position) for position in range(len(self._results_of(node)))]
@@ -290,6 +293,7 @@ _ADDITION = _Subgraph((), (), (), ())
 
 
 def _layout(place: TensorPlace) -> Hashable:
+    """All but its slot and its offset."""
     return place[1:3], place[4:]
 
 
