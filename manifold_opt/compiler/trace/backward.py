@@ -66,7 +66,7 @@ def differentiate(
 
 @contextlib.contextmanager
 def _attempt(recorder: Recorder) -> Iterator[None]:
-    """The engine will raise any error again that is not due to the attempt."""
+    """Swallows a failure, so that the code after it runs. The engine raises a true error again."""
     length = len(recorder.entries)
     try:
         with torch_private.without_function_modes():
@@ -150,25 +150,28 @@ class _Backward:
         if not callable(node):  # an autograd.Function
             raise _NeedsEngine
         origin, line = self.recorder.origin_of(node)
-        anchors: dict[int, tuple[int, int]] = {}
+        anchors: list[Anchor] = []
         if isinstance(origin, Operation):
-            places: list[TensorPlace] = []
-            form = [
-                origin.operator,
-                self._form((origin.args, origin.kwargs, origin.outputs), places),
-            ]
-            for slot, byte in map(anchor_of, places):
-                position, first = anchors.setdefault(slot, (len(anchors), byte))
-                # If it needs a tensor that has since been changed, the node must run and say so.
-                form += position, byte - first, self._last_write.get(slot, -1) > origin.site
-            origin = tuple(form)
-        kind = node
+            origin, anchors = self._form_and_anchors(origin)
+        kind = node  # of unknown origin, and so like no other
         if origin is not None:
             position_of = _positions(targets)
             wiring = [target[0] and position_of[target] for target in targets]
             kind = self._kinds.setdefault((type(node), origin, *wiring), len(self._kinds))
-        sources, own = self._edges_into(node), [(slot, at[1]) for slot, at in anchors.items()]
-        return _Step(kind, _Subgraph([node], sources, targets, own), sources, targets, own, line)
+        sources = self._edges_into(node)
+        graph = _Subgraph([node], sources, targets, anchors)
+        return _Step(kind, graph, sources, targets, anchors, line)
+
+    def _form_and_anchors(self, op: Operation) -> tuple[Hashable, list[Anchor]]:
+        """Ops of one form differ only in their anchors: the first place in each of their slots."""
+        places: list[TensorPlace] = []
+        form = [op.operator, self._form((op.args, op.kwargs, op.outputs), places)]
+        firsts: dict[int, tuple[int, int]] = {}
+        for slot, byte in map(anchor_of, places):
+            position, first = firsts.setdefault(slot, (len(firsts), byte))
+            # If it needs a tensor that has since been changed, the node must run and say so.
+            form += position, byte - first, self._last_write.get(slot, -1) > op.site
+        return tuple(form), [(slot, first) for slot, (_, first) in firsts.items()]
 
     def _edges_into(self, node: Any) -> list[Edge]:
         return [(node, position) for position in range(len(self._results_of(node)))]
@@ -219,6 +222,10 @@ class _Backward:
         known = self._derivatives.get(key)
         if known is None or (known.only_for and known.only_for is not step):
             known = self._derivatives[key] = self._record(step, given, twice)
+        # Only the engine can tell a convolution to skip the gradient of weights that stay fixed.
+        joint = known.targets if known.stencil.has_joint_results else ()
+        if any(step.targets[target] not in self._needed for target in joint):
+            raise _NeedsEngine
         anchors = [*step.anchors, *[anchor_of(each[0]) for each in given if each]]
         places = known.stencil.write(self.recorder, anchors, step.line)
         if not twice:
@@ -254,7 +261,7 @@ class _Backward:
         if not all(node.next_functions for node in nodes):  # a leaf that the step does not lead to
             raise _NeedsEngine
         # An older node comes in where an op has written to a view, and has saved its result.
-        is_particular = any(torch_private.number_and_op_of(node)[0] <= newest for node in nodes)
+        is_particular = any(torch_private.number_of(node) <= newest for node in nodes)
         is_particular |= stencil.reads_others or recorder.reads > reads
         if is_particular and not step.has_own_graph:
             raise _NeedsEngine
@@ -286,6 +293,7 @@ _ADDITION = _Subgraph((), (), (), ())
 
 
 def _layout(place: TensorPlace) -> Hashable:
+    """All but its slot and its offset."""
     return place[1:3], place[4:]
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import manifold_opt as mo
@@ -105,6 +106,21 @@ def complex_and_mixed_dtypes(h, w, i):
     return (z.conj() * z.sin()).imag.tanh() * DATA[i, 0].float() + torch.view_as_real(z)[..., i % 2]
 
 
+def lazy_signs(h, w, i):
+    z = torch.complex(h, w)
+    return h.sin() + (z[i % 3].conj() * z[1]).imag.sin() + (z.conj().imag[i % 3] * z.real[1]).sin()
+
+
+def foreach_then_constants(h, w, i):
+    torch._foreach_mul_([y := h * w], 0.1 * (i + 1))
+    return (y + DATA[i] * 2).sin()
+
+
+def packed_sequences(h, w, i):
+    packed = pack_padded_sequence((h * w)[:, :3], [3, 3, 1] if i % 2 else [3, 2, 2]).data
+    return h.sin() + packed.sin() @ DATA.flatten()[:7]
+
+
 def other_leaves(h, w, i):
     return (h * FROZEN + FROZEN.sin() * w).tanh()
 
@@ -124,7 +140,7 @@ def several_results(h, w, i):
     [
         *(same_or_other_operand, numbers_that_change, windows_of_one_tensor, written_views),
         *(written_after_use, constant_masks, complex_and_mixed_dtypes, other_leaves),
-        *(inner_derivative, several_results),
+        *(inner_derivative, several_results, lazy_signs, foreach_then_constants, packed_sequences),
     ],
 )
 def test_steps_that_are_nearly_alike_keep_their_own_derivatives(step, calls):
@@ -159,6 +175,11 @@ def test_hooks_and_custom_functions_go_to_the_engine(step, calls):
     assert compare_loop(step, calls) == 2
 
 
+def test_no_op_is_asked_for_the_gradient_of_fixed_weights(calls):
+    kernel = normal(3, 3, 1, seed=7).requires_grad_()
+    assert compare_loop(lambda h, w, i: F.conv1d(h * w, kernel).sin(), calls) == 2
+
+
 def test_a_saved_tensor_that_only_a_later_step_overwrites_is_refused():
     def cost(x):
         for i in range(4):
@@ -167,6 +188,15 @@ def test_a_saved_tensor_that_only_a_later_step_overwrites_is_refused():
 
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         mo.compile(mo.trust_regions, mo.Euclidean(3), cost, check=False)
+
+
+def test_a_cotangent_that_has_no_complex_view_is_refused():
+    def cost(x):
+        pairs = torch.view_as_real(torch.complex(x, x.sin())).flatten()
+        return torch.cat([x[:1], pairs]).square().sum()
+
+    with pytest.raises(RuntimeError, match="divisible by 2"):
+        Compiled(derivatives_of(cost), [W[0], W[1]])
 
 
 def test_a_missing_second_derivative_is_reported():
