@@ -102,7 +102,8 @@ class _Derivative:
 
     stencil: Stencil
     targets: list[int]  # of the stencil's results, as positions among the step's
-    edges: list[int | None]  # of the results, as positions among those of `graph`
+    # Those of the results, as positions in `_edges_around`, followed by the sources of `graph`.
+    edges: list[int | None]
     graph: _Subgraph | None  # its own derivative
     only_for: _Step | None  # if it has read values, or tensors that are not known to be the step's
 
@@ -149,7 +150,8 @@ class _Backward:
     def _step_of(self, node: Any, targets: Sequence[Edge]) -> _Step:
         if not callable(node):  # an autograd.Function
             raise _NeedsEngine
-        origin, line = self.recorder.origin_of(node)
+        origins = self.recorder.origins
+        origin, line = origins.of(node), origins.line_of(torch_private.number_of(node))
         anchors: list[Anchor] = []
         if isinstance(origin, Operation):
             origin, anchors = self._form_and_anchors(origin)
@@ -230,7 +232,7 @@ class _Backward:
         places = known.stencil.write(self.recorder, anchors, step.line)
         if not twice:
             return zip(known.targets, zip(places, known.edges, strict=True), strict=True)
-        edges = [*step.sources, *step.targets, *[each[1] for each in given if each]]
+        edges = _edges_around(step, [each[1] for each in given if each])
         if graph := known.graph:
             sources = [next(self._new_edges) for _ in graph.sources]
             is_own = known.only_for is step
@@ -252,7 +254,7 @@ class _Backward:
                 targets, results = self._run(graph, seeds)
             anchors = [*graph.anchors, *map(anchor_of, recorder.places(present))]
             stencil = Stencil(recorder.entries, recorder.numbers, anchors, recorder.places(results))
-        edges = [*graph.sources, *graph.targets, *map(edge_of, present)]
+        edges = _edges_around(graph, [*map(edge_of, present)])
         ends = [edge_of(result) if twice else None for result in results]
         position_of, nodes = _positions(edges), []
         if sources := [end for end in dict.fromkeys(ends) if end and end not in position_of]:
@@ -290,6 +292,11 @@ class _Backward:
 
 
 _ADDITION = _Subgraph((), (), (), ())
+
+
+def _edges_around(step: _Step | _Subgraph, of_cotangents: list[Any]) -> list[Any]:
+    """All that a derivative may depend on: its op's results and operands, and the cotangents."""
+    return [*step.sources, *step.targets, *of_cotangents]
 
 
 def _layout(place: TensorPlace) -> Hashable:

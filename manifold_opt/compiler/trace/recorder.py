@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
@@ -22,6 +22,7 @@ from ..torch_private import Operator
 from .conditions import Condition, Conditions, may_be_condition
 from .draws import Draws
 from .memory import VARYING, Slot, SlotTable, UndoingWrites, place_in
+from .origins import Origins
 from .placeholders import NeedsValues, is_large, placeholder, untouched_zeros
 from .progress import OPS_PER_UPDATE, RecordingProgress
 from .reads import (
@@ -96,9 +97,7 @@ class Recorder:
         self._outermost: FrameType | None = None
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         self._spares_work = self._may_give_up = spares_work
-        self._line_of_autograd_node: dict[int, Line | None] = {}
-        self._origins: dict[int, tuple[Operator, Hashable]] = {}  # by the number of autograd's node
-        self._may_have_hooks = False
+        self.origins = Origins()
         self.reads = 0  # how often a value has gone to Python, or has decided a shape
 
     @contextlib.contextmanager
@@ -111,7 +110,7 @@ class Recorder:
         """
         self._inputs = inputs
         self.entries, self._first_slot = [], self.memory.next_slot
-        self._assumptions, self._origins = [], {}
+        self._assumptions = []
         self._ops_left = math.inf if flow else MAX_OPS  # the limit is for the user's code
         self._outermost, _ = user_frame()
         self.draws.begin()
@@ -175,14 +174,7 @@ class Recorder:
     def has_plain_graph(self) -> bool:
         """Whether a backward pass now would run nothing but autograd's nodes."""
         is_inner = self._writable_from or control.recording.get()
-        return not (is_inner or self._may_have_hooks or self.diagnostic)
-
-    def origin_of(self, node: Any) -> tuple[Hashable, Line | None]:
-        """The entry whose op made a node of autograd, or all that decides a view. Else None."""
-        number = torch_private.number_of(node)
-        operator, origin = self._origins.get(number, (None, None))
-        is_own = operator and torch_private.is_derivative_of(node, operator)
-        return origin if is_own else None, self._line_of_autograd_node.get(number)
+        return not (is_inner or self.origins.may_have_hooks or self.diagnostic)
 
     def watching_for_cuts(self) -> ReadWatcher:
         """Sets `cut`, and records nothing."""
@@ -270,10 +262,7 @@ class Recorder:
             if not isinstance(args[0], Tensor):  # autograd conjugates numbers
                 return operator.function(*args, **kwargs)
             if args[0].layout is torch.strided:
-                if args[0].requires_grad:
-                    self._note_origin(
-                        operator, (operator, args[0].shape, args[0].dtype, repr((args[1:], kwargs)))
-                    )
+                self.origins.note_view(operator, args, kwargs)
                 return self._view(operator.function, args, kwargs)
         if operator.name in INDEXING:
             args = [args[0], self._positions_of_constant_masks(args[0], args[1]), *args[2:]]
@@ -301,16 +290,6 @@ class Recorder:
         if operator.name not in torch_private.METADATA_QUERIES:
             self._note(operator, args, kwargs, written, result)
         return result
-
-    def _note_origin(self, operator: Operator, origin: Hashable) -> None:
-        """Only the first op after a node counts. A later one may be given copies of what it saved.
-
-        So it is with lazily conjugated operands, which torch clones below autograd.
-        """
-        self._may_have_hooks |= torch_private.has_saved_tensor_hooks()
-        if operator.name.startswith("as_strided"):  # whose derivative depends on offsets
-            origin = None
-        self._origins.setdefault(torch_private.newest_autograd_node(), (operator, origin))
 
     def _positions_of_constant_masks(self, indexed: Tensor, indices: Sequence[Any]) -> list[Any]:
         """torch counts a mask on each use, which syncs a GPU. Its positions can be hoisted."""
@@ -398,7 +377,7 @@ class Recorder:
         self.lines.append(self._line())
         self.operators.add(operator)
         # A derivative may read those tensors again in C++, as that of packing a sequence does.
-        self._note_origin(operator, None if deciding else self.entries[-1])
+        self.origins.note_op(operator, None if deciding else self.entries[-1])
         if len(self.lines) % OPS_PER_UPDATE == 0:
             self._progress.update(self.lines)
         self._ops_left -= torch_private.running_autograd_node() is None
@@ -512,7 +491,7 @@ class Recorder:
         """Makes one call of torch. Integers that it gives to no op, nor returns, it read in C++."""
         if not self._active:
             return call()
-        self._may_have_hooks |= name in ("register_hook", "grad_fn")
+        self.origins.note_call(name)
         self.function_names.add(name)
         tensors = [t for t in map(torch_private.unwrap, tensors) if torch_private.is_plain(t)]
         integers = [tensor for tensor in tensors if is_integer(tensor) and tensor.numel()]
@@ -602,8 +581,8 @@ class Recorder:
         if frame is not None:
             line = Line(frame.f_code.co_filename, frame.f_lineno)
         else:
-            line = self._line_of_autograd_node.get(torch_private.running_autograd_node() or 0)
-        self._line_of_autograd_node.setdefault(torch_private.newest_autograd_node(), line)
+            line = self.origins.line_of(torch_private.running_autograd_node() or 0)
+        self.origins.note_line(line)
         return line
 
 
