@@ -196,4 +196,5 @@ class RecordedOracle:
 
 
 def _scalar(point: Tree) -> Tensor:
-    return leaves(point)[0].new_zeros(())
+    like = leaves(point)[0]  # not `new_zeros`, by which the program would capture it
+    return torch.zeros((), dtype=like.dtype, device=like.device)
