@@ -20,6 +20,7 @@ from .parts import parts_for, with_sums
 from .schedule import VectorSchedule
 
 _BLOCK = 512  # trips between flushes of a long sum, whose error would else grow with its length
+_TRIPS_FOR_TWO_SUMS = 16
 _CYCLES_OF_A_SUM, _CYCLES_OF_A_FUNCTION = 4, 16
 
 
@@ -188,7 +189,15 @@ class LoopWriter:
         total = self._define(self._before, dtype, neutral)
         self._body.append(f"{total} = {self._apply(op, [total, term], dtype)};")
         count = math.prod(self._shape[axis] for axis in self._reduced)
-        if op == "add" and count > _BLOCK * (self.lanes if across_lanes else 1):
+        trips = count / (self.lanes if across_lanes else 1)
+        is_free = self._shared is None and not self._arguments.target.fixes_rounding
+        if op == "add" and is_free and _TRIPS_FOR_TWO_SUMS <= trips <= _BLOCK:
+            # Two sums take turns, so that no term waits for the one before it.
+            other = self._define(self._before, dtype, neutral)
+            kept = self._define(self._body, dtype, total)
+            self._body.append(f"{total} = {other}, {other} = {kept};")
+            self._after.append(f"{total} += {other};")
+        elif op == "add" and trips > _BLOCK:
             flushed = self._define(self._before, dtype, neutral)
             self._flushes.append(f"{flushed} += {total}; {total} = {neutral};")
             self._after.append(f"{total} += {flushed};")
