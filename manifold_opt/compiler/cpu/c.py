@@ -95,10 +95,25 @@ def store(kind: str, at: str, value: str) -> str:
 
 def sums(vectors: list[str], kind: str, lanes: int) -> str:
     """A vector whose lane i is the sum of the lanes of vector i."""
-    for _ in range(lanes.bit_length() - 1):
-        padded = [*vectors, f"({kind}){{0}}"]
-        vectors = [f"fold_{kind}({padded[i]}, {padded[i + 1]})" for i in range(0, len(vectors), 2)]
+    for power in range(lanes.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], f"({kind}){{0}}"], strict=False)
+        vectors = [f"add_lanes{1 << power}_{kind}({a}, {b})" for a, b in pairs]
     return vectors[0]
+
+
+def sum_functions(bits: int, lanes: int) -> list[str]:
+    """The rounds of `sums`. Each adds lanes that lie `apart`, those of a and of b in turn.
+
+    Only the last moves anything between the halves of a vector, which is slow.
+    """
+    kind, functions = f"f{bits}v", []
+    for apart in (1 << power for power in range(lanes.bit_length() - 1)):
+        own = [lane + lanes * bool(lane & apart) for lane in range(lanes)]
+        orders = own, [lane ^ apart for lane in own]
+        total = " + ".join(f"SHUFFLE(i{bits}v, a, b, {lane_list(order)})" for order in orders)
+        header = f"INLINE {kind} add_lanes{apart}_{kind}({kind} a, {kind} b)"
+        functions.append(f"{header} {{ return {total}; }}")
+    return functions
 
 
 def lane_list(lanes: Sequence[int]) -> str:

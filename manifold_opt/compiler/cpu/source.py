@@ -66,6 +66,6 @@ def _prelude(target: Target) -> str:
         lines.append(f"#define LANES_i{bits}v ((i{bits}v){{{c.lane_list(range(lanes))}}})")
         lines += [f"#define {name} {value}" for name, value in macros.items()]
         lines += header("real.h"), header("eigh.h"), header("thin.h")
-        lines += transpose_functions(bits, lanes)
+        lines += transpose_functions(bits, lanes) + c.sum_functions(bits, lanes)
         lines += [f"#undef {name.removesuffix('(x)')}" for name in macros]
     return "\n".join(lines)
