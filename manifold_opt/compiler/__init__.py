@@ -12,6 +12,8 @@ from .choose import BACKENDS, plan_for_cuda
 from .compiled import Compiled, compile_iteration
 from .cpu.cholesky import SPARSE_ANALYSIS, SPARSE_REFUSAL, SPARSE_SOLVER, Factor, Routine, Routines
 from .cpu.elimination import Elimination, Graph, Lists, TooMuchFill, cliques_of
+from .cpu.executable import Native, NativeRun
+from .cpu.states import PackedState, to_tensors
 from .cpu.target import this_cpu
 from .cpu.toolchain import ToolchainError
 from .function import CompiledFunction, NotCompiled, overwrite
@@ -77,9 +79,12 @@ __all__ = [
     "Instances",
     "Interceptor",
     "Lists",
+    "Native",
+    "NativeRun",
     "NotCompiled",
     "NotSparse",
     "Operator",
+    "PackedState",
     "Pattern",
     "PlainRecurrences",
     "PythonCode",
@@ -130,5 +135,6 @@ __all__ = [
     "split_at_gathers",
     "tensor_tables",
     "this_cpu",
+    "to_tensors",
     "uncoalesced",
 ]

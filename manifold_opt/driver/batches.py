@@ -167,7 +167,7 @@ class BatchCall(Call):
 
 def _message_at(outputs: Outputs, limits: Limits, options: Options, index: int) -> str:
     own = map_leaves(operator.itemgetter(index), outputs)
-    return message(Outcome(int(own.outcome)), own, limits, options)
+    return message(Outcome(int(own.outcome)), own, limits, options, has_components=False)
 
 
 def _message_of(outputs: Outputs, limits: Limits, options: Options, index: int) -> str:

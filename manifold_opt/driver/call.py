@@ -35,8 +35,8 @@ from ..staging.stage import stage
 from ..staging.task import Faults, Instance, Task, require_on_manifold
 from .checkpoint_format import Checkpoint
 from .options import Options, Request
-from .report import STATUS, TWO_COMPONENTS, Verdict, message
-from .result import History, Result, Status
+from .report import STATUS, Verdict, message
+from .result import History, Result
 
 T = TypeVar("T")
 
@@ -74,6 +74,7 @@ class Call:
     diagnostics: dict[Diagnostic, None] = dataclasses.field(default_factory=dict)  # for the result
     compile_time: float = 0.0
     has_followed_data: bool = False  # that a callback of `fit` has changed
+    begun: Any = None  # the first run, if a compiled solve has begun it before it made this call
 
     @property
     def options(self) -> Options:
@@ -166,11 +167,8 @@ class Call:
         outcome = Outcome(int(outputs.outcome.item() or on_host))
         if outcome is Outcome.OFF_MANIFOLD:
             require_on_manifold(self.task.manifold, self.instance.inputs.start, is_off=True)
-        status = STATUS[outcome]
-        text = message(outcome, outputs, self.instance.limits, self.options)
-        if status is Status.CONVERGED and self.task.has_components:
-            text += TWO_COMPONENTS
-        return status, text, None
+        circumstances = self.instance.limits, self.options, self.task.has_components
+        return STATUS[outcome], message(outcome, outputs, *circumstances), None
 
     def suspect(self, result: Result) -> tuple[Instance, Result]:
         """The problem whose result is verified, and that result."""

@@ -66,10 +66,12 @@ def saver(call: Call, run: Run, history: History) -> Callable[[], Checkpoint]:
         parts["buffers"] = [buffer.detach().clone() for buffer in buffers]
     parts["restriction"] = call.instance.inputs.restriction
     parts["seed"] = call.instance.limits.seed
-    return functools.partial(_checkpoint, _facts(call.request), run.snapshot(), history, parts)
+    return functools.partial(
+        checkpoint_from, facts_of(call.request), run.snapshot(), history, parts
+    )
 
 
-def _facts(request: Request) -> Tree:
+def facts_of(request: Request) -> Tree:
     """Not the request itself, since a result must not keep the user's data alive."""
     options = request.options
     return request.solver, request.manifold, request.method, options.batch_size, options.is_batch
@@ -90,7 +92,7 @@ def _settings(method: Method) -> str:
     return ", ".join(f"{name[1:]}={value}" for name, value in named("", method).items())
 
 
-def _checkpoint(
+def checkpoint_from(
     facts: Tree, snapshot: Snapshot, history: History, parts: dict[str, Tree]
 ) -> Checkpoint:
     trees = parts | {"progress": snapshot.state, "history": history._rows}
@@ -171,7 +173,7 @@ def opened(request: Request) -> Checkpoint | None:
         if is_own and not path.exists():
             return None
         saved = files.read(path)
-    saved.require_described_by(_description(_facts(request)))
+    saved.require_described_by(_description(facts_of(request)))
     if options.group is None:
         return saved
     return saved._replace(tensors=map_leaves(Tensor.cpu, saved.tensors))  # for the other ranks

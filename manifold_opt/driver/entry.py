@@ -31,6 +31,7 @@ from ..staging.plan import Plan
 from .batches import leading_axis
 from .call import Call, random_start
 from .derivatives import require_differentiable, solve_differentiably
+from .direct import Repeat
 from .explanation import Explanation, explain
 from .options import Options, Request
 from .result import Result, Status
@@ -143,6 +144,8 @@ def compile(
 class CompiledSolve:
     """A solver bound to a problem. `mo.compile` makes one; call it as `solve(x0, *args)`."""
 
+    _repeat: Repeat | None = None
+
     @isolated
     def __init__(self, request: Request, x0: Tree | None) -> None:
         self._request, self._x0 = request, x0
@@ -153,9 +156,10 @@ class CompiledSolve:
         call = prepare(request, x0)
         self._plan, self._example = _staged(call), call.instance.inputs.start
         # Without its checkpoint and its DataLoader's workers.
-        self._first = Call(
+        first = Call(
             self._request, call.task, call.instance, False, call.warner, call.processes, None
         )
+        self._repeat, self._first = Repeat.of(first, self._plan), first
 
     def __getstate__(self) -> dict[str, Any]:
         """A program holds addresses and the original's tensors, so a copy records its own."""
@@ -191,7 +195,19 @@ class CompiledSolve:
 
         So without any `x0`, each call draws a new random start.
         """
-        self._compile_if_copy()
+        if self._repeat is None:
+            self._compile_if_copy()
+        if args is not None:
+            if new_args:
+                raise TypeError("Pass the arguments after x0 or as args=, but not both.")
+            new_args = tuple(dataclasses.replace(self._first.options, args=args).args)
+        x0, repeat, begun = self._x0 if x0 is None else x0, self._repeat, None
+        has_same_limits = max_iterations is min_gradient_norm is max_time is None
+        has_same_problem = checkpoint is resume is fixed is bounds is penalty is None
+        if repeat and has_same_limits and has_same_problem and generator is None:
+            begun = repeat.run(x0, new_args)
+            if isinstance(begun, Result):
+                return begun
         given = {
             "max_iterations": max_iterations,
             "min_gradient_norm": min_gradient_norm,
@@ -206,18 +222,17 @@ class CompiledSolve:
         changes: dict[str, Any] = {name: new for name, new in given.items() if new is not None}
         if max_iterations is not None:
             changes["epochs"] = None
-        if args is not None:
-            if new_args:
-                raise TypeError("Pass the arguments after x0 or as args=, but not both.")
-            new_args = tuple(dataclasses.replace(self._first.options, args=args).args)
-        call = self._call(self._x0 if x0 is None else x0, new_args, changes)
+        call = self._call(x0, new_args, changes)
         path = solve_differentiably if call.options.differentiable else solve
-        plan = self._plan  # once, since another thread may replace it
-        suits = plan.suits(call.at(0).arguments) and not plan.is_provisional
+        # Read once, since another thread may replace it.
+        plan, call.begun = repeat.plan if repeat and begun else self._plan, begun
+        suits = bool(begun) or (plan.suits(call.at(0).arguments) and not plan.is_provisional)
         has_seen_shapes = suits and plan.captures and not call.task.is_batch
         if not has_seen_shapes and call.options.data is None:
             call.instance.arguments.require_same_shapes(self._first.instance.arguments)
         result, self._plan = path(call, plan if suits else None, is_plain_call=False)
+        if (latest := self._plan) is not plan:
+            self._repeat = Repeat.of(self._first, latest)
         if result.diagnostics or self._of_runs:
             earlier = self._of_runs if self._plan is plan else ()
             new = [each for each in result.diagnostics if each.is_slow_path and each not in earlier]

@@ -55,7 +55,14 @@ def convergence(norm: float, tolerance: float) -> str:
     return f"Converged: the gradient norm {norm:.3g} is within {tolerance:.3g}."
 
 
-def message(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options) -> str:
+def message(
+    outcome: Outcome, outputs: Outputs, limits: Limits, options: Options, has_components: bool
+) -> str:
+    is_one_of_two = has_components and STATUS[outcome] is Status.CONVERGED
+    return _reason(outcome, outputs, limits, options) + TWO_COMPONENTS * is_one_of_two
+
+
+def _reason(outcome: Outcome, outputs: Outputs, limits: Limits, options: Options) -> str:
     norm, tolerance = outputs.gradient_norm.item(), limits.min_gradient_norm
     if limits.stop is not None:
         tolerance = max([tolerance, *limits_of(limits.stop, "gradient_norm")])

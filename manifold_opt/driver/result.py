@@ -1,10 +1,10 @@
-"""What a solve returns: a `Result`, with its `Status` and its `History`. run.py makes one."""
+"""A solve's `Result`, with a `Status` and a `History`. run.py or direct.py makes it."""
 
 import enum
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -190,6 +190,13 @@ class Result:
     _saved: Callable[[], Checkpoint] | None = field(default=None, repr=False)
     _message_of: Callable[[int], str] | None = field(default=None, repr=False)  # an instance
 
+    @classmethod
+    def _with_later_fields(cls, known: dict[str, Any]) -> "Result":
+        """`_LATER_FIELDS` are left out, and are taken from `_saved` when they are first read."""
+        result = object.__new__(cls)
+        object.__setattr__(result, "__dict__", known)
+        return result
+
     @property
     def converged(self) -> Any:
         """Whether `status` is `CONVERGED`."""
@@ -212,7 +219,7 @@ class Result:
     def __getstate__(self) -> dict[str, Any]:
         # A pickle must outlive the layout that a back end gives a state.
         saved = self._saved and functools.partial(Checkpoint, *self._saved())
-        return vars(self) | {"_saved": saved}
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {"_saved": saved}
 
     def __repr__(self) -> str:
         if isinstance(self.status, Tensor):
@@ -227,6 +234,24 @@ class Result:
 
     def __str__(self) -> str:
         return "\n".join([repr(self), self.message, *map(str, self.diagnostics)])
+
+
+class _Later:
+    """Stands in the class for a field that a result may not hold yet."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, result: Result | None, owner: type) -> Any:
+        if result is None:
+            return self
+        return vars(result).setdefault(self._name, getattr(result._saved, self._name))
+
+
+# To make these at once would add a fifth to a small solve.
+_LATER_FIELDS = "cost", "gradient_norm", "message", "history"
+for _name in _LATER_FIELDS:
+    setattr(Result, _name, _Later(_name))
 
 
 def tally(statuses: Tensor) -> dict[Status, int]:

@@ -40,6 +40,7 @@ from ..staging.verify import Ending, Refuted, changed_cost, verify_result
 from . import checkpoints, conversion, minibatches
 from .batches import BatchCall, BatchedArgs
 from .call import Call, OneProcess, is_numpy, limits_for, starting_point, users_device
+from .direct import Direct
 from .displays import displays_for
 from .groups import Ranks
 from .kinks import KINK, is_at_kink
@@ -267,10 +268,16 @@ def with_retries(call: Call, plan: Plan | None, use: Callable[[Plan], T], *, may
 def _run(call: Call, plan: Plan, is_plain_call: bool) -> Result:
     if plan.is_random and not call.task.is_sampled:
         call.instance = call.instance.without_tolerance(call.task.method)
-    began, saved, after_callback = time.perf_counter(), call.checkpoint, None
+    begun, call.begun = call.begun, None
+    if begun is None and (direct := Direct.of(call, plan)):
+        begun = direct.run(leaves(call.instance.inputs.start), plan.inputs(call.instance))
+        if isinstance(begun, Result):
+            return begun
+    began = begun.began if begun else time.perf_counter()
+    saved, after_callback = call.checkpoint, None
     with contextlib.ExitStack() as stack:
         before = checkpoints.before_resuming(call, plan, saved) if saved else None
-        run = call.begin(plan, stack)
+        run = stack.enter_context(contextlib.closing(begun)) if begun else call.begin(plan, stack)
         if call.request.update_buffers or call.request.take_edit or call.task.training:
             run = ModelRun(call, plan, run, stack)
             after_callback = run.follow_edit

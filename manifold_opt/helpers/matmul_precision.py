@@ -118,6 +118,11 @@ def users_thread_modes() -> ThreadModes:
     return aside.modes if (aside := _set_aside.get()) else modes_in_force()
 
 
+def modes_set_aside() -> ThreadModes:
+    """As `users_thread_modes`, and quicker, where it is known that no mode is in force."""
+    return aside.modes if (aside := _set_aside.get()) else NO_MODES
+
+
 def users_mode() -> Mode:
     with _switch.lock:
         products = _switch.mode if _switch.threads else _mode_now()

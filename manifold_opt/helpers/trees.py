@@ -5,7 +5,6 @@ functions.
 """
 
 import copy
-import functools
 import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar
@@ -60,16 +59,6 @@ def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
 
 def unflatten(like: T, new_leaves: Iterable[Any]) -> T:
     return _refilled(like, iter(new_leaves))
-
-
-def unflattener(like: Tree) -> Callable[[Iterator[Any]], Tree]:
-    """`unflatten` for many trees of one form, which is examined only once."""
-    if not isinstance(like, _BRANCHES):
-        return next
-    if not isinstance(like, (tuple, list)):
-        return functools.partial(_refilled, like) if like else lambda _: copy.copy(like)
-    parts, make = list(map(unflattener, like)), getattr(like, "_make", type(like))
-    return lambda remaining: make([part(remaining) for part in parts])
 
 
 def _refilled(tree: Tree, remaining: Iterator[Any]) -> Tree:

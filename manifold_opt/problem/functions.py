@@ -151,6 +151,10 @@ class Arguments:
     def as_given(self) -> "Arguments":
         return Arguments(self.hidden.given) if self.hidden else self
 
+    @property
+    def are_tensors(self) -> bool:
+        return all(outline is True for outline in self._outline)
+
     def _with_aliases(self, arg: Any) -> Any:
         if isinstance(arg, Tensor):
             return self._alias(arg)

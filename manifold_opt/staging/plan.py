@@ -14,7 +14,7 @@ import torch
 from ..compiler import Captures, Compiled, Executable, Instances, Run
 from ..helpers.diagnostics import Diagnostic
 from ..helpers.frames import Line
-from ..helpers.matmul_precision import Mode, users_mode, users_thread_modes
+from ..helpers.matmul_precision import Mode, modes_set_aside, users_mode
 from ..helpers.trees import leaves
 from ..problem.functions import Arguments, Hessian, Oracle
 from .branches import Reporting
@@ -68,21 +68,26 @@ class Plan:
 
     def suits(self, arguments: Arguments, *, but_for_branches: bool = False) -> bool:
         """Whether a recording on these would give the same program."""
+        if self.compiled and not arguments.differs_only_in_tensors_from(self.recorded_for):
+            return False
+        return self.suits_tensors(arguments.tensors, but_for_branches=but_for_branches)
+
+    def suits_tensors(self, tensors: list[torch.Tensor], *, but_for_branches: bool = False) -> bool:
+        """As `suits`, for the tensors of arguments that are alike in all else."""
         if self.compiled is None or self.captures is None:
             return True
         mode = self.mode
-        if mode.dtype != torch.get_default_dtype() or mode.thread != users_thread_modes():
+        if mode.dtype != torch.get_default_dtype() or mode.thread != modes_set_aside():
             return False
         # Reading the precision of products would add a twentieth to a small solve.
         if self.compiled.has_float32 and mode != users_mode():
             return False
         if self.compiled.program.constants and not self.compiled.has_same_constants:
             return False
-        is_alike = arguments.differs_only_in_tensors_from(self.recorded_for)
-        if not (is_alike and self.captures.still_hold(arguments.tensors)):
+        if not self.captures.still_hold(tensors):
             return False
         is_exempt = but_for_branches or not self.captures.conditions
-        return is_exempt or self.captures.meet_conditions(arguments.tensors)
+        return is_exempt or self.captures.meet_conditions(tensors)
 
     def release_memory(self) -> None:
         """Between runs, so that a large model's activations are never held twice."""
@@ -93,5 +98,8 @@ class Plan:
         return self.executable.start(self.inputs(instance))
 
     def inputs(self, instance: Instance) -> list[torch.Tensor]:
-        data = self.captures.inputs(instance.arguments.tensors) if self.captures else []
-        return [*leaves(instance.inputs), *data]
+        return [*leaves(instance.inputs), *self.data(instance.arguments.tensors)]
+
+    def data(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The inputs that the user's functions read, given the tensors among their arguments."""
+        return self.captures.inputs(tensors) if self.captures else []

@@ -5,16 +5,17 @@ from collections.abc import Callable, Sequence
 
 import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ...helpers.trees import Tree, unflattener
+from ...helpers.trees import Tree, leaves
 from .. import cache
 from ..ir.program import Program
 from ..ir.sharing import share_products
 from ..runtime.interface import Summary
 from .plan import NativePlan
 from .source import OUT_OF_FUEL, PAUSED, c_source, tables
-from .states import LentState, PackedState, StateLayout
+from .states import PackedState, StateLayout, to_tensors
 from .target import this_cpu
 from .threads import thread_count
 from .toolchain import Library
@@ -30,8 +31,7 @@ class Native:
         self.program = program
         share_products(program)
         self.plan = NativePlan(program, this_cpu()._replace(fixes_rounding=program.has_ranks))
-        self.layout = StateLayout.of(self.plan, program.state)
-        self.as_outputs = unflattener(program.outputs)
+        self.layout = StateLayout.of(self.plan, program)
         self._source = c_source(self.plan)
         self._tables = tables(self.plan)
         self.library = Library(self._source, self.plan.target)
@@ -40,8 +40,8 @@ class Native:
         self.held_bytes = self.plan.workspace_bytes
         self.idle: list[NativeWorkspace] = []
 
-    def start(self, inputs: Sequence[Tensor]) -> "_NativeRun":
-        return _NativeRun(self, inputs)
+    def start(self, inputs: Sequence[Tensor]) -> "NativeRun":
+        return NativeRun(self, inputs)
 
     def borrow(self) -> NativeWorkspace:
         try:
@@ -58,12 +58,13 @@ class Native:
         return Summary(plan.torch_calls, len(plan.kernels), plan.workspace_bytes, self._source)
 
 
-class _NativeRun:
+class NativeRun:
     def __init__(self, native: Native, inputs: Sequence[Tensor]) -> None:
-        self._native, self._workspace = native, native.borrow()
-        self._workspace.begin([*inputs, *native.program.constants])
-        self._machine = self._workspace.machine
-        self._lent: list[weakref.ref[LentState]] = []
+        workspace = native.borrow()
+        workspace.begin([*inputs, *native.program.constants])
+        self._native, self._workspace, self._machine = native, workspace, workspace.machine
+        self.arrays: Tree = workspace.outputs  # NumPy's views, which hold until it is closed
+        self._lent: list[weakref.ref[PackedState]] = []
 
     def restart(self, inputs_for: Callable[[Tree], Sequence[Tensor]]) -> None:
         self._take_back()
@@ -72,6 +73,11 @@ class _NativeRun:
         self._workspace.begin([*inputs_for(state), *native.program.constants])
 
     def advance(self, steps: int) -> Tensor:
+        self.take(steps)
+        return self._drain()
+
+    def take(self, steps: int) -> None:
+        """As `advance`, but it leaves the rows undelivered."""
         if self._lent:
             self._take_back()
         advance, machine = self._native.library.advance, self._machine
@@ -82,33 +88,35 @@ class _NativeRun:
             if code != OUT_OF_FUEL:
                 self._workspace.call(code)
             code = advance(machine, -1)
-        return self._drain()
+
+    def log(self) -> NDArray[numpy.generic]:
+        """A copy of the undelivered rows."""
+        return self._workspace.log[: self._machine[ROWS_LOGGED]].copy()
 
     def undelivered_rows(self) -> list[Tensor]:
         return [self._drain()] if self._machine[ROWS_LOGGED] else []
 
     def _drain(self) -> Tensor:
-        rows, self._machine[ROWS_LOGGED] = self._machine[ROWS_LOGGED], 0
-        return torch.from_numpy(self._workspace.log[:rows].copy())
+        rows, self._machine[ROWS_LOGGED] = self.log(), 0
+        return torch.from_numpy(rows)
 
     def running(self) -> bool:
         return bool(self._machine[RUNNING])
 
     def outputs(self) -> Tree:
-        copies = map(torch.from_numpy, map(numpy.ndarray.copy, self._workspace.outputs))
-        return self._native.as_outputs(copies)
+        return to_tensors(self.arrays)
 
     def views(self) -> list[Tensor]:
         """The outputs that lie in the workspace. They hold only until the run is closed."""
         first = len(self._native.program.overwritten)
-        return list(map(torch.from_numpy, self._workspace.outputs[first:]))
+        return list(map(torch.from_numpy, leaves(self.arrays)[first:]))
 
-    def snapshot(self) -> PackedState | LentState:
+    def snapshot(self) -> PackedState:
         """A state that is most of a large workspace, as the pairs of L-BFGS are, is not copied."""
         native, memory = self._native, self._workspace.state
         if memory.size < _LARGE_STATE or 2 * memory.size < native.held_bytes:
             return PackedState(native.layout, memory.copy())
-        self._lent.append(weakref.ref(lent := LentState(native.layout, memory)))
+        self._lent.append(weakref.ref(lent := PackedState(native.layout, memory)))
         return lent
 
     def _take_back(self) -> None:

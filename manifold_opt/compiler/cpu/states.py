@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...helpers.trees import Tree, leaves, unflatten
+from ...helpers.trees import Tree, leaves, map_leaves, unflatten
+from ..ir.program import Program
 from ..loops.arrays import Array
 from .plan import NativePlan
 
@@ -39,10 +40,12 @@ class StateLayout(NamedTuple):
     flag: _Field
     fields: list[_Field]
     positions: Tree  # into `fields`, in the shape of the state
+    outputs: Tree  # and in that of the outputs
 
     @classmethod
-    def of(cls, plan: NativePlan, positions: Tree) -> "StateLayout":
-        return cls(field_of(plan, plan.flag), [field_of(plan, a) for a in plan.state], positions)
+    def of(cls, plan: NativePlan, program: Program) -> "StateLayout":
+        fields = [field_of(plan, array) for array in plan.state]
+        return cls(field_of(plan, plan.flag), fields, program.state, program.outputs)
 
     def read(self, memory: Bytes, positions: Tree, is_shared: Sequence[bool] = ()) -> Tree:
         """Copies, but for the fields that `is_shared` marks."""
@@ -55,8 +58,9 @@ class StateLayout(NamedTuple):
             field.within(memory)[...] = tensor.numpy()
 
 
-class PackedState(NamedTuple):
-    """A snapshot."""
+@dataclass(eq=False)
+class PackedState:
+    """A snapshot. A large one lies in the workspace itself, until the run would change that."""
 
     layout: StateLayout
     memory: Bytes
@@ -65,14 +69,17 @@ class PackedState(NamedTuple):
     def state(self) -> Tree:
         return self.layout.read(self.memory, self.layout.positions)
 
-
-@dataclass(eq=False)
-class LentState:
-    """A snapshot that lies in the workspace itself, until the run is about to change that."""
-
-    layout: StateLayout
-    memory: Bytes
-
     @property
-    def state(self) -> Tree:
-        return PackedState(self.layout, self.memory).state
+    def outputs(self) -> Tree:
+        return self.layout.read(self.memory, self.layout.outputs)
+
+    def array(self, position: int) -> NDArray[numpy.generic]:
+        """A view of one leaf of the state."""
+        return self.layout.fields[position].within(self.memory)
+
+
+def to_tensors(arrays: Tree) -> Tree:
+    """Copies of a tree of NumPy arrays."""
+    if type(arrays) is numpy.ndarray:
+        return torch.from_numpy(arrays.copy())
+    return map_leaves(to_tensors, arrays)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...helpers.collection import return_freed_memory
-from ...helpers.trees import leaves
+from ...helpers.trees import map_leaves
 from ..ir.evaluate import as_parameter
 from ..ir.program import Program, Value
 from ..loops.allocation import ALIGNMENT
@@ -42,10 +42,9 @@ class NativeWorkspace:
                 if array.buffer.parameter is None
             }
         self.state, self.log = memory[: plan.state_bytes], field_of(plan, plan.log).within(memory)
-        self.outputs = [
-            field_of(plan, plan.state[position]).within(memory)
-            for position in leaves(program.outputs)
-        ]
+        self.outputs = map_leaves(
+            lambda position: field_of(plan, plan.state[position]).within(memory), program.outputs
+        )
         (instructions, _), (operands, count) = (table.buffer_info() for table in tables)
         self._addresses = (ctypes.c_void_p * (count // 2))()
         self.machine = (ctypes.c_int64 * (_BASES + 1 + plan.parameter_count))()

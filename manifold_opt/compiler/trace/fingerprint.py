@@ -133,10 +133,10 @@ def fingerprint(
 
 def layout_of(tensor: Tensor) -> Hashable:
     """All of a tensor that a recording depends on, but for its values."""
-    common = type(tensor), tensor.shape, tensor.dtype, tensor.device
-    if tensor.layout is not torch.strided:
-        return *common, tensor.layout
-    return *common, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    form: Hashable = tensor.layout
+    if form is torch.strided:
+        form = tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return type(tensor), tensor.shape, tensor.dtype, tensor.is_cpu or tensor.device, form
 
 
 class _WouldWrite(BaseException):

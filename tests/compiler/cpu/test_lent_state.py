@@ -18,6 +18,6 @@ def test_results_resume_from_where_they_were_taken(monkeypatch):
 
     early, _, expected = solve(2), solve(6, callback=seen.append), solve(5)
     assert early.backend == "native"
-    assert type(early._saved.args[1]) is executable.LentState
+    assert not early._saved._snapshot.memory.flags.owndata
     for result in (early, pickle.loads(pickle.dumps(early)), seen[2]):
         assert torch.equal(solve(5, resume=result).point, expected.point)
