@@ -9,13 +9,14 @@ from ..ir.indexing import GATHERS, SCATTERS, scattered_in_place
 from ..ir.program import Block, Node, Value
 from ..loops.arrays import Array, Buffer, Literal
 from ..loops.fuse import Group
-from ..loops.steps import Kernel, Work
+from ..loops.steps import Kernel, Statement, Work
 from ..windows import Shape
 from . import c
 from .cholesky import SPARSE_ANALYSIS, SPARSE_SOLVER, lower_analysis, lower_routine
 from .cumulative import lower_cumsum
 from .factorizations import lower_cholesky, lower_eigh, lower_triangular_solve
 from .gathers import lower_gather, lower_scatter
+from .layout import WORTH_A_COPY
 from .matmul import lower_matmul
 from .nests import lower_iota
 from .pooling import lower_max_pool, lower_max_pool_backward
@@ -23,6 +24,7 @@ from .rows import put_row, stacked_axis, take_row
 from .schedule import VectorSchedule
 from .sparse import lower_sparse_matmul
 from .strip_kernels import work_of
+from .symmetric import is_symmetric
 
 _LEAST_TABLE = 2**10  # entries; for fewer, a layout that suits vectors is worth more than the copy
 
@@ -61,6 +63,27 @@ class CpuSchedule(VectorSchedule):
             others = (node.uses() for node in block.nodes if made and not is_torchs(node))
             self.held |= made.difference(block.results, *others)
 
+    def compute(
+        self,
+        op: str,
+        operands: Sequence[Array | Literal],
+        result: Array,
+        shape: Shape | None = None,
+    ) -> None:
+        """All of A == Aᵀ is found by a kernel of its own."""
+        if op == "all" and result.window.size == 1 and operands[0] in self._symmetries:
+            return super().compute("copy", [self._symmetries[operands[0]]], result)
+        a = _beside_its_transpose(operands) if op == "eq" and self.scope is self.top else None
+        if a and (flag := is_symmetric(self, a)):
+            self._symmetries[result] = flag
+            # Entry by entry, which needs no copy. It is dropped unless something else reads it.
+            return self.add(Statement(op, list(operands), result, False, 0))
+        return super().compute(op, operands, result, shape)
+
+    @functools.cached_property
+    def _symmetries(self) -> dict[Array | Literal, Array]:
+        return {}
+
     def allocate_stack(self, shape: Shape, dtype: torch.dtype) -> Array:
         return self.allocate(shape, dtype, stacked_axis(shape))
 
@@ -94,3 +117,11 @@ class CpuSchedule(VectorSchedule):
 
     def printed(self, group: Group, needed: Container[Buffer]) -> Sequence[Work]:
         return work_of(self.target, group, needed)
+
+
+def _beside_its_transpose(operands: Sequence[Array | Literal]) -> Array | None:
+    """A real matrix of moderate size. For a larger one a loop is better, which threads share."""
+    a, b = operands
+    if not (isinstance(a, Array) and len(a.shape) == 2 and a.dtype.is_floating_point):
+        return None
+    return a if b == a.transposed() and a.window.size in WORTH_A_COPY else None
