@@ -53,7 +53,7 @@ def maxcut(Y: Array, L: BCSR) -> Array:
     return cost(Y)
 
 
-def thomson(X: Array, i: Array, j: Array) -> Array:
+def thomson(X: Array) -> Array:
     # All pairs at once, with no gather. On the sphere ‖xᵢ − xⱼ‖² = 2 − 2⟨xᵢ, xⱼ⟩.
     is_pair = ~np.eye(X.shape[1], dtype=bool)
     return (is_pair * jax.lax.rsqrt(jnp.where(is_pair, 2 - 2 * X.T @ X, 1))).sum() / 2

@@ -138,7 +138,6 @@ AT_POINT: dict[str, Callable[..., Any]] = {
 }
 # From a workload's arguments to those of its class. It is done once, and is not timed.
 PREPARE: dict[str, Callable[..., tuple[Any, ...]]] = {
-    "thomson": lambda i, j: (),
     "rotations": lambda *pairs: (connection_laplacian(*pairs),),
     "pose-graph": lambda *graph: (pose_matrix(*graph),),
     "completion": pattern,

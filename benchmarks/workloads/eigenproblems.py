@@ -15,6 +15,11 @@ def brockett_cost(X: Tensor, A: Tensor, N: Tensor) -> Tensor:
     return torch.trace(X.T @ A @ X @ N)
 
 
+def brockett_by_columns(X: Tensor, A: Tensor, N: Tensor) -> Tensor:
+    """The same for a diagonal N, which then only scales the columns."""
+    return (X * (A @ X) * N.diagonal()).sum()
+
+
 def eigenspace_cost(X: Tensor, A: Tensor) -> Tensor:
     return -(X * (A @ X)).sum() / 2
 
@@ -57,7 +62,7 @@ def brockett(size: int = 100, columns: int = 5, seed: int = 0) -> Workload:
         name="brockett",
         label=f"brockett {size}x{columns}",
         manifold="Stiefel",
-        cost=brockett_cost,
+        cost=brockett_by_columns,
         args=(torch.tensor(A), torch.tensor(np.diag(weights))),
         starts=(torch.tensor(start).contiguous(),),
         tolerance=1e-6,

@@ -9,8 +9,11 @@ from .base import Workload
 ENERGIES = {5: 6.474691495, 50: 1055.182314726}  # The lowest known.
 
 
-def thomson_cost(X: Tensor, i: Tensor, j: Tensor) -> Tensor:
-    return (1 / (X[:, i] - X[:, j]).norm(dim=0)).sum()
+def thomson_cost(X: Tensor) -> Tensor:
+    """All pairs at once. On the sphere ‖xᵢ − xⱼ‖² = 2 − 2⟨xᵢ, xⱼ⟩, and the diagonal is made 1."""
+    count = X.shape[1]
+    squares = 2 - 2 * X.T @ X + torch.eye(count, dtype=X.dtype, device=X.device)
+    return (squares.rsqrt().sum() - count) / 2
 
 
 def thomson(charges: int = 50, seed: int = 0) -> Workload:
@@ -21,7 +24,7 @@ def thomson(charges: int = 50, seed: int = 0) -> Workload:
         label=f"thomson {charges}",
         manifold="Oblique",
         cost=thomson_cost,
-        args=tuple(indices.clone() for indices in torch.triu_indices(charges, charges, 1)),
+        args=(),
         starts=(torch.tensor(start / np.linalg.norm(start, axis=0)),),
         tolerance=1e-6,
         optimum=ENERGIES[charges],
