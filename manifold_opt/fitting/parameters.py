@@ -151,7 +151,7 @@ class _Entries(NamedTuple):
     def shaped(self, piece: Tensor) -> Tensor:
         if self.is_complex:
             return torch.complex(*piece.view(2, *self.shape))
-        return piece.view(self.shape)
+        return piece if len(self.shape) == 1 else piece.view(self.shape)
 
 
 def _named_tensors(model: Model) -> dict[Name, Tensor]:
