@@ -15,7 +15,7 @@ from ..helpers.control import accept_if
 from ..helpers.precision import PRECISION, cost_noise, relative_noise
 from ..helpers.trees import Tree, add_scaled, dot, scale, select
 from ..manifolds import Manifold
-from ..method.normal_spaces import OrthonormalColumns
+from ..method.normal_spaces import Orthonormality
 from ..method.outer_loop import PATIENCE, BestSoFar
 from ..method.penalty_terms import GroupAxes, Term, Terms, group_axes
 from ..method.settings import ByDtype, Setting, not_negative
@@ -241,7 +241,7 @@ def _slope(terms: Terms, at: Iterate) -> Tensor:
 
     def acting(term: Term, x: Tensor, g: Tensor) -> Tensor:
         """Without the groups that the penalty holds at 0, unless the multipliers mix them in."""
-        if isinstance(term.normals, OrthonormalColumns):
+        if isinstance(term.normals, Orthonormality):
             return g
         return torch.where(term.is_kept(x) | (term.norms(g) > term.weight), g, 0.0)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..helpers.control import branch, while_loop
-from ..method.normal_spaces import OrthonormalColumns, UnitNorms, solve_for_multipliers
+from ..method.normal_spaces import Orthonormality, UnitNorms, solve_for_multipliers
 from ..method.penalty_terms import Term
 
 _MAX_STEPS = 8
@@ -48,7 +48,7 @@ class _Newton(NamedTuple):
 
 
 def _orthonormalised(
-    term: Term, normals: OrthonormalColumns, start: Tensor, violation: Tensor, reach: Tensor
+    term: Term, normals: Orthonormality, start: Tensor, violation: Tensor, reach: Tensor
 ) -> _Newton:
     """Newton's method for YᵀY = I, with the shortest steps that leave the zeros alone."""
     tiny = torch.finfo(start.dtype).eps ** 2

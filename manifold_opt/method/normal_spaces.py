@@ -38,7 +38,7 @@ class UnitNorms:
         return self.components(x, x) - 1
 
 
-class OrthonormalColumns:
+class Orthonormality:
     """XᵀX = I, and the multipliers form a symmetric matrix."""
 
     axes = -2, -1
@@ -54,7 +54,7 @@ class OrthonormalColumns:
         return self.components(x, x) - identity_like(x)
 
 
-NormalSpace = UnitNorms | OrthonormalColumns
+NormalSpace = UnitNorms | Orthonormality
 
 
 def normal_space(M: Manifold) -> NormalSpace | None:
@@ -63,7 +63,7 @@ def normal_space(M: Manifold) -> NormalSpace | None:
         return UnitNorms(tuple(range(-len(M.shape), 0)))
     if isinstance(M, Oblique) or (isinstance(M, Stiefel) and M.shape[-1] == 1):
         return UnitNorms((-2,))
-    return OrthonormalColumns() if isinstance(M, Stiefel) else None
+    return Orthonormality() if isinstance(M, Stiefel) else None
 
 
 def solve_for_multipliers(

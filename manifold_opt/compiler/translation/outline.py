@@ -44,14 +44,15 @@ class Outliner:
     def __init__(self) -> None:
         self._forms: dict[Hashable, int] = {}
         self._patterns: dict[Hashable, int] = {}
-        self._outlined: dict[int, Sequence[Entry | Segment]] = {}
+        # With each tape, so that no other gets its id.
+        self._outlined: dict[int, tuple[Tape, Sequence[Entry | Segment]]] = {}
 
     def __call__(self, tape: Tape) -> Sequence[Entry | Segment]:
         if len(tape.entries) < LONG_TAPE:
             return tape.entries
         if id(tape) not in self._outlined:
-            self._outlined[id(tape)] = self._outline(tape)
-        return self._outlined[id(tape)]
+            self._outlined[id(tape)] = tape, self._outline(tape)
+        return self._outlined[id(tape)][1]
 
     def _outline(self, tape: Tape) -> list[Entry | Segment]:
         items, last_read = _without_dead(list(self._items(tape.entries)), tape.outputs)
