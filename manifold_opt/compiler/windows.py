@@ -27,7 +27,11 @@ class Window(NamedTuple):
         """With stride 0 on axes of length 1, so that equal windows compare equal."""
         if 1 not in self.shape and 0 not in self.shape:
             return self
-        return Window(self.shape, _canonical_strides(self.shape, self.strides), self.offset)
+        strides = _canonical_strides(self.shape, self.strides)
+        return self if strides == self.strides else Window(self.shape, strides, self.offset)
+
+    def moved(self, distance: int) -> "Window":
+        return Window(self.shape, self.strides, self.offset + distance) if distance else self
 
     def permute(self, axes: Sequence[int]) -> "Window":
         shape, strides, offset = self
@@ -57,8 +61,7 @@ class Window(NamedTuple):
 
     def without_repeats(self) -> "Window":
         """With each broadcast axis cut to length 1."""
-        steps = zip(self.shape, self.strides, strict=True)
-        return self._replace(shape=tuple(n if s else min(n, 1) for n, s in steps))
+        return Window(_distinct_shape(self.shape, self.strides), self.strides, self.offset)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -71,6 +74,11 @@ def whole(shape: Shape) -> Window:
 @functools.lru_cache(maxsize=4096)
 def _canonical_strides(shape: Shape, strides: Shape) -> Shape:
     return tuple(s if n > 1 else 0 for n, s in zip(shape, strides, strict=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def _distinct_shape(shape: Shape, strides: Shape) -> Shape:
+    return tuple(n if s else min(n, 1) for n, s in zip(shape, strides, strict=True))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -91,7 +99,7 @@ def compose(inner: Window, outer: Window) -> Window | None:
     None if no strides can say that, as when a transposed matrix is flattened.
     """
     if outer.strides == (1,) and 0 not in inner.shape:  # as for each parameter in a flat vector
-        return Window(inner.shape, inner.strides, inner.offset + outer.offset).canonical()
+        return inner.moved(outer.offset).canonical()
     return _compose(inner, outer)
 
 

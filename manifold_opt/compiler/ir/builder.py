@@ -1,6 +1,7 @@
 """Appends primitives to a block, and simplifies them on the way."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -44,45 +45,54 @@ class Builder:
         return node.outputs
 
     def emit(self, op: str, inputs: list[Value], output: Value, attribute: Any = None) -> Value:
-        if output.size == 0:
+        if 0 in output.shape:
             return self.full(output, 0)
-        return self.add(Node(op, inputs, [output], attribute))[0]
+        return self._add_one(op, inputs, output, attribute)
+
+    def _add_one(self, op: str, inputs: list[Value], output: Value, attribute: Any) -> Value:
+        output.node = node = Node(op, inputs, [output], attribute, site=self.site)
+        self.block.nodes.append(node)
+        return output
 
     def full(self, like: Value, scalar: complex) -> Value:
-        constant = self.emit("constant", [], like.like(()), Exact(repr(scalar), scalar))
+        constant = self._add_one("constant", [], like.like(()), Exact(repr(scalar), scalar))
         return self.expand(constant, like.shape)
 
     def call(
         self, function: Callable[..., Any], inputs: list[Value], out: Value, *args: Any
     ) -> Value:
-        operands = (*map(Operand, range(len(inputs))), *args)
-        call = ExternalCall(function.__name__.lstrip("_"), function, operands, any_strides=True)
-        return self.add(Node("call", inputs, [out], call))[0]
+        call = _plain_call(function, len(inputs))
+        if args:
+            call = call._replace(args=call.args + args)
+        return self._add_one("call", inputs, out, call)
 
     def pair(self, re: Value, im: Value) -> Value:
         """A complex value. The call is dead code unless something needs more than its `parts`."""
-        shape = broadcast_shapes(re.shape, im.shape)
-        parts = [self.expand(re, shape), self.expand(im, shape)]
-        return self.call(torch.complex, parts, re.like(shape, re.dtype.to_complex()))
+        if re.shape != im.shape:
+            shape = broadcast_shapes(re.shape, im.shape)
+            re, im = self.expand(re, shape), self.expand(im, shape)
+        return self.call(torch.complex, [re, im], re.like(dtype=re.dtype.to_complex()))
 
     def parts(self, value: Value) -> tuple[Value, Value]:
+        if (call := value.made_by("call")) and call.attribute.function is torch.complex:
+            return call.inputs[0], call.inputs[1]
         real = value.like(dtype=value.dtype.to_real())
         if (scalar := constant_of(value)) is not None:
             return self.full(real, scalar.real), self.full(real, scalar.imag)
         if view := value.made_by("view"):
             re, im = self.parts(view.inputs[0])
             return self.view(re, view.attribute), self.view(im, view.attribute)
-        if (call := value.made_by("call")) and call.attribute.function is torch.complex:
-            return call.inputs[0], call.inputs[1]
         return self.call(torch.real, [value], real), self.call(torch.imag, [value], real.like())
 
     def view(self, base: Value, window: Window) -> Value:
         window = window.canonical()
-        if (earlier := base.made_by("view")) and (direct := compose(window, earlier.attribute)):
-            base, window = earlier.inputs[0], direct
         if window == whole(base.shape):
             return base
-        return self.add(Node("view", [base], [base.like(window.shape)], window))[0]
+        if (earlier := base.made_by("view")) and (direct := compose(window, earlier.attribute)):
+            base, window = earlier.inputs[0], direct
+            if window == whole(base.shape):
+                return base
+        return self._add_one("view", [base], Value(window.shape, base.dtype, base.device), window)
 
     def reshape(self, value: Value, shape: Shape) -> Value:
         return value if value.shape == shape else self.view(value, whole(shape))
@@ -120,27 +130,32 @@ class Builder:
         return self.expand(converted, value.shape)
 
     def pointwise(self, op: str, *operands: Value) -> Value:
-        shape = broadcast_shapes(*(value.shape for value in operands))
-        compact = [self._without_repeats(value) for value in operands]
-        return self.expand(self._simplified(op, compact), shape)
+        shape = operands[0].shape
+        for value in operands:
+            if value.shape != shape:
+                shape = broadcast_shapes(shape, value.shape)
+        compact = tuple(map(self._without_repeats, operands))
+        inner = shape if compact == operands else broadcast_shapes(*(v.shape for v in compact))
+        return self.expand(self._simplified(op, compact, inner), shape)
 
-    def _simplified(self, op: str, operands: list[Value]) -> Value:
+    def _simplified(self, op: str, operands: Sequence[Value], shape: Shape) -> Value:
         if op in _NEUTRAL:
             neutral, positions = _NEUTRAL[op]
             for position in positions:
                 if constant_of(operands[position]) == neutral:
                     return operands[1 - position]
-        if op == "neg" and (negation := operands[0].made_by("neg")):
+        elif op == "neg" and (negation := operands[0].made_by("neg")):
             return negation.inputs[0]
-        if op == "neg" and (scalar := constant_of(operands[0])):
+        elif op == "neg" and (scalar := constant_of(operands[0])):
             return self.full(operands[0], -scalar)
-        shape = broadcast_shapes(*(value.shape for value in operands))
-        dtype = torch.bool if op in COMPARISONS else operands[-1].dtype
-        return self.emit(op, operands, operands[-1].like(shape, dtype))
+        last = operands[-1]
+        dtype = torch.bool if op in COMPARISONS else last.dtype
+        return self.emit(op, [*operands], Value(shape, dtype, last.device))
 
     def _without_repeats(self, value: Value) -> Value:
         """So that work on a broadcast value is done once, and not once per copy."""
-        if not (view := value.made_by("view")):
+        view = value.node
+        if view is None or view.op != "view" or 0 not in view.attribute.strides:
             return value
         window = view.attribute.without_repeats()
         if window.size == 1:
@@ -201,12 +216,18 @@ class Builder:
         return piece, placement._replace(window=placement.window.canonical())
 
 
+@functools.lru_cache(maxsize=64)
+def _plain_call(function: Callable[..., Any], count: int) -> ExternalCall:
+    operands = tuple(map(Operand, range(count)))
+    return ExternalCall(function.__name__.lstrip("_"), function, operands, any_strides=True)
+
+
 def constant_of(value: Value) -> Any:
     """The scalar that fills `value`, if that is known, and else None."""
-    if view := value.made_by("view"):
-        value = view.inputs[0]
-    node = value.made_by("constant")
-    return node.attribute.value if node else None
+    node = value.node
+    if node and node.op == "view":
+        node = node.inputs[0].node
+    return node.attribute.value if node and node.op == "constant" else None
 
 
 def is_unset(value: Value) -> bool:

@@ -51,9 +51,11 @@ class Term:
 
     def coerce(self, operand: TermLike, dtype: torch.dtype | None = None) -> "Term":
         """`operand` on this term's device, and by default in its dtype."""
-        builder, dtype, device = self.builder, dtype or self.dtype, self.value.device
+        builder, dtype, device = self.builder, dtype or self.value.dtype, self.value.device
         if isinstance(operand, Term):
-            return self.wrap(builder.cast(operand.value, dtype, device))
+            value = operand.value
+            is_ready = value.dtype is dtype and value.device == device
+            return operand if is_ready else self.wrap(builder.cast(value, dtype, device))
         if isinstance(operand, Scalar) and operand.load:
             return self.wrap(builder.cast(operand.load(), dtype, device))
         return self.wrap(builder.full(Value((), dtype, device), literal(operand)))
@@ -66,7 +68,7 @@ class Term:
 
     def apply(self, op: str, *others: TermLike) -> "Term":
         values = [self.coerce(other).value for other in others]
-        return self.wrap(self.builder.pointwise(op, self.value, *values))
+        return Term(self.builder, self.builder.pointwise(op, self.value, *values))
 
     def where(self, mask: "Term", otherwise: TermLike) -> "Term":
         """This term where `mask` holds."""
@@ -129,6 +131,8 @@ class Term:
         return self.apply("logical_or" if self.dtype == torch.bool else "add", other)
 
     def __mul__(self, other: TermLike) -> "Term":
+        if type(other) is int and other == 1:  # as most rules' `alpha` is
+            return self
         return self.apply("logical_and" if self.dtype == torch.bool else "mul", other)
 
     __radd__, __rmul__ = __add__, __mul__

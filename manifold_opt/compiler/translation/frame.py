@@ -23,6 +23,16 @@ def value_type(place: TensorPlace) -> Value:
     return Value(place.shape, place.dtype, place.device, place.layout)
 
 
+def _is_all_of(place: TensorPlace, memory: Value) -> bool:
+    """Whether it is that value as it stands. Most places are, and so need no window."""
+    return (
+        place.shape == memory.shape
+        and place.strides == whole(place.shape).strides
+        and place.dtype is memory.dtype
+        and not (place.offset or place.conjugated or place.negated)
+    )
+
+
 def _reinterpret(memory: Tensor, dtype: torch.dtype) -> Tensor:
     return memory.flatten().clone().view(dtype)
 
@@ -38,22 +48,22 @@ class Frame:
         self._builder, self.slots, self._given = builder, slots, given or {}
 
     def read(self, place: TensorPlace) -> Value:
-        if place.slot not in self.slots:
+        if (memory := self.slots.get(place.slot)) is None:
             return self._resolve_signs(place, self._given[place])
-        if place.layout is not torch.strided:
-            return self.slots[place.slot]
-        memory, (shape, strides, offset) = self.slots[place.slot], place.window
+        if place.layout is not torch.strided or _is_all_of(place, memory):
+            return memory
+        shape, strides, offset = window = place.window
         is_part = memory.dtype in COMPLEX_DTYPES and place.dtype == memory.dtype.to_real()
         if is_part and not any(stride % 2 for stride in strides):  # as z.real is
             halved = Window(shape, tuple(stride // 2 for stride in strides), offset // 2)
             value = self._builder.view(self._builder.parts(memory)[offset % 2], halved)
         else:
-            value = self._builder.view(self._memory(place), place.window)
+            value = self._builder.view(self._memory(place), window)
         return self._resolve_signs(place, value)
 
     def define(self, place: TensorPlace, value: Value) -> None:
         """Fill a new slot."""
-        if place.layout is not torch.strided:
+        if place.layout is not torch.strided or _is_all_of(place, value):
             self.slots[place.slot] = value
         elif (axes := memory_order(place.window)) is not None:
             self.slots[place.slot] = self._builder.permute(self._resolve_signs(place, value), axes)
@@ -91,13 +101,10 @@ class Frame:
     def _resolve_signs(self, place: TensorPlace, value: Value) -> Value:
         """Apply the conjugation and negation that torch keeps as flags. Each undoes itself."""
         builder = self._builder
-
-        def negated(part: Value, flag: bool) -> Value:
-            return builder.pointwise("neg", part) if flag else part
-
         if not (value.dtype.is_complex and (place.conjugated or place.negated)):
-            return negated(value, place.negated)
+            return builder.pointwise("neg", value) if place.negated else value
         re, im = builder.parts(value)
         return builder.pair(
-            negated(re, place.negated), negated(im, place.negated != place.conjugated)
+            builder.pointwise("neg", re) if place.negated else re,
+            builder.pointwise("neg", im) if place.negated != place.conjugated else im,
         )

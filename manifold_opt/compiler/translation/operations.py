@@ -1,7 +1,7 @@
 """One recorded op as primitives, or else as a call of torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,10 +20,10 @@ from ..ir.program import (
     Value,
 )
 from ..ir.term import Scalar, Term
-from ..trace.tape import Exact, Number, Operation, TensorPlace, places_in
+from ..trace.tape import Exact, Number, Operation, TensorPlace
 from ..windows import Window
 from .frame import Frame, value_type
-from .rules import COMPLEX_RULES, RULES
+from .rules import COMPLEX_RULES, RULES, Rule
 
 _ANY_STRIDES = {"mm", "bmm", "mv", "addmm", "dot", "sum", "index", "index_select", "gather"}
 
@@ -62,7 +62,7 @@ class Operations:
 
     def translate(self, entry: Operation, frame: Frame) -> None:
         operator, kwargs = entry.operator, dict(entry.kwargs)
-        written = entry.written
+        written = entry.written if operator.written else []
         fresh = [place for place in entry.outputs if place is not None]
         for name in operator.out_names:
             del kwargs[name]
@@ -77,30 +77,39 @@ class Operations:
         for place, value in zip(fresh, results[len(written) :], strict=True):
             frame.define(place, value)
 
+    def _decoded(self, args: Iterable[Any], frame: Frame, sources: list[TensorPlace]) -> list[Any]:
+        """As a rule takes them. Their tensors are appended to `sources`."""
+        decoded = []
+        for arg in args:
+            if (kind := type(arg)) is TensorPlace:
+                sources.append(arg)
+                arg = Term(self.builder, frame.read(arg))
+            elif kind is Number or kind is Exact:
+                arg = self.numbers.scalar(self.builder, arg)
+            elif kind is tuple:
+                arg = tuple(self._decoded(arg, frame, sources))
+            decoded.append(arg)
+        return decoded
+
     def _by_rule(
         self, entry: Operation, kwargs: dict[str, Any], targets: list[TensorPlace], frame: Frame
     ) -> list[Value] | None:
         operator = entry.operator
         name = operator.name.removesuffix("_") if operator.namespace == "aten" else ""
-        sources = places_in((*entry.args, *kwargs.values()))
-        rule = RULES.get(name)
-        if any(place.dtype in COMPLEX_DTYPES for place in sources + targets):
-            rule = COMPLEX_RULES.get(name, rule)
-        if rule is None or not targets or not _accepts(rule.accepts, sources, targets):
+        if not targets or (name not in RULES and name not in COMPLEX_RULES):
             return None
-
-        def decode(arg: Any) -> Any:
-            if isinstance(arg, TensorPlace):
-                return Term(self.builder, frame.read(arg))
-            if isinstance(arg, (Number, Exact)):
-                return self.numbers.scalar(self.builder, arg)
-            return tuple(map(decode, arg)) if type(arg) is tuple else arg
-
-        outs = [Term(self.builder, value_type(place)) for place in targets]
-        results = rule.function(
-            outs[0], *map(decode, entry.args), **{k: decode(v) for k, v in kwargs.items()}
-        )
+        places = [*targets]
+        args = self._decoded(entry.args, frame, places)
+        if kwargs:
+            kwargs = dict(zip(kwargs, self._decoded(kwargs.values(), frame, places), strict=True))
+        if (rule := _rule_for(name, places, targets)) is None:
+            return None
+        out = Term(self.builder, value_type(targets[0]))
+        results = rule.function(out, *args, **kwargs)
+        if len(targets) == 1 and type(results) is Term and results.value.shape == out.value.shape:
+            return [_fitted(results, out)]
         terms = [] if results is None else leaves(results)
+        outs = [Term(self.builder, value_type(place)) for place in targets]
         # A device's kernel may give other results than the CPU's, which the rules follow.
         if len(terms) != len(outs) or not all(map(_fits, terms, outs)):
             return None
@@ -145,15 +154,20 @@ class Operations:
         return self.builder.add(node)
 
 
-def _accepts(accepts: str, sources: list[TensorPlace], targets: list[TensorPlace]) -> bool:
-    dense = targets if accepts == "sparse" else sources + targets
-    if any(place.layout is not torch.strided for place in dense):
-        return False
-    if accepts == "any dtype":
-        return True
-    if any(place.dtype not in PRIMITIVE_DTYPES for place in sources + targets):
-        return False
-    return accepts == "numbers" or targets[0].dtype.is_floating_point
+def _rule_for(name: str, places: list[TensorPlace], targets: list[TensorPlace]) -> Rule | None:
+    """`places` are all that the op reads and writes. None if no rule accepts them."""
+    dtypes, rule = {place.dtype for place in places}, RULES.get(name)
+    if not COMPLEX_DTYPES.isdisjoint(dtypes):
+        rule = COMPLEX_RULES.get(name, rule)
+    if rule is None:
+        return None
+    for place in targets if rule.accepts == "sparse" else places:
+        if place.layout is not torch.strided:
+            return None
+    if rule.accepts == "any dtype":
+        return rule
+    is_accepted = rule.accepts == "numbers" or targets[0].dtype.is_floating_point
+    return rule if is_accepted and dtypes <= PRIMITIVE_DTYPES else None
 
 
 def _fits(term: Term | Scalar | float, out: Term) -> bool:
@@ -165,8 +179,11 @@ def _fits(term: Term | Scalar | float, out: Term) -> bool:
 
 
 def _fitted(term: Term, out: Term) -> Value:
-    if out.value.size == 0:  # as the second result of log_sigmoid_forward is on CUDA
+    shape = out.value.shape
+    if 0 in shape:  # as the second result of log_sigmoid_forward is on CUDA
         return out.builder.full(out.value, 0)
-    term = out.coerce(term)
-    same_size = term.value.size == out.value.size
-    return (term.reshape(*out.shape) if same_size else term.expand(out.shape)).value
+    value = out.coerce(term).value
+    if value.shape == shape:
+        return value
+    same_size = value.size == out.value.size
+    return (out.builder.reshape if same_size else out.builder.expand)(value, shape)

@@ -15,11 +15,12 @@ from . import (
     reductions,
     structure,
 )
-from .table import COMPLEX_RULES, RULES
+from .table import COMPLEX_RULES, RULES, Rule
 
 __all__ = [
     "COMPLEX_RULES",
     "RULES",
+    "Rule",
     "activations",
     "arithmetic",
     "complex_numbers",

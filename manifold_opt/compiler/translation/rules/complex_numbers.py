@@ -7,7 +7,7 @@ import torch
 
 from ...ir.term import Scalar, Term, TermLike
 from .products import product
-from .table import COMPLEX_RULES, Rule
+from .table import COMPLEX_RULES, Rule, call_converted
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,14 +28,16 @@ class ComplexTerm(NamedTuple):
 
 
 def _pair(out: Term, operand: TermLike) -> ComplexTerm:
-    real = out.dtype.to_real()
-    example = operand.recorded if isinstance(operand, Scalar) else operand
-    if not (
-        example.dtype.is_complex if isinstance(example, Term) else isinstance(example, complex)
-    ):
-        return ComplexTerm(out.coerce(operand, real), None)
-    re, im = out.builder.parts(out.coerce(operand, real.to_complex()).value)
-    return ComplexTerm(out.wrap(re), out.wrap(im))
+    dtype = out.value.dtype
+    if isinstance(operand, Term):
+        is_complex = operand.value.dtype.is_complex
+    else:
+        is_complex = isinstance(getattr(operand, "recorded", operand), complex)
+    if not is_complex:
+        return ComplexTerm(out.coerce(operand, dtype.to_real()), None)
+    builder = out.builder
+    re, im = builder.parts(out.coerce(operand, dtype.to_real().to_complex()).value)
+    return ComplexTerm(Term(builder, re), Term(builder, im))
 
 
 def _joined(out: Term, result: ComplexTerm | Term | None) -> Term | None:
@@ -49,12 +51,7 @@ def on_pairs(*names: str) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         def rule(out: Term, *args: Any, **kwargs: Any) -> Term | None:
-            def split(arg: Any) -> Any:
-                return _pair(out, arg) if isinstance(arg, (Term, Scalar)) else arg
-
-            return _joined(
-                out, function(*map(split, args), **{k: split(v) for k, v in kwargs.items()})
-            )
+            return _joined(out, call_converted(function, _pair, out, args, kwargs))
 
         COMPLEX_RULES.update(dict.fromkeys(names, Rule(rule, "any dtype")))
         return function

@@ -9,6 +9,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 Accepts = Literal["floats", "numbers", "any dtype", "sparse"]
 
+_OPERANDS = Term, Scalar
+
 
 class Rule(NamedTuple):
     """`function(out, *args, **kwargs)` gives the operator's results, or None to decline.
@@ -35,15 +37,25 @@ def rule(*names: str, accepts: Accepts = "numbers") -> Callable[[F], F]:
     return register
 
 
+def call_converted(
+    function: Callable[..., Any],
+    convert: Callable[[Term, Term | Scalar], Any],
+    out: Term,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Call `function` with `convert(out, x)` in the place of each tensor and number x."""
+    if kwargs:
+        kwargs = {k: convert(out, x) if type(x) in _OPERANDS else x for k, x in kwargs.items()}
+    return function(*[convert(out, x) if type(x) in _OPERANDS else x for x in args], **kwargs)
+
+
 def formula(*names: str, accepts: Accepts = "floats") -> Callable[[F], F]:
     """A rule without `out`, whose tensors and numbers all arrive in the result's dtype."""
 
     def register(function: F) -> F:
         def promoted(out: Term, *args: Any, **kwargs: Any) -> Any:
-            def promote(arg: Any) -> Any:
-                return out.coerce(arg) if isinstance(arg, (Term, Scalar)) else arg
-
-            return function(*map(promote, args), **{k: promote(v) for k, v in kwargs.items()})
+            return call_converted(function, Term.coerce, out, args, kwargs)
 
         rule(*names, accepts=accepts)(promoted)
         return function
