@@ -1,5 +1,6 @@
 """How arrays are laid out for vectors."""
 
+import functools
 import math
 
 import torch
@@ -14,6 +15,7 @@ _THIN = 16  # entries in a row, up to which a copy of all is cheap even if few a
 WORTH_A_COPY = range(2**8, 2**20)  # entries
 
 
+@functools.lru_cache(maxsize=4096)
 def vector_axis(shape: Shape) -> int:
     """The axis that is contiguous in memory, and that loops run along in vectors.
 
@@ -28,15 +30,33 @@ def vector_axis(shape: Shape) -> int:
 
 def new_array(target: Target, shape: Shape, dtype: torch.dtype, axis: int | None = None) -> Array:
     """An array that is contiguous along `axis`, and padded there to whole vectors."""
-    if whole(shape).size <= 1 or dtype not in PRIMITIVE_DTYPES:
+    if dtype not in PRIMITIVE_DTYPES:
         return row_major_array(shape, dtype)
+    size, window = _padded_layout(shape, axis, target.lanes(dtype))
+    return Array(Buffer(size, dtype), window)
+
+
+@functools.lru_cache(maxsize=4096)
+def _padded_layout(shape: Shape, axis: int | None, lanes: int) -> tuple[int, Window]:
+    if whole(shape).size <= 1:
+        return whole(shape).size, whole(shape)
     axis = vector_axis(shape) if axis is None else axis % len(shape)
     strides = [1] * len(shape)
-    size = round_up(shape[axis], target.lanes(dtype))
+    size = round_up(shape[axis], lanes)
     for other in reversed(range(len(shape))):
         if other != axis:
             strides[other], size = size, size * shape[other]
-    return Array(Buffer(size, dtype), Window(shape, tuple(strides)).canonical())
+    return size, Window(shape, tuple(strides)).canonical()
+
+
+@functools.lru_cache(maxsize=4096)
+def loop_axes(shape: Shape, result_shape: Shape, result_strides: Shape, lanes: int) -> Shape:
+    """Those that are longer than 1. The last runs in vectors, if it can as the result lies."""
+    axes = [axis for axis, length in enumerate(shape) if length > 1]
+    along = result_strides.index(1) if result_shape == shape and 1 in result_strides else None
+    if along is None or shape[along] < lanes:
+        along = vector_axis(shape) if axes else None
+    return tuple(sorted(axes, key=lambda axis: axis == along))
 
 
 def image_shapes(body: Block) -> set[Shape]:
@@ -71,14 +91,19 @@ def with_pixels_joined(array: Array) -> Array | None:
     return array.seen_as(window) if window else None
 
 
-def row_order(target: Target, array: Array) -> list[int] | None:
+def row_order(target: Target, array: Array) -> Shape | None:
     """The axes, if each `array[..., n]` is one run of memory to read in vectors, in its order."""
-    lanes, (*shape, length), leading = target.lanes(array.dtype), array.shape, array.strides[:-1]
-    axes = [axis for axis, n in enumerate(shape) if n > 1]
-    run = Window(tuple(shape), leading).permute(axes)
-    if not array.dtype.is_floating_point or length < lanes or array.strides[-1] <= 1:
+    buffer, (shape, strides, _) = array
+    if strides[-1] <= 1 or not buffer.dtype.is_floating_point:
         return None
-    if run.size < 3 or (run.size % lanes and array.buffer.parameter is not None):
+    return _row_order(shape, strides, target.lanes(buffer.dtype), buffer.parameter is None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _row_order(shape: Shape, strides: Shape, lanes: int, in_workspace: bool) -> Shape | None:
+    axes = [axis for axis, n in enumerate(shape[:-1]) if n > 1]
+    run = Window(shape, strides).permute(axes)
+    if shape[-1] < lanes or run.size < 3 or (run.size % lanes and not in_workspace):
         return None
     order = memory_order(run)
-    return None if order is None else [*(axes[a] for a in order), len(shape)]
+    return None if order is None else (*(axes[a] for a in order), len(shape) - 1)

@@ -1,6 +1,5 @@
 """Prints a loop nest as C, in the vector extension of gcc and clang."""
 
-import functools
 import math
 from collections.abc import Container, Sequence
 
@@ -10,9 +9,8 @@ from ..ir.program import REAL_FUNCTIONS, Node
 from ..loops.arrays import Array, Buffer, Literal
 from ..loops.fuse import Group
 from ..loops.nests import COMBINE, Compute, Input, Load, Nest, Operation, Reduce, Store, nest_of
-from ..loops.steps import Kernel, Statement
+from ..loops.steps import Kernel
 from ..loops.target import Target
-from ..windows import Shape, Window
 from . import c
 from .arguments import KernelArguments
 from .expressions import expression, type_name
@@ -32,35 +30,7 @@ def lower_iota(schedule: VectorSchedule, node: Node) -> list[Array]:
 
 def loop_kernels(target: Target, group: Group, needed: Container[Buffer]) -> list[Kernel]:
     """Only results in `needed` buffers are stored."""
-    first, *others = group.statements
-    source = first.operands[0]
-    if others or first.op != "copy" or not isinstance(source, Array) or source == first.result:
-        return LoopWriter(nest_of(group, needed), KernelArguments(target)).kernels()
-    if first.result.buffer not in needed:
-        return []
-    # A model of thousands of tensors makes as many copies, most of them alike.
-    layouts = first.shape, source.strides, first.result.strides, source.buffer.parameter is None
-    alike = _copy(target, *layouts, source.dtype, first.padded, first.lane_bytes)
-    arrays = [source, first.result]
-    return [Kernel(alike.lines, arrays, arrays[:1], arrays[1:], alike.work, parts=alike.parts)]
-
-
-@functools.lru_cache(maxsize=256)
-def _copy(
-    target: Target,
-    shape: Shape,
-    source_strides: Shape,
-    strides: Shape,
-    in_workspace: bool,
-    dtype: torch.dtype,
-    padded: bool,
-    lane_bytes: int,
-) -> Kernel:
-    source = Array(Buffer(0, dtype, None if in_workspace else 0), Window(shape, source_strides))
-    result = Array(Buffer(0, dtype), Window(shape, strides))
-    group = Group(Statement("copy", [source], result, padded, lane_bytes))
-    (kernel,) = LoopWriter(nest_of(group, {result.buffer}), KernelArguments(target)).kernels()
-    return kernel
+    return LoopWriter(nest_of(group, needed), KernelArguments(target)).kernels()
 
 
 class LoopWriter:
@@ -85,13 +55,20 @@ class LoopWriter:
         self._after: list[str] = []
         computations = sum(type(operation) in (Compute, Reduce) for operation in nest.body)
         self.work = math.prod(self._shape) * computations
-        self.cycles = _cycles_per_trip(nest, arguments.target) * math.prod(self._shape) / self.lanes
+        self.cycles = self._cycles_per_trip(nest) * math.prod(self._shape) / self.lanes
         self.totals: dict[Array, str] = {}  # the stored results of reductions, with their ops
         self._divided, self._parts = -1, 1  # the axis that the kernel's parts divide
         for operation in nest.body:
             self._values.append(self._print(operation, nest))
         if self._flushes and shared not in self._reduced:
             self._body += self._flush_every(_BLOCK)
+
+    def _cycles_per_trip(self, nest: Nest) -> float:
+        if self._arguments.target.fixes_rounding and self._reduced:
+            return _CYCLES_OF_A_SUM  # so that the axes alone decide the order of its terms
+        calls = sum(type(step) is Compute and step.op in REAL_FUNCTIONS for step in nest.body)
+        moves = len(self._reads) + len(self._writes)
+        return len(nest.body) / 2 + moves + calls * _CYCLES_OF_A_FUNCTION
 
     def _flush_every(self, count: int) -> list[str]:
         trips = self._arguments.temporary()
@@ -267,13 +244,6 @@ class LoopWriter:
         else:
             is_full = f"{self._indices[-1]} < {self._tail_start}"
             lines.append(f"if ({is_full}) {{ {full} }} else {{ {part(self._tail)} }}")
-
-
-def _cycles_per_trip(nest: Nest, target: Target) -> float:
-    if target.fixes_rounding and nest.reduced_axes:
-        return _CYCLES_OF_A_SUM  # so that the axes alone decide the order of its terms
-    functions = sum(type(step) is Compute and step.op in REAL_FUNCTIONS for step in nest.body)
-    return len(nest.body) / 2 + len(nest.reads + nest.writes) + functions * _CYCLES_OF_A_FUNCTION
 
 
 def _lane(vector: str, lane: int, dtype: torch.dtype) -> str:

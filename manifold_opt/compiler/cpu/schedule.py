@@ -1,5 +1,6 @@
 """Lays arrays and statements out for a CPU's vectors."""
 
+import functools
 import math
 from collections.abc import Sequence, Set
 from dataclasses import replace
@@ -13,7 +14,7 @@ from ..loops.schedule import ArrayLayout, Schedule
 from ..loops.steps import Statement, Transposition
 from ..loops.target import Target
 from ..windows import Shape, Window, compose, whole
-from .layout import WORTH_A_COPY, new_array, row_order, vector_axis, with_pixels_joined
+from .layout import WORTH_A_COPY, loop_axes, new_array, row_order, with_pixels_joined
 
 _BEYOND_THE_CACHE = 2**15
 
@@ -45,8 +46,8 @@ class VectorSchedule(Schedule):
     def allocate(self, shape: Shape, dtype: torch.dtype, axis: int | None = None) -> Array:
         array = new_array(self.target, shape, dtype, axis)
         self.home[array.buffer] = self.scope
-        if 1 in array.strides:
-            self._padded[array.buffer] = shape[array.strides.index(1)]
+        if 1 in (strides := array.window.strides):
+            self._padded[array.buffer] = shape[strides.index(1)]
         return array
 
     def allocate_result(self, value: Value) -> Array:
@@ -55,14 +56,10 @@ class VectorSchedule(Schedule):
 
     def contiguous_along(self, array: Array, axis: int) -> Array:
         """A padded copy of `array`, made outside every loop that does not change it."""
-        axis %= len(array.shape)
-        distinct = array.window.without_repeats().narrow(axis, 0, array.shape[axis])
-        # In a fixed order of axes, so that a matrix and its transpose share their copy.
-        order = sorted(range(len(array.shape)), key=lambda a: (a == axis, -distinct.strides[a]))
-        source = array.seen_as(distinct.permute(order))
+        own, order = _distinct_in_order(array.shape, array.strides, axis)
+        source = Array(array.buffer, own.moved(array.window.offset))
         copy = self.copy_once(source, ArrayLayout.PADDED_ROWS)
-        restored = copy.window.permute([order.index(a) for a in range(len(order))])
-        return copy.seen_as(restored.expand(array.shape))
+        return Array(copy.buffer, _restored(copy.window, order, array.shape))
 
     def compute(
         self,
@@ -71,15 +68,15 @@ class VectorSchedule(Schedule):
         result: Array,
         shape: Shape | None = None,
     ) -> None:
-        shape = result.shape if shape is None else shape
+        shape = result.window.shape if shape is None else shape
         if 0 in shape:
             return
         if shape in self._images and (joined := _over_pixels(operands, result, shape)):
             operands, result, shape = joined
-        axes = [axis for axis, length in enumerate(shape) if length > 1]
-        if axes:
-            along = self._loop_axis(shape, result)
-            axes.sort(key=lambda axis: axis == along)
+        lanes = self.target.lanes(dtype := result.buffer.dtype)
+        axes = loop_axes(shape, result.window.shape, result.window.strides, lanes)
+        target = result.in_loop(shape, axes)
+        padded = bool(axes) and self._is_padded(target, lanes)
 
         # A copy of a whole parameter is one pass, which a detour through columns would double.
         makes_columns = is_direct = False
@@ -88,48 +85,44 @@ class VectorSchedule(Schedule):
             makes_columns = copy is result.buffer
             is_direct = makes_columns or (copy is None and given.buffer.size == math.prod(shape))
 
-        def in_loop(array: Array) -> Array:
-            return Array(array.buffer, array.window.expand(shape).permute(axes))
-
-        def operand_in_loop(operand: Array | Literal) -> Array | Literal:
-            if isinstance(operand, Literal):
-                return operand
-            array = in_loop(self._gathered_again(operand))
-            if not axes or array.strides[-1] <= 1:
-                return array
-            if not is_direct and (turned := self.in_columns(array)) != array:
-                return turned
-            # A copy by whole vectors is quicker than reading lane by lane.
-            is_final = op != "copy" and array.buffer is not result.buffer
-            distinct = array.seen_as(array.window.without_repeats())
-            pays = (
-                is_final
-                and distinct.window.size in WORTH_A_COPY
-                and row_order(self.target, distinct)
-            )
-            return self.contiguous_along(array, -1) if pays or self.is_invariant(array) else array
-
-        target, operands = in_loop(result), list(map(operand_in_loop, operands))
-        padded, source = bool(axes) and self._is_padded(target), operands[0]
-        if (
-            op == "copy"
-            and padded
-            and isinstance(source, Array)
-            and (order := row_order(self.target, source))
-        ):
-            width = source.window.size // source.shape[-1]
-            rows = Window((source.shape[-1], width), (source.strides[-1], 1), source.window.offset)
-            columns = target.seen_as(target.window.permute(order))
-            return self.add(Transposition("load", Array(source.buffer, rows), columns))
-        dtypes = {result.dtype, *(operand.dtype for operand in operands)} - {torch.bool}
-        widths = {dtype.itemsize for dtype in dtypes} or {self._mask_bytes}
-        lane_bytes = widths.pop() if axes and len(widths) == 1 else 0
-        statement = Statement(op, operands, target, padded, lane_bytes)
+        sources: list[Array | Literal] = []
+        dtypes = [dtype]
+        for x in operands:
+            dtypes.append(x.dtype)
+            if isinstance(x, Array):
+                x = self._gathered_again(x).in_loop(shape, axes)
+                if axes and x.window.strides[-1] > 1:
+                    is_final = op != "copy" and x.buffer is not result.buffer
+                    x = self._in_vectors(x, is_direct=is_direct, is_final=is_final)
+            sources.append(x)
+        if op == "copy" and padded and (step := self._transposition(sources[0], target)):
+            return self.add(step)
+        lane_bytes = _lane_bytes(self._mask_bytes, *dtypes) if axes else 0
+        statement = Statement(op, sources, target, padded, lane_bytes)
         if not makes_columns:
             return self.add(statement)
         # In a kernel of its own, so that its readers fuse as they do in a step.
         (kernel,) = self.printed(Group(statement), {result.buffer})
         return self.add(kernel)
+
+    def _in_vectors(self, array: Array, *, is_direct: bool, is_final: bool) -> Array:
+        """An operand that is not contiguous along its loop, or else a copy that is."""
+        if not is_direct and (turned := self.in_columns(array)) != array:
+            return turned
+        # A copy by whole vectors is quicker than reading lane by lane.
+        if is_final:
+            distinct = array.seen_as(array.window.without_repeats())
+            if distinct.window.size in WORTH_A_COPY and row_order(self.target, distinct):
+                return self.contiguous_along(array, -1)
+        return self.contiguous_along(array, -1) if self.is_invariant(array) else array
+
+    def _transposition(self, source: Array | Literal, target: Array) -> Transposition | None:
+        """The copy as one of rows into columns, if it is that."""
+        if not isinstance(source, Array) or not (order := row_order(self.target, source)):
+            return None
+        (*others, count), strides, offset = source.window
+        rows = Window((count, math.prod(others)), (strides[-1], 1), offset)
+        return Transposition("load", Array(source.buffer, rows), target.in_loop(target.shape, order))
 
     def in_columns(self, array: Array, axis: int = -1) -> Array:
         """A view of a thin parameter as that of its copy, if that is contiguous along `axis`."""
@@ -157,19 +150,35 @@ class VectorSchedule(Schedule):
             results[self.scope.stretch] = buffer
         return Array(results[self.scope.stretch], array.window)
 
-    def _is_padded(self, array: Array) -> bool:
+    def _is_padded(self, array: Array, lanes: int) -> bool:
         """Whether the rows of `array` are whole rows of a padded buffer."""
-        whole_rows = self._padded.get(array.buffer) == array.shape[-1]
-        lanes = self.target.lanes(array.dtype)
-        starts = (array.window.offset, *array.strides[:-1])
-        return whole_rows and array.strides[-1] == 1 and not any(s % lanes for s in starts)
+        buffer, (shape, strides, offset) = array
+        whole_rows = self._padded.get(buffer) == shape[-1] and strides[-1] == 1
+        return whole_rows and math.gcd(offset, *strides[:-1]) % lanes == 0
 
-    def _loop_axis(self, shape: Shape, result: Array) -> int:
-        if result.shape == shape and 1 in result.strides:
-            stored_along = result.strides.index(1)
-            if shape[stored_along] >= self.target.lanes(result.dtype):
-                return stored_along
-        return vector_axis(shape)
+
+@functools.cache
+def _lane_bytes(mask_bytes: int, *dtypes: torch.dtype) -> int:
+    """The one width of these numbers, or 0 if they have several."""
+    widths = {dtype.itemsize for dtype in dtypes if dtype != torch.bool} or {mask_bytes}
+    return widths.pop() if len(widths) == 1 else 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _distinct_in_order(shape: Shape, strides: Shape, last: int) -> tuple[Window, Shape]:
+    """Its entries without repeats, and the order in which that window has its axes.
+
+    The order is by strides, so that a matrix and its transpose share their copy.
+    """
+    last %= len(shape)
+    distinct = Window(shape, strides).without_repeats().narrow(last, 0, shape[last])
+    order = sorted(range(len(shape)), key=lambda axis: (axis == last, -strides[axis]))
+    return distinct.permute(order).canonical(), tuple(order)
+
+
+@functools.lru_cache(maxsize=4096)
+def _restored(copy: Window, order: Shape, shape: Shape) -> Window:
+    return copy.permute([order.index(axis) for axis in range(len(order))]).expand(shape).canonical()
 
 
 def _over_pixels(

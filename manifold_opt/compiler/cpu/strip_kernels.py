@@ -12,6 +12,7 @@ from ..loops.target import Target
 from ..windows import Window, whole
 from . import c
 from .arguments import LANE, KernelArguments
+from .forms import printed_once
 from .nests import LoopWriter, loop_kernels
 from .parts import parts_for, with_sums
 from .strips import MAX_ROWS, Strip, is_by_lanes, shape_of
@@ -25,8 +26,12 @@ def work_of(
 ) -> Sequence[Kernel | Callback | Bundle]:
     """Nothing if it writes nothing that is `needed`."""
     if isinstance(group.opaque, Transposition):
-        return strip_kernels(target, Strip([group]), needed, ())
-    return [group.opaque] if group.opaque else loop_kernels(target, group, needed)
+        return printed_once(_transposition_kernels, target, group, needed)
+    return [group.opaque] if group.opaque else printed_once(loop_kernels, target, group, needed)
+
+
+def _transposition_kernels(target: Target, group: Group, needed: Container[Buffer]) -> list[Kernel]:
+    return strip_kernels(target, Strip([group]), needed, ())
 
 
 def strip_kernels(
@@ -75,7 +80,7 @@ def strip_kernels(
     return with_sums(target, arguments.kernel(lines, reads, writes, work, parts), totals, tables)
 
 
-def _arrays(accesses: Iterable[dict[Buffer, set[Array]]]) -> list[Array]:
+def _arrays(accesses: Iterable[dict[Buffer, list[Array]]]) -> list[Array]:
     return [array for access in accesses for arrays in access.values() for array in arrays]
 
 

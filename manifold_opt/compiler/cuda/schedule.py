@@ -58,19 +58,16 @@ def statement(
     loop = result.shape if shape is None else shape
     if 0 in loop:
         return None
-    axes = [axis for axis in _axis_order(loop) if loop[axis] > 1]
-
-    def in_loop(array: Array) -> Array:
-        return Array(array.buffer, array.window.expand(loop).permute(axes))
+    axes = tuple(axis for axis in _axis_order(loop) if loop[axis] > 1)
 
     def operand_in_loop(operand: Operand) -> Operand:
         if isinstance(operand, Pointer):
-            return operand._replace(array=in_loop(operand.array))
+            return operand._replace(array=operand.array.in_loop(loop, axes))
         if isinstance(operand, Position):
             return Position(operand.window.expand(loop).permute(axes))
-        return operand if isinstance(operand, Literal) else in_loop(operand)
+        return operand if isinstance(operand, Literal) else operand.in_loop(loop, axes)
 
-    return Statement(op, list(map(operand_in_loop, operands)), in_loop(result))
+    return Statement(op, list(map(operand_in_loop, operands)), result.in_loop(loop, axes))
 
 
 def visible(shape: Shape, dtype: torch.dtype) -> Array:

@@ -1,5 +1,7 @@
 """Where values lie in memory."""
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,6 +41,12 @@ class Array(NamedTuple):
     def seen_as(self, window: Window) -> "Array":
         return Array(self.buffer, window.canonical())
 
+    def in_loop(self, shape: Shape, axes: Shape) -> "Array":
+        """Broadcast to `shape`, and with only these of its axes, in their order."""
+        own, strides, offset = self.window
+        window = _in_loop(own, strides, shape, axes)
+        return self if window is None else Array(self.buffer, window.moved(offset))
+
     def with_axis(self, axis: int) -> "Array":
         """With a new axis of length 1."""
         shape, strides, offset = self.window
@@ -68,8 +76,15 @@ class Position(NamedTuple):
     window: Window
 
 
+@functools.lru_cache(maxsize=4096)
+def _in_loop(own: Shape, strides: Shape, shape: Shape, axes: Shape) -> Window | None:
+    """None if that changes nothing."""
+    window = Window(own, strides).expand(shape).permute(axes)
+    return None if window == (own, strides, 0) else window
+
+
 def row_major_array(shape: Shape, dtype: torch.dtype) -> Array:
-    return Array(Buffer(whole(shape).size, dtype), whole(shape))
+    return Array(Buffer(math.prod(shape), dtype), whole(shape))
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -1,29 +1,43 @@
 """Gathers statements into groups that share one loop."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import TypeAlias
 
-from .arrays import Array, Buffer
-from .steps import If, Statement, Step, While, Work, may_raise
+from ..windows import Shape
+from .arrays import Array, Buffer, Pointer
+from .steps import Bundle, Callback, If, Kernel, Statement, Step, Transposition, While, Work, may_raise
 
 _MAX_STATEMENTS = 64  # the C compiler's time grows faster than the size of a function
 _MAX_DISTANCE = 24  # how far back to look for a group to join, which keeps fusion linear
+_NO_BUFFERS: frozenset[Buffer] = frozenset()
 
 
 class Group:
     """Statements in order, or one step that fuses with nothing."""
 
+    __slots__ = ("loop", "opaque", "read_anywhere", "reads", "reduced_axes", "statements", "writes")
+    opaque: Transposition | Kernel | Callback | Bundle | None
+    loop: tuple[Shape, int] | None  # with the width of its lanes
+    reads: dict[Buffer, list[Array]]
+    read_anywhere: frozenset[Buffer]  # through pointers
+
     def __init__(self, step: Work) -> None:
-        self.opaque = None if isinstance(step, Statement) else step
-        self.statements = [step] if isinstance(step, Statement) else []
-        self.reduced_axes = step.reduced_axes if isinstance(step, Statement) else ()
-        self.loop = (step.shape, step.lane_bytes) if isinstance(step, Statement) else None
-        pointers = step.pointers if isinstance(step, Statement) else []
-        self.reads = _by_buffer(step.reads + pointers)
-        self.read_anywhere = {array.buffer for array in pointers}
-        self.writes = _by_buffer([step.result] if isinstance(step, Statement) else step.writes)
+        self.read_anywhere = _NO_BUFFERS
+        if not isinstance(step, Statement):
+            self.opaque, self.loop, self.statements, self.reduced_axes = step, None, [], ()
+            self.reads, self.writes = _by_buffer(step.reads), _by_buffer(step.writes)
+            return
+        result = step.result
+        self.opaque, self.loop = None, (result.window.shape, step.lane_bytes)
+        self.statements, self.reduced_axes = [step], step.reduced_axes
+        self.reads, self.writes = {}, {result.buffer: [result]}
+        for operand in step.operands:
+            if type(operand) is Array:
+                self.reads.setdefault(operand.buffer, []).append(operand)
+            elif type(operand) is Pointer:
+                self.reads.setdefault(operand.array.buffer, []).append(operand.array)
+                self.read_anywhere |= {operand.array.buffer}
 
     def can_run_with(self, later: "Group") -> bool:
         if self.loop is None or self.loop != later.loop:
@@ -39,25 +53,33 @@ class Group:
                 return False
         if not self.loop[0]:
             return True  # no loop: the statements simply run in order
-        hazards = self.writes.keys() & later.reads | later.writes.keys() & (
-            self.reads | self.writes
-        )
-        for buffer in hazards:
-            # Safe only if each trip of the loop has an entry of the buffer to itself.
-            accesses = self.reads, self.writes, later.reads, later.writes
-            array, *others = set().union(*(arrays.get(buffer, ()) for arrays in accesses))
-            if others or 0 in array.strides:
+        is_smaller = len(self.statements) < len(later.statements)
+        small, large = (self, later) if is_smaller else (later, self)
+        for buffer in small.writes:
+            is_hazard = buffer in large.reads or buffer in large.writes
+            if is_hazard and not self._is_in_step(later, buffer):
+                return False
+        for buffer in small.reads:
+            if buffer in large.writes and not self._is_in_step(later, buffer):
                 return False
         return True
+
+    def _is_in_step(self, other: "Group", buffer: Buffer) -> bool:
+        """Whether each trip of the two loops has an entry of the buffer to itself."""
+        arrays: list[Array] = []
+        for accesses in (self.reads, self.writes, other.reads, other.writes):
+            arrays += accesses.get(buffer, ())
+        return arrays.count(arrays[0]) == len(arrays) and 0 not in arrays[0].window.strides
 
     def absorb(self, other: "Group", *, in_front: bool = False) -> None:
         at = 0 if in_front else len(self.statements)
         self.statements[at:at] = other.statements
         self.reduced_axes = self.reduced_axes or other.reduced_axes
-        self.read_anywhere |= other.read_anywhere
+        if other.read_anywhere:
+            self.read_anywhere |= other.read_anywhere
         for mine, theirs in ((self.reads, other.reads), (self.writes, other.writes)):
             for buffer, arrays in theirs.items():
-                mine.setdefault(buffer, set()).update(arrays)
+                mine.setdefault(buffer, []).extend(arrays)
 
 
 Fused: TypeAlias = Group | While | If
@@ -87,8 +109,11 @@ def loads(group: Group) -> list[Array]:
     computed: set[Array] = set()
     loaded = []
     for statement in group.statements:
-        loaded += [array for array in statement.reads if array not in computed]
-        loaded += statement.pointers
+        for operand in statement.operands:
+            if type(operand) is Array and operand not in computed:
+                loaded.append(operand)
+            elif type(operand) is Pointer:
+                loaded.append(operand.array)
         computed.add(statement.result)
     return loaded
 
@@ -99,62 +124,81 @@ def _sink_to_first_use(groups: list[Group]) -> list[Group]:
     next_use: dict[Buffer, int] = {}
     next_write: dict[Buffer, int] = {}
     for group in reversed(groups):
-        uses = [next_use.get(buffer, -1) for buffer in group.writes]
-        index = max([-1, *uses])
-        blocked = any(next_write.get(buffer, -1) > index for buffer in group.reads)
-        if index >= 0 and not blocked and group.can_run_with(kept[index]):
+        index = _latest(next_use, group.writes, -1)
+        may_sink = group.loop and index >= 0 and _latest(next_write, group.reads, -1) <= index
+        if may_sink and group.can_run_with(kept[index]):
             kept[index].absorb(group, in_front=True)
         else:
             index = len(kept)
             kept.append(group)
-        for buffer in (*group.reads, *group.writes):
-            next_use[buffer] = max(index, next_use.get(buffer, -1))
-        for buffer in group.writes:
-            next_write[buffer] = max(index, next_write.get(buffer, -1))
+        _note(group, index, next_use, next_write)
     return kept[::-1]
 
 
 def _join_earlier_groups(groups: list[Group], state: Set[Buffer]) -> list[Group]:
     """Merge loops that touch the same memory, so that it is loaded once."""
     kept: list[Group] = []
-    last_use: dict[Buffer, int] = defaultdict(int)
-    last_write: dict[Buffer, int] = defaultdict(int)
+    last_use: dict[Buffer, int] = {}
+    last_write: dict[Buffer, int] = {}
     last_call = 0
     for group in groups:
-        barriers = [last_write[b] for b in group.reads] + [last_use[b] for b in group.writes]
-        first = max([0 if state.isdisjoint(group.writes) else last_call, *barriers])
-        if may_raise(group.opaque):
-            last_call = len(kept)
-        nearby = range(max(first + 1, len(kept) - _MAX_DISTANCE), len(kept))
-        for index in (*[first] * bool(kept), *nearby) if group.loop else ():
-            earlier = kept[index]
-            if (
-                earlier.loop == group.loop
-                and _related(earlier, group)
-                and earlier.can_run_with(group)
-            ):
-                kept[index].absorb(group)
-                break
+        index = len(kept)
+        if group.loop and kept:
+            first = 0 if state.isdisjoint(group.writes) else last_call
+            first = _latest(last_use, group.writes, _latest(last_write, group.reads, first))
+            index = _group_to_join(kept, first, group)
+        elif may_raise(group.opaque):
+            last_call = index
+        if index < len(kept):
+            kept[index].absorb(group)
         else:
-            index = len(kept)
             kept.append(group)
-        for buffer in (*group.reads, *group.writes):
-            last_use[buffer] = max(index, last_use[buffer])
-        for buffer in group.writes:
-            last_write[buffer] = max(index, last_write[buffer])
+        _note(group, index, last_use, last_write)
     return kept
 
 
+def _group_to_join(kept: list[Group], first: int, group: Group) -> int:
+    """Its index, which is at least `first`, or else the length of `kept`."""
+    loop, end = group.loop, len(kept)
+    for index in (first, *range(max(first + 1, end - _MAX_DISTANCE), end)):
+        earlier = kept[index]
+        if earlier.loop == loop and _related(earlier, group) and earlier.can_run_with(group):
+            return index
+    return end
+
+
+def _latest(indices: dict[Buffer, int], buffers: Iterable[Buffer], least: int) -> int:
+    for buffer in buffers:
+        if (index := indices.get(buffer, least)) > least:
+            least = index
+    return least
+
+
+def _note(group: Group, index: int, uses: dict[Buffer, int], writes: dict[Buffer, int]) -> None:
+    """Keep the greatest index at which each buffer is used, and that at which it is written."""
+    for buffer in group.reads:
+        if uses.get(buffer, -1) < index:
+            uses[buffer] = index
+    for buffer in group.writes:
+        if uses.get(buffer, -1) < index:
+            uses[buffer] = index
+        if writes.get(buffer, -1) < index:
+            writes[buffer] = index
+
+
 def _related(earlier: Group, later: Group) -> bool:
-    if any(buffer.parameter is not None for buffer in later.writes):
-        # Alike results of a function keep loops of their own, which then share their code.
-        return not earlier.writes.keys().isdisjoint(later.reads)
-    is_scalar = later.loop is not None and not later.loop[0]
-    return is_scalar or any(b in earlier.reads or b in earlier.writes for b in later.reads)
+    for buffer in later.writes:
+        if buffer.parameter is not None:
+            # Alike results of a function keep loops of their own, which then share their code.
+            return not earlier.writes.keys().isdisjoint(later.reads)
+    if later.loop is not None and not later.loop[0]:
+        return True
+    reads = later.reads.keys()
+    return not (reads.isdisjoint(earlier.reads.keys()) and reads.isdisjoint(earlier.writes.keys()))
 
 
-def _by_buffer(arrays: Sequence[Array]) -> dict[Buffer, set[Array]]:
-    grouped: dict[Buffer, set[Array]] = {}
+def _by_buffer(arrays: Sequence[Array]) -> dict[Buffer, list[Array]]:
+    grouped: dict[Buffer, list[Array]] = {}
     for array in arrays:
-        grouped.setdefault(array.buffer, set()).add(array)
+        grouped.setdefault(array.buffer, []).append(array)
     return grouped

@@ -34,10 +34,6 @@ class Statement:
         return [operand for operand in self.operands if isinstance(operand, Array)]
 
     @property
-    def pointers(self) -> list[Array]:
-        return [operand.array for operand in self.operands if type(operand) is Pointer]
-
-    @property
     def reduced_axes(self) -> tuple[int, ...]:
         if self.op not in REDUCTIONS:
             return ()

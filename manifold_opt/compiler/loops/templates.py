@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
 from ..ir.program import Block
-from ..windows import Window
 from .arrays import Array, Buffer, Literal
 from .fuse import Group, fuse, loads
 from .schedule import Schedule, Scope
@@ -45,6 +44,12 @@ class Template:
         needed = {*returned, *(array.buffer for group in groups for array in loads(group))}
         steps = (step for group in groups for step in schedule.printed(group, needed))
         self._steps = [step for step in steps if isinstance(step, (Kernel, Callback))]
+        self._arrays: dict[Array, Array] = {}  # of those steps, each as its own key
+        for step in self._steps:
+            step.moved(lambda array: self._arrays.setdefault(array, array))
+        outer = {x.buffer for x in self._inputs if isinstance(x, Array)}
+        outer.update(self._outputs, (copy.buffer for _, _, copy in self._copies))
+        self._outer_arrays = [array for array in self._arrays if array.buffer in outer]
 
     def invoke(self, caller: Schedule, inputs: Sequence[Operand]) -> list[Operand]:
         """What lives only inside the routine keeps its buffers, which all invocations share."""
@@ -56,12 +61,10 @@ class Template:
         }
 
         def move(array: Array) -> Array:
-            if (target := moved.get(array.buffer)) is None:
+            buffer, window = array
+            if (target := moved.get(buffer)) is None:
                 return array
-            window, shift = array.window, target.window.offset
-            if shift:
-                window = Window(window.shape, window.strides, window.offset + shift)
-            return Array(target.buffer, window)
+            return Array(target.buffer, window.moved(target.window.offset))
 
         for source, layout, copy in self._copies:
             moved[copy.buffer] = caller.copy_once(
@@ -71,5 +74,7 @@ class Template:
         for buffer in self._outputs:
             moved[buffer] = caller.allocate_row_major((buffer.size,), buffer.dtype)
         writes = [moved[buffer] for buffer in self._outputs]
-        caller.add(Bundle([step.moved(move) for step in self._steps], reads, writes))
+        arrays = self._arrays.copy()
+        arrays.update(zip(self._outer_arrays, map(move, self._outer_arrays), strict=True))
+        caller.add(Bundle([step.moved(arrays.__getitem__) for step in self._steps], reads, writes))
         return [move(result) if isinstance(result, Array) else result for result in self._results]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import manifold_opt as mo
-from manifold_opt.compiler.cpu import cholesky, executable, nests, parts, threads, toolchain
+from manifold_opt.compiler.cpu import cholesky, executable, forms, parts, threads, toolchain
 from manifold_opt.compiler.cpu.workspace import THREADS
 from manifold_opt.helpers.derivatives import eigh_any_signs
 from manifold_opt.helpers.trees import leaves
@@ -28,9 +28,7 @@ def divided(monkeypatch):
     """Small kernels have parts too, which three threads run."""
     monkeypatch.setattr(parts, "_CYCLES_PER_PART", 4)
     monkeypatch.setattr(executable, "thread_count", lambda: 3 if threads.OPENMP else 1)
-    nests._copy.cache_clear()
-    yield
-    nests._copy.cache_clear()
+    monkeypatch.setattr(forms, "known_forms", {})
 
 
 def check_in_parts(cases, **options):
