@@ -11,6 +11,8 @@ from . import c
 LANE = "n"
 """The index of the loop that the groups of a strip share."""
 
+_MOST_VARIABLES = 10  # for addresses. More would not fit in registers, and so only be copied.
+
 
 class KernelArguments:
     def __init__(
@@ -22,6 +24,7 @@ class KernelArguments:
         """
         self.target, self._local, self._by_rows = target, local, by_rows
         self._pointers: dict[Array, str] = {}
+        self._named: list[str] = []  # the declarations of those that are variables
         self._variables: dict[Buffer, str] = {}
         self._declarations: list[str] = []
         self._temporaries = itertools.count()
@@ -35,8 +38,8 @@ class KernelArguments:
 
     def address(self, array: Array, indices: Sequence[str]) -> str:
         if array.buffer not in self._local:
-            name = self._pointers.setdefault(array, f"a{len(self._pointers)}")
-            return c.address(name, indices, array.strides[: len(indices)])
+            pointer = self._pointers.get(array) or self._new_pointer(array)
+            return c.address(pointer, indices, array.window.strides[: len(indices)])
         lanes = self.target.lanes(array.dtype)
         vectors = round_up(array.shape[0 if self._by_rows else -1], lanes) // lanes
         if array.buffer not in self._variables:
@@ -48,9 +51,17 @@ class KernelArguments:
         offset, *strides = (s // vectors for s in (array.window.offset, *array.strides[:-1]))
         return c.address(self._variables[array.buffer], indices[:-1], strides, offset)
 
+    def _new_pointer(self, array: Array) -> str:
+        scalar, position = c.TYPES[array.buffer.dtype], len(self._pointers)
+        pointer = f"({scalar} *)p[{position}]"
+        if len(self._named) < _MOST_VARIABLES and any(array.window.strides):
+            pointer = f"a{position}"
+            self._named.append(f"{scalar} *{pointer} = p[{position}];")
+        self._pointers[array] = pointer
+        return pointer
+
     def kernel(
         self, lines: list[str], reads: list[Array], writes: list[Array], work: int, parts: int
     ) -> Kernel:
-        pointers = c.pointers(**{name: array for array, name in self._pointers.items()})
-        lines = [*pointers, *self._declarations, *lines]
+        lines = [*self._named, *self._declarations, *lines]
         return Kernel(lines, [*self._pointers], reads, writes, work, parts=parts)
