@@ -127,20 +127,17 @@ def lower_eigh(schedule: VectorSchedule, node: Node, a: Array) -> list[Array] | 
     if not is_for_jacobi(node) or (n > _SMALL_ALONE and [1, *batch][-1] < _WORTH_LANES):
         return None
     values, vectors = (schedule.allocate(value.shape, a.dtype) for value in node.outputs)
+    # Each trip takes the matrices of one vector, along the last axis of the batch.
     stacks, lanes = batch or [1], schedule.target.lanes(a.dtype)
-    indices, arguments = [f"n{axis}" for axis in range(len(stacks))], []
+    last, trips = len(stacks) - 1, [*stacks[:-1], -(-stacks[-1] // lanes)]
+    arguments, firsts = [], {}
     for name, array in {"a": a, "values": values, "vectors": vectors}.items():
-        strides = array.strides if batch else (0, *array.strides)
-        arguments.append(c.address(name, indices, strides[: len(indices)]))
-        arguments.append(f"(const i64[]){{{c.lane_list(strides[len(indices) - 1 :])}}}")
-    left, work = f"{stacks[-1]} - {indices[-1]}", 4 * a.window.size * n
-    lines = [f"eigh_{c.TYPES[a.dtype]}v({n}, {left}, {', '.join(arguments)});"]
-    steps = [*[1] * (len(stacks) - 1), lanes]
-    trips = [-(-count // step) for count, step in zip(stacks, steps, strict=True)]
-    parts = parts_for(work, max(trips))
-    for axis in reversed(range(len(stacks))):
-        own = parts if axis == c.longest(trips) else 1
-        lines = c.loop(indices[axis], stacks[axis], lines, steps[axis], parts=own)
-    lines = [*c.pointers(a=a, values=values, vectors=vectors), *lines]
+        window = (array if batch else array.with_axis(0)).window
+        arguments += name, f"(const i64[]){{{c.lane_list(window.strides[last:])}}}"
+        firsts[name] = Array(array.buffer, window.narrow(last, 0, trips[-1], lanes))
+    left = f"{stacks[-1]} - n{last} * {lanes}"
+    call = f"eigh_{c.TYPES[a.dtype]}v({n}, {left}, {', '.join(arguments)});"
+    parts = parts_for(work := 4 * a.window.size * n, max(trips))
+    lines = c.for_each_matrix([call], parts, **firsts)
     schedule.add(Kernel(lines, [a, values, vectors], [a], [values, vectors], work, parts=parts))
     return [values, vectors]
