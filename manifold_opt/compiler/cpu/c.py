@@ -12,6 +12,8 @@ from ..loops.text import indent as indent
 
 _FEW_TRIPS = 4
 UNROLL = f"#pragma GCC unroll {_FEW_TRIPS}"
+FEW_PASSES, FEWEST_PASSES = "// FEW_PASSES", "// FEWEST_PASSES"
+"""Such a line in a kernel asks for the macro of that name in vectors.h."""
 
 
 def pointers(**arrays: Array) -> list[str]:
@@ -66,7 +68,7 @@ def tiles(index: str, count: int, size: int, body: Sequence[str], parts: int = 1
 def for_each_matrix(body: Sequence[str], parts: int = 1, /, **arrays: Array) -> list[str]:
     """Declare the arguments, and run `body` with them at each matrix of a batch.
 
-    `parts` divide its longest axis.
+    `parts` divide its longest axis. The loops' indices are `n0`, `n1` and so on.
     """
     batch = next(iter(arrays.values())).shape[:-2]
     indices = [f"n{axis}" for axis in range(len(batch))]

@@ -12,7 +12,6 @@ enum { TERMS_PER_WORK = 32 }; /* threads that share small blocks gain less than 
 VECTOR_TYPE(quad, f64, 8 * QUAD)
 VECTOR_TYPE(two, f64, 16)
 typedef f64 f64_memory;
-#define UNROLLED _Pragma("GCC unroll 8")
 #define PADDED(n, unit) (((n) + (unit) - 1) & -(unit))
 
 /* A program calls these through the struct. Its address comes first, then inputs and outputs. */

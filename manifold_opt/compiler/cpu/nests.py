@@ -19,6 +19,7 @@ from .schedule import VectorSchedule
 
 _BLOCK = 512  # trips between flushes of a long sum, whose error would else grow with its length
 _CYCLES_OF_A_SUM, _CYCLES_OF_A_FUNCTION = 4, 16
+_MANY_ARRAYS = 10  # beyond which all their addresses must share one index anyway
 
 
 def lower_iota(schedule: VectorSchedule, node: Node) -> list[Array]:
@@ -80,7 +81,9 @@ class LoopWriter:
             return []
         if self._shape and parts_for(self.cycles, 2) > 1:
             self._divided, self._parts = self._division()
-        lines = [*self._once, *self._nests(range(len(self._shape)))]
+        is_large = len(self._reads) + len(self._writes) > _MANY_ARRAYS
+        passes = c.FEWEST_PASSES if is_large else c.FEW_PASSES
+        lines = [passes, *self._once, *self._nests(range(len(self._shape)))]
         kernel = self._arguments.kernel(lines, self._reads, self._writes, self.work, self._parts)
         sums = self.totals if self._divided in self._reduced else {}
         return with_sums(self._arguments.target, kernel, sums)

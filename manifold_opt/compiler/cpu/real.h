@@ -130,8 +130,7 @@ INLINE V NAME(turned_sin)(V x, int turns) {
   r = r - n * PER_TYPE(0x1.3198a2ep-69, 0x1.444p-24);
   r = r - n * PER_TYPE(0x1.b839a252049c1p-104, 0x1.68c234p-39);
   V z = r * r, s = ALL(1), c = ALL(1);
-#pragma GCC unroll 8
-  for (int i = BITS == 64 ? 16 : 10; i > 0; i -= 2) {
+  UNROLLED for (int i = BITS == 64 ? 16 : 10; i > 0; i -= 2) {
     s = 1 - z * (S)(1. / (i * (i + 1))) * s;
     c = 1 - z * (S)(1. / (i * (i - 1))) * c;
   }

@@ -122,7 +122,9 @@ class VectorSchedule(Schedule):
             return None
         (*others, count), strides, offset = source.window
         rows = Window((count, math.prod(others)), (strides[-1], 1), offset)
-        return Transposition("load", Array(source.buffer, rows), target.in_loop(target.shape, order))
+        return Transposition(
+            "load", Array(source.buffer, rows), target.in_loop(target.shape, order)
+        )
 
     def in_columns(self, array: Array, axis: int = -1) -> Array:
         """A view of a thin parameter as that of its copy, if that is contiguous along `axis`."""

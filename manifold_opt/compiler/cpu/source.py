@@ -19,7 +19,11 @@ _WORK_OF_A_CALL = 20
 
 
 def c_source(plan: NativePlan) -> str:
-    functions, table = definitions(plan.kernels, plan.strips, plan.cold)
+    work = [0] * len(plan.kernels)
+    for step in plan.instructions:
+        if step.code is Opcode.KERNEL:
+            work[step.argument] += step.work + _WORK_OF_A_CALL
+    functions, table = definitions(plan.kernels, work, plan.strips & plan.cold)
     runner = [
         *table,
         f"enum {{ {', '.join(f'{code.name} = {code.value}' for code in Opcode)} }};",

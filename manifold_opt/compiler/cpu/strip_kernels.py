@@ -74,7 +74,8 @@ def strip_kernels(
     terms = additions.total() / sum(table.size for table in additions) if additions else None
     # Copies of a table cost one thread something too, which only a long pass repays.
     parts = parts_for(cycles / (4 if additions else 1), length // (2 * lanes), terms)
-    lines = [*before, *c.loop(LANE, length, body, 1 if by_rows else lanes, parts=parts), *after]
+    sweep = c.loop(LANE, length, body, 1 if by_rows else lanes, parts=parts)
+    lines = [c.FEW_PASSES, *before, *sweep, *after]
     reads, writes = _arrays(g.reads for g in groups), _arrays(g.writes for g in groups)
     tables = [Array(table, whole((table.size,))) for table in additions]
     return with_sums(target, arguments.kernel(lines, reads, writes, work, parts), totals, tables)

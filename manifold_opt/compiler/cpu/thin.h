@@ -4,7 +4,6 @@
    `x` and `y` lie column by column, and the product is added to `y`. The sizes of a tile must be
    constants, so that its sums stay in registers. The last tile overlaps its neighbour, and adds
    only what is new, so that edges need no code. */
-#define UNROLLED _Pragma("GCC unroll 8")
 #define IN_TILE UNROLLED for (int r = 0; r < tall; r++) UNROLLED for (int c = 0; c < wide; c++)
 #define TILES ((columns + wide - 1) / wide)
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))

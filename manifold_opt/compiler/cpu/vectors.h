@@ -1,13 +1,20 @@
 /* Types, and moves between memory and vectors, in the vector extension of gcc and clang. */
 
-/* These passes cost gcc a quarter of its time on a strip, and do not make the code faster. Before
-   version 12, to name options here would drop those of the command line. */
+/* These passes cost gcc a fifth of its time on fused loops, and do not make them faster. One loop
+   over many arrays can spare some more, which strips need. Before version 12, to name options here
+   would drop those of the command line. */
 #if __GNUC__ >= 12 && !defined __clang__
 #pragma GCC optimize("no-tree-bit-ccp")
-#define FEW_PASSES __attribute__((optimize("no-tree-bit-ccp", "ira-region=one", "no-tree-sink", \
-  "no-tree-slsr", "no-tree-reassoc", "no-ipa-modref", "no-shrink-wrap", "no-dse")))
+#define SPARED "no-tree-bit-ccp", "ira-region=one", "no-tree-sink", "no-tree-slsr", "no-dse", \
+  "no-tree-reassoc", "no-ipa-modref", "no-shrink-wrap", "no-tree-dominator-opts", "no-tree-ccp", \
+  "no-thread-jumps", "no-ipa-pure-const", "no-if-conversion2", "no-cprop-registers", \
+  "no-tree-copy-prop", "no-ssa-backprop", "no-tree-phiprop", "no-split-wide-types"
+#define FEW_PASSES __attribute__((optimize(SPARED)))
+#define FEWEST_PASSES __attribute__((optimize(SPARED, "no-ivopts", "no-tree-pta", "no-tree-dse", \
+  "no-tree-sra")))
 #else
 #define FEW_PASSES
+#define FEWEST_PASSES
 #endif
 
 typedef double f64;
@@ -45,6 +52,7 @@ struct kernel { kernel_function *run; const int *sizes; };
 #define IS_IN_UNIT(place) ((place) * UNITS / 1000 == UNIT)
 #endif
 
+#define UNROLLED _Pragma("GCC unroll 8")
 #define ALIGNED __attribute__((aligned(VECTOR_BYTES)))
 #define IN_MEMORY(T) T##_memory /* apart, so that T may be a macro */
 #define LOAD(T, at) ((T)*(IN_MEMORY(T) *)(at))

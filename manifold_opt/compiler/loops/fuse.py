@@ -6,7 +6,18 @@ from typing import TypeAlias
 
 from ..windows import Shape
 from .arrays import Array, Buffer, Pointer
-from .steps import Bundle, Callback, If, Kernel, Statement, Step, Transposition, While, Work, may_raise
+from .steps import (
+    Bundle,
+    Callback,
+    If,
+    Kernel,
+    Statement,
+    Step,
+    Transposition,
+    While,
+    Work,
+    may_raise,
+)
 
 _MAX_STATEMENTS = 64  # the C compiler's time grows faster than the size of a function
 _MAX_DISTANCE = 24  # how far back to look for a group to join, which keeps fusion linear
