@@ -6,6 +6,7 @@ The tables are data, so the time in `cc` follows the number of distinct kernels 
 import functools
 from array import array
 
+from ..loops.arrays import Array
 from ..loops.target import Target
 from . import c
 from .families import definitions
@@ -37,17 +38,15 @@ def c_source(plan: NativePlan) -> str:
 def tables(plan: NativePlan) -> tuple["array[int]", "array[int]"]:
     """The instructions and their operands, as the structures of machine.h."""
     instructions: list[int] = []
-    operands: list[int] = []
+    arrays: list[Array] = []
     for step in plan.instructions:
         work = min(step.work + _WORK_OF_A_CALL, _FUEL // 2)
-        instructions += step.code, step.argument, len(operands) // 2, work
-        instructions += step.may_pause, step.parts
-        for buffer, window in step.arrays if step.code is not Opcode.CALL else ():
-            first_byte = window.offset * buffer.dtype.itemsize
-            if buffer.parameter is None:
-                operands += 0, plan.offsets[buffer] + first_byte
-            else:
-                operands += 1 + buffer.parameter, first_byte
+        instructions += step.code, step.argument, len(arrays), work, step.may_pause, step.parts
+        if step.code is not Opcode.CALL:
+            arrays += step.arrays
+    operands, offsets = [0] * (2 * len(arrays)), plan.offsets
+    operands[0::2] = [0 if b.parameter is None else 1 + b.parameter for b, _ in arrays]
+    operands[1::2] = [offsets.get(b, 0) + window.offset * b.dtype.itemsize for b, window in arrays]
     return array("q", instructions), array("q", operands)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..loops.arrays import Array, Buffer, round_up
 from ..loops.fuse import Fused, Group
-from ..loops.steps import Transposition, may_raise
+from ..loops.steps import Bundle, Transposition, may_raise
 from ..loops.target import Target
 from ..windows import Shape
 
@@ -20,6 +20,7 @@ MAX_ROWS = 64  # each is a stream through memory, and a processor follows only s
 _MAX_GROUPS = 32  # in one C function
 _MAX_STRETCH = 200  # a longer one is an unrolled loop, whose kernels repeat only if they are small
 _MANY_PIECES = 4
+_ROUTINES_DOMINATE = 4  # times as many steps as all else
 _LARGE = 2**16  # bytes, which overflow the first cache
 
 
@@ -38,22 +39,25 @@ def join_strips(target: Target, items: Sequence[Fused], *, with_sums: bool) -> l
     def may_move(item: Fused) -> bool:
         return isinstance(item, Group) and not may_raise(item.opaque)
 
+    # Where routines do nearly all the work, strips of small arrays are not worth compiling.
+    bundles = (x.opaque for x in items if isinstance(x, Group) and isinstance(x.opaque, Bundle))
+    is_minor = sum(len(bundle.steps) for bundle in bundles) > _ROUTINES_DOMINATE * len(items)
     joined: list[Fused | Strip] = []
     for is_stretch, run in itertools.groupby(items, may_move):
         stretch = list(run)
         groups = [item for item in stretch if isinstance(item, Group)]
         joined += (
-            _reordered(target, groups, with_sums)
+            _reordered(target, groups, with_sums, is_minor)
             if is_stretch and len(groups) <= _MAX_STRETCH
             else stretch
         )
     return joined
 
 
-def _reordered(target: Target, groups: list[Group], with_sums: bool) -> Iterator[Group | Strip]:
+def _reordered(target: Target, groups: list[Group], with_sums: bool, is_minor: bool) -> Iterator[Group | Strip]:
     """The longest axis goes last, by when most of its loops are ready to run together."""
     axes = {group: axis for group in groups if (axis := _axis(group, with_sums))}
-    worthwhile = {axis for group, axis in axes.items() if _gains(group, axis)}
+    worthwhile = {axis for group, axis in axes.items() if _gains(group, axis, is_minor)}
     axes = {group: axis for group, axis in axes.items() if axis in worthwhile}
     if not axes:
         yield from groups
@@ -108,9 +112,10 @@ def _moves_a_piece(group: Group) -> bool:
     return is_piece and small.size == math.prod(shape_of(group))
 
 
-def _gains(group: Group, axis: _VectorAxis) -> bool:
-    shape = group.loop[0] if group.loop else ()
-    return not shape or len(shape) > 2 or math.prod(shape) * axis.lane_bytes >= _LARGE
+def _gains(group: Group, axis: _VectorAxis, is_minor: bool) -> bool:
+    shape = shape_of(group)
+    is_large = math.prod(shape) * axis.lane_bytes >= _LARGE
+    return is_large or (not is_minor and (not group.loop or len(shape) > 2))
 
 
 def _conflicts(a: Group, b: Group) -> set[Buffer]:

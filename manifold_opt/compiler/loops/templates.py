@@ -47,18 +47,16 @@ class Template:
         self._arrays: dict[Array, Array] = {}  # of those steps, each as its own key
         for step in self._steps:
             step.moved(lambda array: self._arrays.setdefault(array, array))
-        outer = {x.buffer for x in self._inputs if isinstance(x, Array)}
-        outer.update(self._outputs, (copy.buffer for _, _, copy in self._copies))
-        self._outer_arrays = [array for array in self._arrays if array.buffer in outer]
+        given = {x for x in self._inputs if isinstance(x, Array)}
+        outer = {*self._outputs, *(x.buffer for x in given), *(x.buffer for *_, x in self._copies)}
+        self._views = [x for x in self._arrays if x.buffer in outer and x not in given]
 
     def invoke(self, caller: Schedule, inputs: Sequence[Operand]) -> list[Operand]:
         """What lives only inside the routine keeps its buffers, which all invocations share."""
-        pairs = zip(self._inputs, inputs, strict=True)
-        moved = {
-            own.buffer: given
-            for own, given in pairs
-            if isinstance(own, Array) and isinstance(given, Array)
-        }
+        arrays, moved = self._arrays.copy(), dict[Buffer, Array]()
+        for own, given in zip(self._inputs, inputs, strict=True):
+            if isinstance(own, Array) and isinstance(given, Array):
+                arrays[own] = moved[own.buffer] = given
 
         def move(array: Array) -> Array:
             buffer, window = array
@@ -74,7 +72,6 @@ class Template:
         for buffer in self._outputs:
             moved[buffer] = caller.allocate_row_major((buffer.size,), buffer.dtype)
         writes = [moved[buffer] for buffer in self._outputs]
-        arrays = self._arrays.copy()
-        arrays.update(zip(self._outer_arrays, map(move, self._outer_arrays), strict=True))
+        arrays.update(zip(self._views, map(move, self._views), strict=True))
         caller.add(Bundle([step.moved(arrays.__getitem__) for step in self._steps], reads, writes))
         return [move(result) if isinstance(result, Array) else result for result in self._results]
