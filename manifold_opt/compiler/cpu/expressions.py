@@ -3,6 +3,7 @@
 A mask is 0 or 1 as a scalar, and 0 or -1 in the lanes of a vector.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from ..loops.text import TYPES, formula, libm_name
 
 
+@functools.cache
 def type_name(dtype: torch.dtype, lane_bytes: int) -> str:
     if not lane_bytes:
         return TYPES[dtype]

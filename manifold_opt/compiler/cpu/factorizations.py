@@ -130,7 +130,7 @@ def lower_eigh(schedule: VectorSchedule, node: Node, a: Array) -> list[Array] | 
     # Each trip takes the matrices of one vector, along the last axis of the batch.
     stacks, lanes = batch or [1], schedule.target.lanes(a.dtype)
     last, trips = len(stacks) - 1, [*stacks[:-1], -(-stacks[-1] // lanes)]
-    arguments, firsts = [], {}
+    arguments, firsts = list[str](), dict[str, Array]()
     for name, array in {"a": a, "values": values, "vectors": vectors}.items():
         window = (array if batch else array.with_axis(0)).window
         arguments += name, f"(const i64[]){{{c.lane_list(window.strides[last:])}}}"

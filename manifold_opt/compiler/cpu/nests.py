@@ -206,9 +206,9 @@ class LoopWriter:
 
     def _load(self, array: Array) -> str:
         at, kind = f"({self._address(array)})", type_name(array.dtype, self._lane_bytes)
-        if self.lanes == 1 or array.strides[-1] == 0:
+        if self.lanes == 1 or (stride := array.strides[-1]) == 0:
             return self._splat(f"*{at}", array.dtype)
-        stride, is_mask = array.strides[-1], array.dtype == torch.bool
+        is_mask = array.dtype == torch.bool
 
         def lane_by_lane(count: int) -> str:
             entries = (f"{'-' * is_mask}{at}[{lane * stride}]" for lane in range(count))

@@ -54,7 +54,9 @@ def join_strips(target: Target, items: Sequence[Fused], *, with_sums: bool) -> l
     return joined
 
 
-def _reordered(target: Target, groups: list[Group], with_sums: bool, is_minor: bool) -> Iterator[Group | Strip]:
+def _reordered(
+    target: Target, groups: list[Group], with_sums: bool, is_minor: bool
+) -> Iterator[Group | Strip]:
     """The longest axis goes last, by when most of its loops are ready to run together."""
     axes = {group: axis for group in groups if (axis := _axis(group, with_sums))}
     worthwhile = {axis for group, axis in axes.items() if _gains(group, axis, is_minor)}

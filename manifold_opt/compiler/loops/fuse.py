@@ -30,6 +30,7 @@ class Group:
     __slots__ = ("loop", "opaque", "read_anywhere", "reads", "reduced_axes", "statements", "writes")
     opaque: Transposition | Kernel | Callback | Bundle | None
     loop: tuple[Shape, int] | None  # with the width of its lanes
+    reduced_axes: tuple[int, ...]
     reads: dict[Buffer, list[Array]]
     read_anywhere: frozenset[Buffer]  # through pointers
 

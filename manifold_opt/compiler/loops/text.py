@@ -1,5 +1,6 @@
 """The pieces of C that both renderers print."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -51,8 +52,13 @@ def libm_name(op: str) -> str:
 
 
 def address(pointer: str, indices: Sequence[str], strides: Sequence[int], extra: int = 0) -> str:
+    return pointer + _offset(tuple(indices), tuple(strides), extra)
+
+
+@functools.lru_cache(maxsize=4096)
+def _offset(indices: tuple[str, ...], strides: tuple[int, ...], extra: int) -> str:
     terms = [i if s == 1 else f"{i} * {s}" for i, s in zip(indices, strides, strict=True) if s]
-    return " + ".join([pointer, *terms, *[str(extra)] * bool(extra)])
+    return " + ".join(["", *terms, *[str(extra)] * bool(extra)])
 
 
 def indent(lines: Sequence[str]) -> list[str]:
