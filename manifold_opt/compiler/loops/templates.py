@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
 from ..ir.program import Block
-from ..windows import Window
 from .arrays import Array, Buffer, Literal
 from .fuse import Group, fuse, loads
 from .schedule import Schedule, Scope
@@ -45,23 +44,25 @@ class Template:
         needed = {*returned, *(array.buffer for group in groups for array in loads(group))}
         steps = (step for group in groups for step in schedule.printed(group, needed))
         self._steps = [step for step in steps if isinstance(step, (Kernel, Callback))]
+        self._arrays: dict[Array, Array] = {}  # of those steps, each as its own key
+        for step in self._steps:
+            step.moved(lambda array: self._arrays.setdefault(array, array))
+        given = {x for x in self._inputs if isinstance(x, Array)}
+        outer = {*self._outputs, *(x.buffer for x in given), *(x.buffer for *_, x in self._copies)}
+        self._views = [x for x in self._arrays if x.buffer in outer and x not in given]
 
     def invoke(self, caller: Schedule, inputs: Sequence[Operand]) -> list[Operand]:
         """What lives only inside the routine keeps its buffers, which all invocations share."""
-        pairs = zip(self._inputs, inputs, strict=True)
-        moved = {
-            own.buffer: given
-            for own, given in pairs
-            if isinstance(own, Array) and isinstance(given, Array)
-        }
+        arrays, moved = self._arrays.copy(), dict[Buffer, Array]()
+        for own, given in zip(self._inputs, inputs, strict=True):
+            if isinstance(own, Array) and isinstance(given, Array):
+                arrays[own] = moved[own.buffer] = given
 
         def move(array: Array) -> Array:
-            if (target := moved.get(array.buffer)) is None:
+            buffer, window = array
+            if (target := moved.get(buffer)) is None:
                 return array
-            window, shift = array.window, target.window.offset
-            if shift:
-                window = Window(window.shape, window.strides, window.offset + shift)
-            return Array(target.buffer, window)
+            return Array(target.buffer, window.moved(target.window.offset))
 
         for source, layout, copy in self._copies:
             moved[copy.buffer] = caller.copy_once(
@@ -71,5 +72,6 @@ class Template:
         for buffer in self._outputs:
             moved[buffer] = caller.allocate_row_major((buffer.size,), buffer.dtype)
         writes = [moved[buffer] for buffer in self._outputs]
-        caller.add(Bundle([step.moved(move) for step in self._steps], reads, writes))
+        arrays.update(zip(self._views, map(move, self._views), strict=True))
+        caller.add(Bundle([step.moved(arrays.__getitem__) for step in self._steps], reads, writes))
         return [move(result) if isinstance(result, Array) else result for result in self._results]
