@@ -7,6 +7,7 @@ every trip of a loop is cut in the same place, and nothing has to search for the
 import functools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -32,12 +33,14 @@ class Segment(NamedTuple):
     numbers: range
 
 
-class _Item(NamedTuple):
+@dataclass(slots=True)
+class _Item:
     entry: Any
     reads: list[TensorPlace]
-    writes: list[TensorPlace]
-    numbers: list[int]
-    form: int | None  # equal for one op on any operands; None if it must stay in the caller
+    writes: Sequence[TensorPlace] = ()
+    made: Sequence[int] = ()  # slots
+    numbers: Sequence[int] = ()
+    form: int | None = None  # equal for one op on any operands; None if it must stay in the caller
 
 
 class Outliner:
@@ -70,31 +73,33 @@ class Outliner:
         return outlined
 
     def _items(self, entries: Sequence[Entry]) -> Iterator[_Item]:
+        """This runs for each op of a long tape, so it makes few calls."""
         pieced, forms = _pieced_slots(entries), self._forms
         made_at: dict[int, int] = {}
         for position, entry in enumerate(entries):
-            if not isinstance(entry, Operation):
-                yield _Item(entry, all_reads(entry), [], [], None)
+            if type(entry) is not Operation:
+                yield _Item(entry, all_reads(entry))
                 continue
+            operator, args, kwargs, outputs, _, _ = entry
             reads: list[TensorPlace] = []
             numbers: list[int] = []
-            args, kwargs = (_skeleton(part, reads, numbers) for part in (entry.args, entry.kwargs))
-            name, writes = entry.operator.name, entry.written if entry.operator.written else []
-            fresh = [place for place in entry.outputs if place]
-            for place in fresh:
+            form = [operator, _skeleton(args, reads, numbers)]
+            form += _skeleton(kwargs, reads, numbers) if kwargs else ()
+            stays, made = len(reads) > _MANY_PARTS or not _has_rule(operator.name), []
+            for place in filter(None, outputs):
                 made_at[place.slot] = position
-            stays = (
-                # The caller merges the pieces of one large tensor, which here would each copy it.
-                (pieced and any(place.slot in pieced for place in fresh + writes))
-                or (name == "add" and any(pieced.get(p.slot) == p.shape for p in reads))
-                or any(made_at.get(p.slot, -_SHORTEST) + _SHORTEST <= position for p in writes)
-                or len(reads) > _MANY_PARTS
-                or not _has_rule(name)
-                or any(place.layout is not torch.strided for place in reads + fresh)
-            )
-            form = entry.operator, args, kwargs, *[place[1:] for place in fresh]
-            number = forms.setdefault(form, len(forms))
-            yield _Item(entry, reads, writes, numbers, None if stays else number)
+                made.append(place.slot)
+                form.append(place[1:])
+                stays |= place.layout is not torch.strided or place.slot in pieced
+            for place in reads:
+                is_summed = place.slot in pieced and operator.name == "add"
+                stays |= is_summed and place.shape == pieced[place.slot]
+                stays |= place.layout is not torch.strided
+            for place in (writes := entry.written if operator.written else ()):
+                is_old = made_at.get(place.slot, -_SHORTEST) + _SHORTEST <= position
+                stays |= is_old or place.slot in pieced
+            number = forms.setdefault(tuple(form), len(forms))
+            yield _Item(entry, reads, writes, made, numbers, None if stays else number)
 
     def _segment(self, items: list[_Item], end: int, last_read: dict[int, int]) -> Segment | None:
         if len(items) < _SHORTEST:
@@ -102,18 +107,17 @@ class Outliner:
         own: dict[int, int] = {}
         inputs: dict[TensorPlace, int] = {}
         wiring: list[Hashable] = []
-        for entry, reads, writes, _, form in items:
-            if any(place.slot not in own for place in writes):
+        for item in items:
+            if item.writes and any(place.slot not in own for place in item.writes):
                 return None
-            wiring.append(form)
-            for place in reads:
+            wiring.append(item.form)
+            for place in item.reads:
                 if place.slot in own:
-                    wiring.append((own[place.slot], place[1:]))
+                    wiring += own[place.slot], place[1:]
                 else:
-                    wiring.append(~inputs.setdefault(place, len(inputs)))
-            for place in entry.outputs:
-                if place:
-                    own[place.slot] = len(own)
+                    wiring += ~inputs.setdefault(place, len(inputs)), None
+            for slot in item.made:
+                own[slot] = len(own)
         positions = [position for item in items for position in item.numbers]
         numbers = range(min(positions), max(positions) + 1) if positions else range(0)
         outputs = [slot for slot in own if last_read.get(slot, -1) >= end]
@@ -130,7 +134,10 @@ class Outliner:
 
 
 def _pieced_slots(entries: Sequence[Entry]) -> dict[int, Shape]:
-    """The shapes of the tensors that a far smaller piece is put into."""
+    """The shapes of the tensors that a far smaller piece is put into.
+
+    Ops on those stay in the caller, which merges the pieces. In a routine each would make a copy.
+    """
     made: dict[int, TensorPlace] = {}
     pieced = {}
     for entry in entries:
@@ -186,10 +193,9 @@ def _without_dead(
 ) -> tuple[list[_Item], dict[int, int]]:
     """The items that matter, and the position among them of each slot's last use."""
     from_end = {place.slot: 0 for place in results}
-    kept: list[_Item] = []
+    kept, known = list[_Item](), from_end.keys()
     for item in reversed(items):
-        made = (place.slot in from_end for place in item.entry.outputs if place)
-        if item.form is None or item.writes or any(made):
+        if item.form is None or item.writes or not known.isdisjoint(item.made):
             kept.append(item)
             for place in item.reads:
                 from_end.setdefault(place.slot, len(kept))
