@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from ...helpers.collection import return_freed_memory
 from ...helpers.frames import Line
 from .. import torch_private
 from ..torch_private import Edge, edge_of, pull_back
@@ -28,6 +29,7 @@ from .tape import Number, Operation, TensorPlace
 
 LONG_COST = 200
 """Entries. On a shorter tape too few ops recur."""
+_STENCILS_PER_TRIM = 500
 
 Product: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
 Cotangent: TypeAlias = tuple[TensorPlace, Hashable]  # and the edge of its own derivative, or None
@@ -112,6 +114,7 @@ class _Backward:
     def __init__(self, recorder: Recorder, cost: Tensor, inputs: Sequence[Tensor]) -> None:
         self.recorder, self._inputs = recorder, inputs
         self._derivatives: dict[Hashable, _Derivative] = {}
+        self._recorded = itertools.count(1)
         self._kinds: dict[tuple[Any, ...], int] = {}
         self._new_edges, self._zeros = itertools.count(), SharedZeros()
         self._root, self._leaves = edge_of(cost), list(map(edge_of, inputs))
@@ -244,6 +247,9 @@ class _Backward:
 
     def _record(self, step: _Step, given: Sequence[Cotangent | None], twice: bool) -> _Derivative:
         recorder, graph = self.recorder, step.graph
+        # Each stencil leaves small objects among its freed tensors, which later ones cannot reuse.
+        if next(self._recorded) % _STENCILS_PER_TRIM == 0:
+            return_freed_memory()
         with recorder.apart(), torch.set_grad_enabled(twice):
             seeds = [each and self._seed(*each) for each in given]
             present = [seed for seed in seeds if seed is not None]
