@@ -47,7 +47,7 @@ from .trace.fingerprint import Captures, Fingerprint, fingerprint, layout_of
 from .trace.formulas import derives_as_eager
 from .trace.inference import CopyingInference, is_about_inference
 from .trace.iteration import RecordedFunction
-from .trace.reads import LEAVING_TORCH, HeldReads, ReadWatcher, tensors_that_decide_shapes
+from .trace.reads import HeldReads, ReadWatcher
 from .trace.recorder import Recorder, RecordingTooLong, active_recorder, as_when_recorded
 from .trace.recurrences import PlainRecurrences
 from .trace.scan import ABRIDGED_LENGTH, abridged_scans, scan
@@ -59,7 +59,6 @@ __all__ = [
     "ABRIDGED_LENGTH",
     "BACKENDS",
     "COLLECTIVE",
-    "LEAVING_TORCH",
     "MAX_STEPS",
     "PYTHON",
     "SPARSE_ANALYSIS",
@@ -141,7 +140,6 @@ __all__ = [
     "scan",
     "split_at_gathers",
     "tensor_tables",
-    "tensors_that_decide_shapes",
     "this_cpu",
     "to_tensors",
     "uncoalesced",

@@ -1,7 +1,7 @@
 """Decides whether stand-ins give the loss and the gradient that a training loop would get.
 
 Before a closure is recorded, `examine` watches one pass with stand-ins for signs that the model
-itself is read, and compares that pass with plain `backward`, near the start. Afterwards
+itself is read, and then compares with plain `backward` near the start. Afterwards
 `compare_far_off` compares at a second point. Each returns if all is well, and otherwise raises
 `NeedsPlainBackward`, or a refusal.
 
@@ -12,7 +12,7 @@ full length.
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,18 +34,14 @@ def examine(
     model: InPlace, closure: Callable[[], Any], start: Tree, *, needs: Needs, compare: bool
 ) -> bool:
     """Whether the closure depends on a buffer that it also changes."""
-    watch = functools.partial(_watch_briefly, model, closure, needs=needs)
-    near, away = point_around(model.trained, start, _NEAR) if compare else None, None
     with _with_plain_recurrences(model):
-        if near is not None:
-            with contextlib.suppress(Exception):  # the solver may never go there
-                away = watch(near)
-        watched = watch(start) if away is None or away.reads_values else away
+        # At the start, since a closure may keep what it finds on its first call.
+        reads_buffers = _watch_briefly(model, closure, start, needs)
         if Needs.GRADIENT in needs:
             _require_no_hooks(model.trained)
-        if near is not None:
-            _Comparison(model, closure, near, needs).require(away.outcome if away else None)
-    return watched.reads_buffers
+        if compare:
+            _Comparison(model, closure, point_around(model.trained, start, _NEAR), needs).require()
+    return reads_buffers
 
 
 def compare_far_off(
@@ -93,28 +89,20 @@ def _require_no_hooks(trained: Parameters) -> None:
             )
 
 
-class _Watched(NamedTuple):
-    outcome: list[Tensor]  # the closure's tensors, and then the gradients of the parameters
-    reads_buffers: bool  # that it also changes
-    reads_values: bool  # in Python, so that at another point it may take another path
-
-
-def _watch_briefly(
-    model: InPlace, closure: Callable[[], Any], point: Tree, needs: Needs
-) -> _Watched:
+def _watch_briefly(model: InPlace, closure: Callable[[], Any], start: Tree, needs: Needs) -> bool:
     with abridged_scans() as abridged:
         try:
-            return _watch(model, closure, point, needs)
+            return _watch(model, closure, start, needs)
         except Exception:
             if not abridged:
                 raise
-    return _watch(model, closure, point, needs)
+    return _watch(model, closure, start, needs)
 
 
-def _watch(model: InPlace, closure: Callable[[], Any], point: Tree, needs: Needs) -> _Watched:
+def _watch(model: InPlace, closure: Callable[[], Any], start: Tree, needs: Needs) -> bool:
     trained = model.trained
     with Generators(trained.tensors[0].device), model.kept():
-        variables = variable(point)
+        variables = variable(start)
         stand_ins = [value.clone() for value in trained.values(variables)]
         copies = [buffer.clone() for buffer in model.buffers]
         memories, watcher = [*map(memory_of, stand_ins)], Watcher(model, stand_ins, copies)
@@ -135,7 +123,7 @@ def _watch(model: InPlace, closure: Callable[[], Any], point: Tree, needs: Needs
             outputs = tensors_in(result)
             if Needs.GRADIENT in needs:
                 with watcher.backward(outputs, changes_buffers=bool(changed_buffers())):
-                    gradients = _gradients(outputs, stand_ins, leaves(variables))
+                    gradients = _gradients(outputs, leaves(variables))
         except NeedsPlainBackward as fault:
             raise watcher.refusal or fault from None
         finally:
@@ -152,16 +140,12 @@ def _watch(model: InPlace, closure: Callable[[], Any], point: Tree, needs: Needs
     if Needs.NOISE in needs:
         _require_unread(model, [model.buffers[index] for index in changed & watcher.read_in_python])
     sources = (watcher.sources.get(memory_of(x), ()) for x in outputs + gradients)
-    reads_buffers = bool(changed) and not all(map(changed.isdisjoint, sources))
-    return _Watched([y.detach() for y in outputs] + gradients, reads_buffers, watcher.reads_values)
+    return bool(changed) and not all(map(changed.isdisjoint, sources))
 
 
-def _gradients(
-    outputs: list[Tensor], stand_ins: list[Tensor], variables: list[Tensor]
-) -> list[Tensor]:
-    """Those of `stand_ins`. They must also reach `variables`, which a sparse one cannot."""
+def _gradients(outputs: list[Tensor], variables: list[Tensor]) -> list[Tensor]:
     try:
-        return _pulled_back(outputs, stand_ins + variables)[: len(stand_ins)]
+        return _pulled_back(outputs, variables)
     except Exception as error:  # if plain backward fails too, the slow path will raise that
         raise NeedsPlainBackward(
             f"has a gradient that only plain backward gives ({error!r})",
@@ -194,10 +178,9 @@ class _Comparison:
         self._values, self._with_backward = model.trained.values(point), Needs.GRADIENT in needs
         self._eps = torch.finfo(self._values[0].dtype).eps
 
-    def require(self, ours: list[Tensor] | None = None) -> None:
-        """`ours` is the outcome with stand-ins and with scans cut short, if that is known."""
+    def require(self) -> None:
         with abridged_scans():
-            if self.agrees(ours or self._with_stand_ins()):
+            if self.agrees(self._with_stand_ins()):
                 return
         if self._differs():
             raise NeedsPlainBackward(

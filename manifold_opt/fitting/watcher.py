@@ -11,14 +11,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..compiler import (
-    LEAVING_TORCH,
     Interceptor,
     Operator,
     has_custom_backward,
     has_reentrant_checkpoint,
     has_saved_tensor_hooks,
     memory_of,
-    tensors_that_decide_shapes,
 )
 from ..helpers.frames import user_frame
 from .in_place import InPlace, tensors_in
@@ -33,13 +31,11 @@ _GIVE_HOOKS = {Tensor.register_hook, _GRAD_FN.__get__}  # a node takes hooks too
 class _Calls(TorchFunctionMode):
     """Notes what no op shows."""
 
-    reads_values = may_add_hooks = False
+    may_add_hooks = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if getattr(func, "__name__", "") in LEAVING_TORCH:
-            self.reads_values = True
         if func in _GIVE_HOOKS or has_saved_tensor_hooks():
             self.may_add_hooks = True
         return func(*args, **kwargs) if kwargs else func(*args)
@@ -66,7 +62,6 @@ class Watcher:
         self.sources[None] = frozenset()
         self.written: set[int | None] = set()
         self.read_in_python: set[int] = set()
-        self.reads_values = False  # if not, the same ops would run at any other point
         self.overwritten: dict[Tensor, Tensor] = {}  # tensors from outside, and their old values
         self.gradients: dict[Tensor, Tensor | None] = {}
         self._is_backward = self._has_drawn = self._has_hooks = self._reads_model = False
@@ -77,7 +72,6 @@ class Watcher:
     def forward(self) -> Iterator[None]:
         with _Calls() as calls, Interceptor(self._note_op):
             yield
-        self.reads_values |= calls.reads_values
         self._has_hooks = calls.may_add_hooks
 
     @contextlib.contextmanager
@@ -87,9 +81,7 @@ class Watcher:
         if is_custom and any(map(has_reentrant_checkpoint, outputs)):
             raise NeedsPlainBackward("uses reentrant checkpointing", _NO_CHECKPOINTS)
         self._is_backward = True
-        runs_python = is_custom or self._has_hooks
-        self.reads_values |= runs_python  # for all that is known
-        is_watched = runs_python or changes_buffers or self._reads_model
+        is_watched = is_custom or self._has_hooks or changes_buffers or self._reads_model
         with Interceptor(self._note_op) if is_watched else contextlib.nullcontext():
             yield
 
@@ -121,8 +113,6 @@ class Watcher:
         sources = frozenset[int]().union(*filter(None, map(self.sources.get, read)))
         if isinstance(result, (bool, int, float, complex)):
             self.read_in_python |= sources
-            self.reads_values = True
-        self.reads_values |= bool(tensors_that_decide_shapes(operator, args))
         for memory in targets:
             if memory and memory in self.sources:
                 self.sources[memory] |= sources

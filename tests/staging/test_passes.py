@@ -48,7 +48,7 @@ def test_passes_of_a_solver_on_a_cost_with_many_kinks(dtype, passes):
 
 
 @pytest.mark.parametrize("solver", [mo.trust_regions, mo.lbfgs, mo.adam])
-def test_fit_adds_one_pass_to_those(solver):
+def test_fit_adds_two_passes_to_those(solver):
     model, x = nn.Linear(3, 2), normal(5, 3, dtype=torch.float32)
 
     def solve(calls, check):
@@ -58,7 +58,7 @@ def test_fit_adds_one_pass_to_those(solver):
 
         return mo.fit(model, loss, solver=solver, check=check, **ONLY_STAGE)
 
-    assert passes_of_checks(solve) == 6 - (solver is mo.adam)  # which has no result to verify
+    assert passes_of_checks(solve) == 7 - (solver is mo.adam)  # which has no result to verify
 
 
 def test_the_checks_run_a_long_scan_in_full_only_once():
@@ -114,6 +114,30 @@ def test_a_path_that_only_the_start_takes_is_watched(read):
         is_start = model.weight.sum() == 1
         if read(is_start) if read else len(is_start.nonzero()):
             model.weight.data.clamp_(max=10)
+        return model.weight.square().sum()
+
+    with pytest.raises(ValueError, match="writes to the parameter"):
+        mo.fit(model, loss, **ONLY_STAGE)
+
+
+def test_the_first_call_of_a_loss_is_at_the_start():
+    model, anchors = layer(), []
+
+    def loss():
+        if not anchors:
+            anchors.append(model.weight.detach().clone())
+        return (model.weight - anchors[0]).square().sum() + model.weight.square().sum()
+
+    assert mo.fit(model, loss, backend="replay", **SGD).backend == "replay"
+    assert (anchors[0].item(), model.weight.item()) == (1, 0.5)
+
+
+def test_a_write_on_only_the_first_call_is_refused():
+    model, pending = layer(), [3.0]
+
+    def loss():
+        if pending:
+            model.weight.data.fill_(pending.pop())
         return model.weight.square().sum()
 
     with pytest.raises(ValueError, match="writes to the parameter"):

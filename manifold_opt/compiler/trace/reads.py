@@ -52,10 +52,7 @@ _CONVERT_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "sparse
 _INDEX = {"__getitem__", "__setitem__"}
 _DETACH = {"detach", "detach_", "data", "tensor", "new_tensor", "register_hook"}
 _GIVE_NUMBERS = {"item", "tolist", "__float__", "__complex__", "numpy", "__array__"}
-
-LEAVING_TORCH = _SHARE_MEMORY | _COPY_VALUES
-"""The names of the methods that hand a tensor's values to Python."""
-_WATCHED = LEAVING_TORCH | _CONVERT_LISTS | _INDEX
+_WATCHED = _SHARE_MEMORY | _COPY_VALUES | _CONVERT_LISTS | _INDEX
 
 
 class ReadWatcher(TorchFunctionMode):
