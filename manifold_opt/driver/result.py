@@ -149,8 +149,15 @@ class History:
         return ax
 
 
+class _Attributes:
+    """Gives `Result` a way to its attributes beside `__dict__`, which it overrides."""
+
+
+_held: Any = vars(_Attributes)["__dict__"]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Result:
+class Result(_Attributes):
     """The outcome of a solve. Its numbers are scalar tensors on the problem's device.
 
     In a batch they have an entry for each instance, as do `point`, `status` and `converged`.
@@ -194,8 +201,15 @@ class Result:
     def _with_later_fields(cls, known: dict[str, Any]) -> "Result":
         """`_LATER_FIELDS` are left out, and are taken from `_saved` when they are first read."""
         result = object.__new__(cls)
-        object.__setattr__(result, "__dict__", known)
+        _held.__set__(result, known)
         return result
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """So that `vars` shows every field. It is empty while a pickle is being opened."""
+        if held := _held.__get__(self):
+            held |= {each.name: getattr(self, each.name) for each in fields(self)}
+        return held
 
     @property
     def converged(self) -> Any:
@@ -219,7 +233,7 @@ class Result:
     def __getstate__(self) -> dict[str, Any]:
         # A pickle must outlive the layout that a back end gives a state.
         saved = self._saved and functools.partial(Checkpoint, *self._saved())
-        return {each.name: getattr(self, each.name) for each in fields(self)} | {"_saved": saved}
+        return vars(self) | {"_saved": saved}
 
     def __repr__(self) -> str:
         if isinstance(self.status, Tensor):
@@ -245,7 +259,7 @@ class _Later:
     def __get__(self, result: Result | None, owner: type) -> Any:
         if result is None:
             return self
-        return vars(result).setdefault(self._name, getattr(result._saved, self._name))
+        return _held.__get__(result).setdefault(self._name, getattr(result._saved, self._name))
 
 
 # To make these at once would add a fifth to a small solve.

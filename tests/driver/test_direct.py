@@ -102,6 +102,7 @@ def test_later_fields_depend_on_nothing_that_may_change():
         dataclasses.replace,
         lambda result: pickle.loads(pickle.dumps(result)),
         lambda result: mo.Result(**dataclasses.asdict(result)),
+        lambda result: mo.Result(**vars(result)),
     ],
 )
 def test_an_unread_result_is_a_whole_frozen_dataclass(duplicate):
