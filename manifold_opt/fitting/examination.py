@@ -5,8 +5,8 @@ itself is read, and then compares with plain `backward` near the start. Afterwar
 `compare_far_off` compares at a second point. Each returns if all is well, and otherwise raises
 `NeedsPlainBackward`, or a refusal.
 
-Both run only the first steps of a long scan, which show what it touches. Any doubt is settled at
-full length.
+Most passes run only the first steps of a long scan, which show what it touches. One comparison runs
+them all, and so does any that settles a doubt.
 """
 
 import contextlib
@@ -47,18 +47,22 @@ def examine(
 def compare_far_off(
     model: InPlace, closure: Callable[[], Any], start: Tree, needs: Needs, probe: Iterate | None
 ) -> bool:
-    """Whether the model gives the cost and gradient of `probe`, which then serves as the point.
+    """Whether the model gives the cost and gradient of `probe`, which serves as the point if far.
 
-    `probe` is what the closure has given with stand-ins.
+    `probe` is what the closure has given with stand-ins, with its scans at full length.
     """
-    trained = model.trained
+    trained, agrees, is_far = model.trained, False, False
     with _with_plain_recurrences(model):
-        if probe and _distance(probe.point, start) >= _FAR * _size(trained, start):
+        if probe:
+            is_far = _distance(probe.point, start) >= _FAR * _size(trained, start)
             gradients = trained.values(probe.euclidean_gradient) if Needs.GRADIENT in needs else []
-            if _Comparison(model, closure, probe.point, needs).agrees([probe.cost, *gradients]):
-                return True
-        _Comparison(model, closure, point_around(trained, start), needs).require()
-    return False
+            at_probe = _Comparison(model, closure, probe.point, needs)
+            agrees = at_probe.agrees([probe.cost, *gradients])
+            if not (agrees or is_far):
+                at_probe.require_at_full_length()
+        if not (agrees and is_far):
+            _Comparison(model, closure, point_around(trained, start), needs).require()
+    return agrees
 
 
 def point_around(trained: Parameters, start: Tree, share: float = _FAR) -> Tree:
@@ -182,6 +186,9 @@ class _Comparison:
         with abridged_scans():
             if self.agrees(self._with_stand_ins()):
                 return
+        self.require_at_full_length()
+
+    def require_at_full_length(self) -> None:
         if self._differs():
             raise NeedsPlainBackward(
                 "gives another value or gradient on the model's own parameters than on copies",

@@ -206,7 +206,7 @@ class _Examination:
         probe = None
         if "gradient_by_differences" not in self.faults:
             probe = cost.away_from(self._start, nearby=has_long_scan)
-        is_repeated = self._examiner_repeats(None if has_long_scan else probe)
+        is_repeated = self._examiner_repeats(probe)
         if probe is None:
             return None
         self.is_random |= cost.draws.has_drawn

@@ -25,3 +25,20 @@ def test_steps_that_run_before_compiling(needs_all_steps):
     assert result.backend == "replay"
     assert rate.item() == pytest.approx(2)
     assert (len(steps) >= 2 * 50) == needs_all_steps  # one whole pass finds the modules
+
+
+def test_a_loss_that_tells_a_parameter_from_a_copy_only_in_late_steps():
+    rate = torch.nn.Parameter(torch.ones((), dtype=torch.float64))
+    model, is_late = torch.nn.ParameterList([rate]), (torch.arange(50) > 30).double()
+
+    def step(position, late):
+        bonus = isinstance(model[0], torch.nn.Parameter)
+        return position + model[0] * (1 + bonus * late), None
+
+    def loss():
+        end, _ = mo.scan(step, torch.zeros((), dtype=torch.float64), is_late)
+        return (end - 138).square()
+
+    with pytest.warns(mo.SlowPathWarning, match="own parameters"):
+        mo.fit(model, loss, solver=mo.lbfgs, backend="replay")
+    assert rate.item() == pytest.approx(2)

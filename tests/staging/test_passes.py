@@ -61,7 +61,7 @@ def test_fit_adds_two_passes_to_those(solver):
     assert passes_of_checks(solve) == 7 - (solver is mo.adam)  # which has no result to verify
 
 
-def test_the_checks_run_a_long_scan_in_full_only_once():
+def test_the_checks_run_a_long_scan_in_full_only_twice():
     model, steps, length = layer(), [], 500
 
     def step(position, _):
@@ -73,7 +73,7 @@ def test_the_checks_run_a_long_scan_in_full_only_once():
 
     result = mo.fit(model, loss, strict=True, **ONLY_STAGE)
     assert result.backend == "replay"
-    assert len(steps) // length == 2  # and once for the result
+    assert len(steps) // length == 3  # with stand-ins, on the model itself, and for the result
 
 
 @pytest.mark.parametrize("first_step", [0, 20], ids=["in its first steps", "only later"])
