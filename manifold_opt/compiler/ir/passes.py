@@ -1,7 +1,9 @@
 """Optimisations of a program. Each changes it in place."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
+from ..windows import memory_order
 from .builder import Builder, constant_of
 from .evaluate import needs_full_precision
 from .folding import fold_coefficients
@@ -15,6 +17,7 @@ def optimize(program: Program) -> Program:
     program.body.results = list(program.main_loop.outputs)  # the host reads them
     remove_dead_code(program.body)
     forward_slices(program.body)
+    add_before_transposing(program.body)
     merge_assemblies(program.body)
     remove_dead_code(program.body)
     rewrite(program.body, join_rows)
@@ -160,6 +163,30 @@ def hoist_invariants(body: Block) -> None:
 def forward_slices(body: Block) -> None:
     """So that many assignments to slices of one tensor do not each copy it."""
     if (rule := SliceForwarding(body)).links:
+        rewrite(body, rule)
+        remove_dead_code(body)
+
+
+def add_before_transposing(body: Block) -> None:
+    """Turns Aᵀ + Bᵀ into (A + B)ᵀ if either is a scatter, so that `merge_assemblies` finds it.
+
+    The gradient of X.T[i] - X.T[j] then adds into one table, as that of X[i] - X[j] does.
+    """
+
+    def rule(builder: Builder, node: Node) -> Sequence[Value] | None:
+        if node.op != "add":
+            return None
+        first, second = (value.made_by("view") for value in node.inputs)
+        if not (first and second and first.attribute == second.attribute):
+            return None
+        (a,), (b,), window = first.inputs, second.inputs, first.attribute
+        is_whole = a.shape == b.shape and a.size == window.size and memory_order(window) is not None
+        if is_whole and any(value.node and is_accumulation(value.node) for value in (a, b)):
+            (total,) = builder.add(replace(node, inputs=[a, b], outputs=[a.like()]))
+            return [builder.view(total, window)]
+        return None
+
+    if any(map(is_accumulation, body.walk())):
         rewrite(body, rule)
         remove_dead_code(body)
 

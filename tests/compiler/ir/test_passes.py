@@ -246,6 +246,15 @@ def test_the_gradients_of_many_slices_are_put_in_place_together():
     assert assemblies(30) == assemblies(3)
 
 
+def test_the_gradients_of_gathers_from_a_transpose_add_into_one_table():
+    i, j, k = torch.randint(5, (3, 40), generator=torch.Generator().manual_seed(0))
+    function = with_derivatives(lambda X: X.T[i] - X.T[j] + 2 * X.T[k])
+    compiled = check([Case("edges", function, [Draw(torch.float64).whole(3, 5)])])
+    scatters = [node for node in compiled.program.body.walk() if node.name == "index_put"]
+    assert len(scatters) == 6  # for the gradient and for the Hessian's product
+    assert sum(node.inputs[0].node in scatters for node in scatters) == 4
+
+
 def test_an_assembly_that_is_read_halfway_is_not_merged():
     def function(x):
         y = torch.zeros_like(x)
