@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...helpers.trees import map_leaves
 from ..torch_private import Operator, with_sign_flags, without_dispatch_modes
-from .tape import TensorPlace
+from .tape import PADDING, TensorPlace
 
 _LARGE = 2**18  # entries
 
@@ -37,8 +37,15 @@ def is_large(arg: object) -> bool:
     return arg.is_floating_point() and arg.numel() >= _LARGE
 
 
+def handles_large(operator: Operator, args: Sequence[Any]) -> bool:
+    """Whether an argument is large, or else the result, as that of padding may be."""
+    return math.prod(args[1]) >= _LARGE if operator.name in PADDING else any(map(is_large, args))
+
+
 def placeholder(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """None for an op that must run. Any other runs on a small corner of each argument."""
+    if operator.name in PADDING:
+        return untouched_zeros(args[0], args[1], range(len(args[1])))
     is_known = operator.is_pointwise or operator.name in _KEEP_LENGTHS
     tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
     if not is_known or operator.namespace != "aten" or operator.name == "equal":

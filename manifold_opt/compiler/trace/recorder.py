@@ -23,7 +23,7 @@ from .conditions import Condition, Conditions, may_be_condition
 from .draws import Draws
 from .memory import VARYING, Slot, SlotTable, UndoingWrites, place_in
 from .origins import Origins
-from .placeholders import NeedsValues, is_large, placeholder, untouched_zeros
+from .placeholders import NeedsValues, handles_large, is_large, placeholder, untouched_zeros
 from .progress import OPS_PER_UPDATE, RecordingProgress
 from .reads import (
     COPIES,
@@ -280,7 +280,7 @@ class Recorder:
                 "Seed it outside the function, and keep dropout out of torch.utils.checkpoint.",
             )
         result = None
-        is_spared = self._spares_work and not written and any(map(is_large, args))
+        is_spared = self._spares_work and not written and handles_large(operator, args)
         if is_spared and any(self._slot(x).sources & VARYING for x in _tensors(args)):  # so unread
             result = placeholder(operator, args, kwargs)
         if result is None:

@@ -74,6 +74,9 @@ class Tape(NamedTuple):
     outputs: tuple[TensorPlace, ...]
 
 
+PADDING = frozenset({"slice_backward", "select_backward", "diagonal_backward"})
+"""Ops that put their first argument among zeros, in the shape that the second gives."""
+
 PYTHON = "your Python"
 """The name of a node that runs `PythonCode`."""
 COLLECTIVE = "a sum over ranks"

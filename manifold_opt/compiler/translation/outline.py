@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..trace.tape import Entry, Number, Operation, Scan, Tape, TensorPlace, places_in
+from ..trace.tape import PADDING, Entry, Number, Operation, Scan, Tape, TensorPlace, places_in
 from ..windows import Shape
 from .rules import COMPLEX_RULES, RULES
 
@@ -22,7 +22,6 @@ LONG_TAPE = 1500
 _SHORTEST, _SHORTEST_CUT, _LONGEST = 8, 32, 256
 _LEAST_REPEATS = 3
 _MANY_PARTS = 16
-_PADDING = {"slice_backward", "select_backward", "diagonal_backward"}
 
 
 class Segment(NamedTuple):
@@ -145,7 +144,7 @@ def _pieced_slots(entries: Sequence[Entry]) -> dict[int, Shape]:
             continue
         if first := entry.outputs and entry.outputs[0]:
             made[first.slot] = first
-        if first and entry.operator.name in _PADDING:
+        if first and entry.operator.name in PADDING:
             pieces = [(first, entry.args[0])]
         elif entry.operator.written:
             pieces = [(made[place.slot], place) for place in entry.written if place.slot in made]
