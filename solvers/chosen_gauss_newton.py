@@ -63,7 +63,12 @@ def choose(n: int, m: int, instances: int) -> type[ChosenDense | MatrixFree]:
     """For n parameters and m residuals, by the memory and the operations of a dense step."""
     if instances * n * (3 * m + 5 * n) > _MAX_ENTRIES:
         return MatrixFree
-    return ChosenDense if n * n * (m + n) <= _CHEAP else DenseIfNeeded
+    # With fewer residuals JᵀJ is singular. CG's early end then suits better than damping does.
+    return ChosenDense if n <= m and is_cheap(n, m) else DenseIfNeeded
+
+
+def is_cheap(n: int, m: int) -> bool:
+    return n * n * (m + n) <= _CHEAP
 
 
 def _largest(like: Tensor, scales: Tensor) -> Tensor:

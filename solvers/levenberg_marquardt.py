@@ -15,7 +15,7 @@ from ..manifolds import Manifold
 from ..method.settings import ByDtype, Setting, count, not_negative, one_of
 from ..problem import Evaluations, Iterate, Needs, Problem
 from .bounded_step import bounded_step
-from .chosen_gauss_newton import ChosenDense, DenseIfNeeded, choose
+from .chosen_gauss_newton import ChosenDense, DenseIfNeeded, choose, is_cheap
 from .dense_gauss_newton import Dense
 from .gauss_newton import Blockwise, MatrixFree, ModelStep
 from .sparse_gauss_newton import LastStep, RequiredSparse, Sparse
@@ -78,8 +78,9 @@ class LevenbergMarquardt(NamedTuple):
 
     def by_blocks(self, size: Size | None = None) -> "LevenbergMarquardt":
         """For sparse residuals, where no sparse factorisation can serve."""
-        if size and choose(*size) is ChosenDense and not self.requires_sparsity:
-            return self.without_sparsity(size)
+        may_be_dense = size and is_cheap(*size[:2]) and choose(*size) is not MatrixFree
+        if may_be_dense and not self.requires_sparsity:
+            return self._replace(subproblem=ChosenDense(*self.subproblem[:1]))
         return self._replace(subproblem=Blockwise(*self.subproblem[:1]))
 
     def init(self, problem: Problem, start: Tree) -> State:
@@ -224,8 +225,8 @@ def levenberg_marquardt(
     linear_solver: "dense" forms and factorises JᵀJ. "sparse" does so with only those entries that
         can be nonzero. "iterative" takes up to `max_inner_iterations` steps of CG, by default twice
         `M.dim`. "auto" is dense if `M.dim` is at most 64, or else sparse if that is possible and
-        cheap, or else dense if that is cheap, or else iterative, with a dense step wherever CG
-        fails and memory allows.
+        cheap, or else dense if that is cheap and the residuals are no fewer than the parameters, or
+        else iterative, with a dense step wherever CG fails and memory allows.
     dense: True stands for "dense", and False for "iterative".
     """
     one_of("linear_solver", linear_solver, ("auto", "dense", "sparse", "iterative"))

@@ -44,6 +44,17 @@ def test_an_ill_conditioned_linear_problem_is_solved_exactly(n, backend):
     assert solve.explain().linear_solver == "dense"
 
 
+@pytest.mark.parametrize("decades", [1, 6])
+def test_with_fewer_residuals_than_parameters_conjugate_gradients_go_first(decades):
+    A, x0 = matrix(100, decades)[::2], torch.zeros(100, dtype=torch.float64)
+    solve = mo.compile(
+        mo.levenberg_marquardt, mo.Euclidean(100), lambda x, A: A @ (x - 1), x0=x0, args=(A,)
+    )
+    assert solve.explain().linear_solver == BOTH
+    assert (result := solve()).converged and result.backend == "native"
+    assert (A @ (result.point - 1) / A.norm(dim=1)).abs().max() < 1e-8
+
+
 @pytest.mark.parametrize("batch", [False, True])
 def test_a_dense_step_is_taken_only_where_conjugate_gradients_fail(
     batch, nothing_is_cheap, monkeypatch
