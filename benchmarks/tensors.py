@@ -17,6 +17,9 @@ from functools import partial
 from statistics import median
 from typing import Any
 
+import torch
+from threadpoolctl import threadpool_limits
+
 from . import machine, report
 from .memory import peak_bytes
 
@@ -35,8 +38,6 @@ Clock = Callable[[], float]
 
 class Problem:
     def __init__(self, kind: str, shape: tuple[int, ...], rank: int, count: int, seed: int) -> None:
-        import torch  # Not before the process is pinned.
-
         import manifold_opt as mo
         from examples import tensor_completion as example
 
@@ -58,7 +59,6 @@ def seconds(call: Callable[[], object], clock: Clock) -> float:
 def tensorly_call(problem: Problem, clock: Clock) -> tuple[Callable[[], object], int]:
     """The call that just reaches `THEIRS`, and its number of steps."""
     import tensorly
-    import torch
     from tensorly.decomposition import tucker
 
     M, (indices, values) = problem.M, problem.seen
@@ -158,6 +158,9 @@ def main() -> None:
     if min(options.seeds, options.repeats) < 1 or not 0 < options.share <= 1:
         parser.error("--seeds and --repeats must be at least 1, and --share in (0, 1]")
     machine.pin(1)
+    # These are loaded already, and their threads would wait for one another on the one core.
+    torch.set_num_threads(1)
+    threadpool_limits(1)
     if options.only != "memory":
         rows, count = [], round(options.share * options.size**3)
         for kind in ("FixedRankTucker", "FixedRankTensorTrain"):
