@@ -64,8 +64,7 @@ class SlotTable:
     def allocate(self, tensor: Tensor, sources: int) -> TensorPlace:
         slot = self._new_slot(tensor, sources)
         if tensor.layout is torch.strided:
-            storage = tensor.untyped_storage()
-            self._by_storage[id(storage)] = weakref.ref(storage), slot
+            self._keep(tensor, slot)
         else:
             self.alias(tensor, slot)
         return place_in(slot, tensor)
@@ -77,10 +76,10 @@ class SlotTable:
 
     def settle(self, tensor: Tensor, place: TensorPlace) -> None:
         """Puts a new tensor in a place that it has not been computed in."""
-        storage, slot = (
-            tensor.untyped_storage(),
-            Slot(place.slot, -place.offset * tensor.itemsize, VARYING),
-        )
+        self._keep(tensor, Slot(place.slot, -place.offset * tensor.itemsize, VARYING))
+
+    def _keep(self, tensor: Tensor, slot: Slot) -> None:
+        storage = tensor.untyped_storage()
         self._by_storage[id(storage)] = weakref.ref(storage), slot
 
     @contextlib.contextmanager
