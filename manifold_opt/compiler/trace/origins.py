@@ -16,18 +16,14 @@ class Origins:
         # Both go by the number of the node.
         self._ops: dict[int, tuple[Operator, Hashable]] = {}
         self._lines: dict[int, Line | None] = {}
-        self.may_have_hooks = False
-
-    def note_call(self, name: str) -> None:
-        """Of one of torch's functions. Code that takes a node may put a hook on it."""
-        self.may_have_hooks |= name in ("register_hook", "grad_fn")
+        self.has_saved_tensor_hooks = False
 
     def note_op(self, operator: Operator, origin: Hashable) -> None:
         """Only the first op after a node counts. A later one may be given copies of what it saved.
 
         So it is with lazily conjugated operands, which torch clones below autograd.
         """
-        self.may_have_hooks |= torch_private.has_saved_tensor_hooks()
+        self.has_saved_tensor_hooks |= torch_private.has_saved_tensor_hooks()
         if operator.name.startswith("as_strided"):  # whose derivative depends on offsets
             origin = None
         self._ops.setdefault(torch_private.newest_autograd_node(), (operator, origin))

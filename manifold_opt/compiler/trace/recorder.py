@@ -39,6 +39,7 @@ from .tape import Entry, Exact, Number, Operation, Scan, Tape, TensorPlace
 
 _ATEN = torch.ops.aten
 _MOVES_MEMORY = {"set_", "resize_", "resize_as_"}
+_GIVE_HOOKS = {"register_hook", "grad_fn"}  # code that takes a node may put a hook on it
 
 MAX_OPS = 250_000
 """In one function, not counting its derivatives."""
@@ -174,7 +175,8 @@ class Recorder:
     def has_plain_graph(self) -> bool:
         """Whether a backward pass now would run nothing but autograd's nodes."""
         is_inner = self._writable_from or control.recording.get()
-        return not (is_inner or self.origins.may_have_hooks or self.diagnostic)
+        has_hooks = self.origins.has_saved_tensor_hooks or self.function_names & _GIVE_HOOKS
+        return not (is_inner or has_hooks or self.diagnostic)
 
     def watching_for_cuts(self) -> ReadWatcher:
         """Sets `cut`, and records nothing."""
@@ -491,7 +493,6 @@ class Recorder:
         """Makes one call of torch. Integers that it gives to no op, nor returns, it read in C++."""
         if not self._active:
             return call()
-        self.origins.note_call(name)
         self.function_names.add(name)
         tensors = [t for t in map(torch_private.unwrap, tensors) if torch_private.is_plain(t)]
         integers = [tensor for tensor in tensors if is_integer(tensor) and tensor.numel()]
